@@ -1,0 +1,1 @@
+"""Sources, sharding and on-device maps."""

@@ -1,0 +1,1 @@
+"""Measurements that explain a result or a speed."""

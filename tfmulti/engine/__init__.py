@@ -1,0 +1,1 @@
+"""The step: feed, shares, losses, gradients, batch norm, seeds and saving."""

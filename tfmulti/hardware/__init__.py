@@ -1,0 +1,1 @@
+"""Cards, claims and clusters. Imports no TensorFlow."""

@@ -1,0 +1,1 @@
+"""Start and watch processes. Imports no TensorFlow."""

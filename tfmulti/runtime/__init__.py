@@ -1,0 +1,1 @@
+"""Apply a plan to TensorFlow and connect the engine to Keras."""
