@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from tfmulti.errors import Error as Error
 
 if TYPE_CHECKING:
+    from tfmulti.flags import define_flags as define_flags
     from tfmulti.runtime.scope import scope as scope
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `import tfmulti` does not import TensorFlow.
 _HOMES = {
+    "define_flags": "flags",
     "scope": "runtime.scope",
 }
 
