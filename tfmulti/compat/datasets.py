@@ -1,0 +1,107 @@
+"""Read a tf.data pipeline backwards, and rebuild its last links on another input."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tfmulti.compat.hooks import find
+
+Note = TypeVar("Note")
+Link = Callable[[tf.data.Dataset], tf.data.Dataset]
+
+# tf.data has no public way to ask what a dataset does, or to trace as `map` traces.
+_Wrapper = find("tensorflow.python.data.ops.structured_function:StructuredFunctionWrapper")
+# Its functions take ragged and sparse values in an encoding of its own.
+to_tensors = find("tensorflow.python.data.util.structure:to_tensor_list")
+from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tensor_list")
+
+_RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
+    "prefetch": lambda old, new: new.prefetch(old._buffer_size),
+    "options": lambda old, new: new.with_options(old.options()),
+    "take": lambda old, new: new.take(old._count),
+    "skip": lambda old, new: new.skip(old._count),
+    "repeat": lambda old, new: new.repeat(old._count),
+    "assertcardinality": lambda old, new: new.apply(
+        tf.data.experimental.assert_cardinality(old._expected_cardinality)
+    ),
+    "batch": lambda old, new: new.batch(old._batch_size, old._drop_remainder),
+}
+
+
+def kind(dataset: tf.data.Dataset) -> str:
+    """The last link of a pipeline in lower case, such as "map", "batch" or "shuffle"."""
+    name = type(dataset).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
+    return name.removeprefix("Parallel").lower()
+
+
+def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The datasets that the last link reads."""
+    return list(dataset._inputs())
+
+
+def links(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """Every link of a pipeline, from the last to the first."""
+    yield dataset
+    for earlier in inputs(dataset):
+        yield from links(earlier)
+
+
+def relink(link: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+    """Do to `source` what `link`, which runs no function, did to its own input."""
+    return _RELINK[kind(link)](link, source)
+
+
+def functions(dataset: tf.data.Dataset) -> list[Any]:
+    """The functions of the last link as they were traced, each as `trace` returns it."""
+    return list(dataset._functions())
+
+
+def trace(fn: Callable[..., Any], spec: Any) -> Any:
+    """Trace `fn` as `map` would on elements of `spec`: has `function` and `output_structure`."""
+    return _Wrapper(fn, "Dataset.map()", input_structure=spec)
+
+
+def function_name(traced: Any) -> str:
+    """What the user called a traced function."""
+    fn = traced._func
+    return str(getattr(fn, "__name__", None) or getattr(fn, "name", type(fn).__name__))
+
+
+def keeps_order(link: tf.data.Dataset) -> bool:
+    """False if the link was allowed to hand on whichever element is ready first."""
+    asked = getattr(link, "_deterministic", None)
+    return asked != "false" and link.options().deterministic is not False
+
+
+def row_spec(spec: Any) -> Any:
+    """The spec of one row of a batch."""
+    return tf.nest.map_structure(lambda part: part._unbatch(), spec)
+
+
+def batch_spec(spec: Any) -> Any:
+    """The spec of a batch of any number of rows."""
+    return tf.nest.map_structure(lambda part: part._batch(None), spec)
+
+
+def with_note(dataset: tf.data.Dataset, note: object) -> tf.data.Dataset:
+    """An equal dataset that carries `note`. Datasets made from it do not."""
+    noted = dataset.with_options(tf.data.Options())
+    noted._tfmulti_note = note
+    return noted
+
+
+def find_note(
+    dataset: Any, wanted: type[Note], through: frozenset[str]
+) -> tuple[Note, Link] | None:
+    """The note behind trailing links of the kinds in `through`, and a way to redo those links."""
+    note = getattr(dataset, "_tfmulti_note", None)
+    if isinstance(note, wanted):
+        return note, lambda source: source
+    if not isinstance(dataset, tf.data.Dataset) or kind(dataset) not in through:
+        return None
+    found = find_note(inputs(dataset)[0], wanted, through)
+    if found is None:
+        return None
+    earlier = found[1]
+    return found[0], lambda source: relink(dataset, earlier(source))

@@ -1,0 +1,81 @@
+"""Each worker's part of a dataset made by `tfmulti.dataset`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tfmulti.compat import datasets
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The rows `start` to `stop` of every global batch, which worker `index` of `count` takes."""
+
+    batch_size: int
+    index: int = 0
+    count: int = 1
+
+    @property
+    def start(self) -> int:
+        each, spare = divmod(self.batch_size, self.count)
+        return self.index * each + min(self.index, spare)
+
+    @property
+    def stop(self) -> int:
+        return dataclasses.replace(self, index=self.index + 1).start
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def readers(self) -> int:
+        """How many workers get any rows."""
+        return min(self.count, self.batch_size)
+
+    def rows_of(self, total: int) -> int:
+        """How many of an epoch's `total` rows are this worker's."""
+        batches, rest = divmod(total, self.batch_size)
+        return batches * self.size + min(max(rest - self.start, 0), self.size)
+
+    def owns(self, position: tf.Tensor) -> tf.Tensor:
+        """Whether the rows at these places in an epoch are this worker's."""
+        place = position % self.batch_size
+        return (self.start <= place) & (place < self.stop)
+
+    def by_position(self, rows: tf.data.Dataset) -> tf.data.Dataset:
+        """This worker's rows, of a stream that every worker sees in the same order."""
+        if self.count == 1:
+            return rows
+        return rows.enumerate().filter(lambda at, _: self.owns(at)).map(lambda _, row: row)
+
+    def files(self, sizes: Sequence[int]) -> list[int]:
+        """The numbers of this worker's files: largest first, each to whoever has least."""
+        loads = [(0, 0, worker) for worker in range(self.readers)]
+        mine = []
+        for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+            size, files, worker = min(loads)
+            loads[worker] = (size + sizes[number], files + 1, worker)
+            if worker == self.index:
+                mine.append(number)
+        return sorted(mine)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to build a worker's pipeline from its index and the number of workers."""
+
+    build: Callable[[int, int], tf.data.Dataset | None]
+
+
+def for_worker(dataset: tf.data.Dataset, index: int, count: int) -> tf.data.Dataset | None:
+    """This worker's part of each global batch, or None if `tfmulti.dataset` cannot tell."""
+    found = datasets.find_note(dataset, Recipe, frozenset({"prefetch", "options"}))
+    if found is None:
+        return None
+    if count == 1:
+        return dataset
+    recipe, redo = found
+    part = recipe.build(index, count)
+    return None if part is None else redo(part)
