@@ -1,0 +1,87 @@
+"""Read the cards from NVIDIA's management library. This takes no memory on any of them."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from tfmulti.errors import Error
+from tfmulti.hardware.cards import Card, Process
+
+
+class NvmlError(Error):
+    """The library is installed but does not work, as after a driver upgrade with no reboot."""
+
+
+def read() -> tuple[Card, ...]:
+    """Every card in nvidia-smi's order, with a MIG card as its instances; none without a driver."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            total = pynvml.nvmlDeviceGetCount()
+            return tuple(card for index in range(total) for card in _cards_at(index))
+        finally:
+            _ask(pynvml.nvmlShutdown)
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return ()
+    except pynvml.NVMLError as error:
+        raise NvmlError(f"NVML, the driver's management library, failed: {error}.") from None
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or None where this card or driver does not give one."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _cards_at(index: int) -> Iterator[Card]:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    except pynvml.NVMLError as error:
+        yield Card(index, number=index, unusable=f"the driver refuses it ({error})")
+        return
+    card = _card(index, handle)
+    mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        yield card
+        return
+    slots = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    instances = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
+    parts = [_card(index, instance) for instance in instances if instance is not None]
+    yield from [replace(part, parent=card.uuid) for part in parts] or [card]
+
+
+def _card(index: int, handle: object) -> Card:
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+    return Card(
+        index,
+        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle) or "",
+        name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
+        load=None if rates is None else rates.gpu,
+        memory_used=None if memory is None else memory.used,
+        memory_total=None if memory is None else memory.total,
+        capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        processes=tuple(_process(entry.pid, entry.usedGpuMemory) for entry in running),
+        exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        number=index,
+        unusable="its compute mode is Prohibited" * (mode == pynvml.NVML_COMPUTEMODE_PROHIBITED),
+    )
+
+
+def _process(pid: int, memory: int | None) -> Process:
+    import psutil  # here, since an idle machine need not pay for the import
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        program, *arguments = process.cmdline() or [process.name()]
+        command = " ".join([os.path.basename(program), *arguments])
+        return Process(pid, process.username(), command, memory)
+    return Process(pid, memory=memory)

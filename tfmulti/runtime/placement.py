@@ -1,0 +1,196 @@
+"""Choose devices, claim them, and set TensorFlow up to use them and no others."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat.devices import runtime_started
+from tfmulti.errors import RequestError
+from tfmulti.hardware.cards import Card, Inventory, count, numbers
+from tfmulti.hardware.claims import Claim
+from tfmulti.hardware.reservation import reserve
+from tfmulti.hardware.selection import Plan
+from tfmulti.log import logger
+from tfmulti.runtime import visibility
+from tfmulti.settings import Settings
+
+MIB = 2**20
+_CUDA_OVERHEAD = 1024 * MIB  # left outside the cuts of a card, for CUDA's context and libraries
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The logical devices of one scope."""
+
+    devices: tuple[str, ...]  # in replica order
+    cards: bool  # use the cards' feed and collectives: real GPUs, or the rehearsal
+    shared: bool  # the devices are cuts of one processor
+    summary: str  # what was chosen and why
+    plan: Plan
+
+
+@dataclass
+class _Process:
+    """What earlier scopes did. TensorFlow keeps a card until the process ends, so claims stay."""
+
+    cards: dict[int, Card] = field(default_factory=dict)  # by CUDA's number
+    claims: dict[str, Claim] = field(default_factory=dict)
+    cpus: int = 1  # how many replicas we cut the CPU for
+    offered: list[Any] = field(default_factory=list)  # the GPUs that the script left visible
+    narrowed: list[Any] | None = None  # those that we did
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def forked(self) -> None:
+        """A forked data loader that outlives a killed job must not keep its cards."""
+        for claim in self.claims.values():
+            claim.close()
+
+
+_process = _Process()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: _process.forked())
+
+
+def place(settings: Settings) -> Placement:
+    """Runs no op, and does not start TensorFlow's runtime. It can be called again at any time."""
+    with _process.lock:
+        started = runtime_started()
+        visible = tf.config.get_visible_devices("GPU")
+        if started or visible != _process.narrowed:
+            _process.offered = visible
+
+        def survey() -> Inventory:
+            return visibility.inventory(_process.offered, started, _process.cards)
+
+        reservation = reserve(settings, survey, os.path.basename(next(iter(sys.argv), "")))
+        plan = reservation.plan
+        try:
+            placement = (_on_cards if plan.cards else _on_cpu)(settings, plan, started)
+        except BaseException:
+            reservation.release()
+            raise
+        _process.claims.update(reservation.claims)
+        if not started:  # so the cards of an earlier scope were never opened
+            _process.cards.clear()
+            for uuid in set(_process.claims) - set(plan.uuids):
+                _process.claims.pop(uuid).release()
+        _process.cards.update({c.ordinal: c for c in plan.cards if c.ordinal is not None})
+    for warning in plan.warnings:
+        logger.warning("%s", warning)
+    return placement
+
+
+def _is_plain(settings: Settings) -> bool:
+    """A request that names nothing gets all the cuts that an earlier one made."""
+    return settings.devices in (None, "all") and not (
+        settings.num_gpus not in (None, -1) or settings.virtual_devices or settings.one_device
+    )
+
+
+def _cuts(device: Any) -> int:
+    return len(tf.config.get_logical_device_configuration(device) or [None])
+
+
+def _too_late(wanted: int, has: int, what: str) -> RequestError:
+    return RequestError(
+        f"Asked for virtual_devices={wanted}, but TensorFlow has already fixed its devices, "
+        f"with {what} as {has}.\n{visibility.RESTART}"
+    )
+
+
+def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
+    replicas = plan.virtual_devices or (_process.cpus if _is_plain(settings) else 1)
+    rehearsal = settings.rehearse and replicas > 1
+    first = int(rehearsal)  # in a rehearsal CPU:0 is only the host
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if _cuts(cpu) < first + replicas:
+        if started:
+            what = "the CPU" + " (of which a rehearsal needs one more, for the host)" * rehearsal
+            raise _too_late(replicas, _cuts(cpu), what)
+        cuts = [tf.config.LogicalDeviceConfiguration()] * (first + replicas)
+        tf.config.set_logical_device_configuration(cpu, cuts)
+        _process.cpus = replicas
+    if not started:
+        _show_only([])
+    what = "the CPU" if replicas == 1 else f"{replicas} logical devices that share the CPU"
+    if rehearsal:
+        what += ", rehearsing the cards' path"
+    names = tuple(f"/device:CPU:{first + i}" for i in range(replicas))
+    return Placement(names, rehearsal, replicas > 1, f"Using {what} ({plan.reason})", plan)
+
+
+def _on_cards(settings: Settings, plan: Plan, started: bool) -> Placement:
+    gpus = visibility.physical_gpus()
+    chosen = [gpus[card.ordinal] for card in plan.cards if card.ordinal is not None]
+    wanted = plan.virtual_devices or 1
+    # `list_local_devices()` opens every card and fixes their numbers, yet starts no runtime.
+    fixed = started or visibility.contexts() >= set(gpus)
+    if _cuts(chosen[0]) < wanted:
+        if fixed:
+            raise _too_late(wanted, _cuts(chosen[0]), f"GPU {plan.cards[0].number}")
+        _cut(chosen[0], plan.cards[0], wanted)
+    if not fixed:
+        _show_only(chosen)
+    elif not started:
+        _show_only(list(gpus.values()))
+    visible = tf.config.get_visible_devices("GPU")
+    if not started:
+        _grow(visible)
+    if fixed and not _process.cards and (spare := len(visible) - len(chosen)):
+        logger.warning(
+            "TensorFlow opened its devices before the scope, so it also holds memory on %s that "
+            "the scope does not use. %s",
+            count(spare),
+            visibility.RESTART,
+        )
+    # TensorFlow numbers the visible cards' cuts in its own order, whatever order it was given.
+    cuts = [gpu for gpu in gpus.values() if gpu in visible for _ in range(_cuts(gpu))]
+    names = tuple(
+        f"/device:GPU:{cuts.index(gpu) + i}"
+        for gpu in chosen
+        for i in range(_cuts(gpu) if _is_plain(settings) else wanted)
+    )
+    shared = len(names) > len(chosen)
+    what = _describe(plan.cards)
+    if shared:
+        what = f"{len(names)} logical devices that share {what}"
+    return Placement(names, True, shared, f"Using {what} ({plan.reason})", plan)
+
+
+def _describe(cards: Sequence[Card]) -> str:
+    models = ", ".join(dict.fromkeys(card.name for card in cards))
+    which = f"GPU {cards[0].number}" if len(cards) == 1 else f"{len(cards)} GPUs: {numbers(cards)}"
+    return which if models == "GPU" else f"{which} [{models}]"
+
+
+def _show_only(gpus: Sequence[Any]) -> None:
+    if listed := tf.config.list_physical_devices("GPU"):
+        tf.config.set_visible_devices([gpu for gpu in listed if gpu in gpus], "GPU")
+    _process.narrowed = tf.config.get_visible_devices("GPU")
+
+
+def _grow(gpus: Sequence[Any]) -> None:
+    """Take memory as it is needed, and not all at once."""
+    devices = tf.config.list_physical_devices()
+    if any(tf.config.get_logical_device_configuration(device) for device in devices):
+        # Once any device is cut, even the CPU, TensorFlow drops the setting below.
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    for gpu in gpus:
+        if not tf.config.get_logical_device_configuration(gpu):
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def _cut(gpu: Any, card: Card, parts: int) -> None:
+    """Each part needs a memory limit: an equal share of what the card has left."""
+    if card.memory_total is None:
+        limit = 1024
+    else:
+        left = card.memory_total - (card.memory_used or 0)
+        limit = max(left - _CUDA_OVERHEAD, left // 2) // parts // MIB
+    cut = tf.config.LogicalDeviceConfiguration(memory_limit=max(limit, 1))
+    tf.config.set_logical_device_configuration(gpu, [cut] * parts)
