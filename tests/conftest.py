@@ -5,6 +5,10 @@ import sys
 
 import pytest
 
+from tests.standin.fixtures import driver, driver_here, driver_libraries, spawn  # noqa: F401
+from tfmulti import settings
+from tfmulti.hardware import survey
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 LOGICAL_CPUS = 5  # a host and four replicas
@@ -26,3 +30,39 @@ def path(request, monkeypatch):
     """Run a test on the CPU path, and again on the feed and collectives that cards get."""
     monkeypatch.setenv("TFMULTI_REHEARSE", str(request.param == "rehearsal"))
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    if not survey.survey().cards:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="NVML shows no card"))
+
+
+def _device_variables():
+    prefixes = ("TFMULTI_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_settings():
+    """The settings in a developer's shell do not reach the tests. Claims and fences do."""
+    with pytest.MonkeyPatch.context() as patch:
+        for option in settings.OPTIONS:
+            patch.delenv(option.variable, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_environment(request, tmp_path_factory):
+    """Give each test its own claims, unless it takes real cards, and catch leaked variables."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("gpu"):
+            patch.setenv("TFMULTI_LOCK_DIR", str(tmp_path_factory.mktemp("claims")))
+        before = _device_variables()
+        yield
+        after = _device_variables()
+        for name in after:
+            del os.environ[name]
+        os.environ.update(before)
+    assert after == before, "the test changed these variables without monkeypatch"

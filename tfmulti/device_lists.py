@@ -58,6 +58,8 @@ def parse(value: object) -> Devices:
             f'or devices="{value}" for the card with that number'
         )
     items = _items(value)
+    if not items and isinstance(value, str) and value.strip() != "[]":
+        raise ValueError(f"{value!r} names no card. Type {FORMS}")
     cpus = [match for item in items if (match := _CPU.fullmatch(item))]
     if cpus and len(cpus) == len(items):
         if len(cpus) > 1 or int(cpus[0][1] or 0):
@@ -111,4 +113,4 @@ def _entry(item: str) -> Entry:
 
 def show(devices: Devices) -> str:
     """The list as a user could type it."""
-    return devices if isinstance(devices, str) else ",".join(map(str, devices))
+    return devices if isinstance(devices, str) else ",".join(map(str, devices)) or "[]"

@@ -71,7 +71,7 @@ class Ledger:
         claim = self._lock(uuid)
         if claim:
             # One note for each user, since nobody may replace another's file here.
-            name = f"{_stem(uuid)}.{os.getuid()}.holder"
+            name = f"{_stem(uuid)}.{os.geteuid()}.holder"
             note = {"time": time.time_ns(), "pid": os.getpid(), "command": command[:200]}
             with contextlib.suppress(FileNotFoundError, PermissionError, IsADirectoryError):
                 os.unlink(name, dir_fd=self._folder)
@@ -161,8 +161,11 @@ def ledger() -> Iterator[Ledger]:
 
 def _open_folder(path: str, follow: bool) -> int:
     flags = os.O_RDONLY | os.O_DIRECTORY
+    parent = os.path.dirname(os.path.abspath(path))
+    if not os.path.lexists(parent):
+        os.close(_open_folder(parent, follow))
     try:
-        os.makedirs(path)
+        os.mkdir(path)
     except FileExistsError:
         return os.open(path, flags if follow else flags | os.O_NOFOLLOW)
     folder = os.open(path, flags | os.O_NOFOLLOW)

@@ -219,10 +219,11 @@ class _Selection:
         which = numbers(sorted(free, key=lambda card: card.number))
         state = {0: "none is free", 1: f"1 is free: {which}"}.get(len(free))
         fewer = f"{self.spell('num_gpus', len(free))}, or " if free else ""
+        them = "them" if wanted > 1 else "one"
         return Shortage(
             f"Asked for {count(wanted)}, but {state or f'{len(free)} are free: {which}'}."
             + listing(card for card in self.inventory.cards if not card.free),
-            f"Pass {fewer}{self.spell('wait', True)} to queue for {'them' if wanted > 1 else 'one'}.",
+            f"Pass {fewer}{self.spell('wait', True)} to queue for {them}.",
         )
 
     def refusal(self, problem: str, remedy: str = "", asked: str = "") -> RequestError:

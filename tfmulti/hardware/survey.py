@@ -37,4 +37,6 @@ def survey(*, exact_ordinals: bool = False) -> Inventory:
     fence = os.environ.get(FENCE)
     ordered = in_cuda_order(cards, exact=exact_ordinals or has_numbers(fence))
     found = numbering.inventory(cards, ordered, fence)
-    return replace(found, warnings=(*warnings, *found.warnings))
+    nameless = "the driver gives no UUID for it"
+    listed = [c if c.uuid or c.unusable else replace(c, unusable=nameless) for c in found.cards]
+    return replace(found, cards=tuple(listed), warnings=(*warnings, *found.warnings))

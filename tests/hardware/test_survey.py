@@ -1,0 +1,43 @@
+import os
+
+import pytest
+
+from tests.standin import GIB, Gpu
+from tfmulti.hardware import nvml
+from tfmulti.hardware.survey import survey
+
+pytestmark = pytest.mark.core
+
+
+def test_readings_come_through_the_binding(driver_here):
+    driver_here.set(Gpu("A100", 55, 3 * GIB, 40 * GIB, 80, processes=((os.getpid(), GIB),)))
+    (card,) = nvml.read()
+    assert (card.uuid, card.name, card.load) == (driver_here.uuids[0], "A100", 55)
+    assert (card.memory, card.capability) == ("3.0 of 40 GiB", (8, 0))
+    assert [(p.pid, p.memory, bool(p.command)) for p in card.processes] == [
+        (os.getpid(), GIB, True)
+    ]
+
+
+def test_missing_readings_and_refused_cards(driver_here):
+    driver_here.set(Gpu(refused=True), Gpu(load=None, used=None), Gpu(mode=2), Gpu(used=None))
+    cards = survey().cards
+    assert [card.free for card in cards] == [False, False, False, True]
+    assert [card.ordinal for card in cards] == [None, 0, 1, 2]
+    assert cards[1].state == "busy: load unknown, memory unknown"
+
+
+def test_mig_instances_stand_for_their_card(driver_here, monkeypatch):
+    instance = Gpu("A100 MIG 1g.5gb", load=None, mig_of=0)
+    driver_here.set(Gpu("A100", load=None), instance, instance)
+    assert [card.uuid for card in survey().cards] == driver_here.uuids[1:]
+    for fence, expected in [(driver_here.uuids[2], 2), ("0", 1), (driver_here.uuids[0], 1)]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", fence)
+        assert [card.uuid for card in survey().cards] == [driver_here.uuids[expected]]
+
+
+def test_no_driver_is_no_cards_and_a_broken_one_is_a_warning(driver_here):
+    driver_here.set(init_error=9)
+    assert (survey().cards, survey().warnings) == ((), ())
+    driver_here.set(init_error=18)
+    assert "mismatch" in survey().warnings[0]

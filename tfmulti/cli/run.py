@@ -1,0 +1,39 @@
+"""`tfmulti run`."""
+
+import argparse
+import os
+import signal
+
+from tfmulti import settings
+from tfmulti.errors import RequestError
+from tfmulti.jobs import single
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--num_gpus N | --devices LIST] [--wait [SECONDS]] -- COMMAND..."
+    parser.add_argument(
+        "--num_gpus",
+        "--num-gpus",
+        metavar="N",
+        help="how many free cards: 1 by default, -1 for all",
+    )
+    parser.add_argument("--devices", metavar="LIST", help="which cards, such as 0,2 or 1-3")
+    parser.add_argument(
+        "--wait", nargs="?", const=True, metavar="SECONDS", help="wait for the cards to come free"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="any program and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise RequestError("No command to run. Type, for example: tfmulti run -- python train.py")
+    if "--" in command and arguments.devices and command[0][:1].isdigit():
+        raise RequestError("A list of devices that has spaces needs quotes: --devices '0, 2'.")
+    flags = {name: getattr(arguments, name) for name in ("devices", "num_gpus", "wait")}
+    variables = {name: os.environ.get(f"TFMULTI_{name.upper()}") for name in ("devices", "wait")}
+    status = single.run(command, settings.combine({}, flags, variables))
+    if status == -signal.SIGINT:  # a shell's loop stops only if its command dies of the signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return status if status >= 0 else 128 - status

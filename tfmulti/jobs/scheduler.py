@@ -1,0 +1,211 @@
+"""Run jobs in order, each on its own cards as they come free."""
+
+import collections
+import contextlib
+import math
+import queue
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from tfmulti.device_lists import Devices
+from tfmulti.errors import Error
+from tfmulti.hardware import cards, survey
+from tfmulti.hardware.reservation import POLL_SECONDS, Reservation, try_reserve
+from tfmulti.hardware.selection import Shortage, select
+from tfmulti.jobs.handover import as_flag, popen_options
+from tfmulti.jobs.job_list import Job
+from tfmulti.jobs.journal import Journal, log_name
+from tfmulti.jobs.trees import Process, Trees
+from tfmulti.log import logger
+from tfmulti.settings import Settings
+
+
+@dataclass
+class Result:
+    """What has become of a job so far."""
+
+    job: Job
+    state: Literal["not run", "running", "succeeded", "failed", "interrupted", "skipped"]
+    cause: str = ""
+    where: str = ""
+    log: str = ""
+    start: float = 0.0
+    end: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self.end or time.monotonic()) - self.start if self.start else 0.0
+
+
+class Observer(Protocol):
+    def started(self, result: Result) -> None: ...
+    def waiting(self, problem: str) -> None: ...
+    def finished(self, result: Result) -> None: ...
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The cards that the queue may use, and how many each job gets."""
+
+    uuids: tuple[str, ...]
+    each: int
+
+    @property
+    def slots(self) -> int:
+        return len(self.uuids) // self.each if self.each else 1
+
+
+def card_pool(devices: Devices | None, each: int | None) -> Pool:
+    """Refuses at once what no amount of waiting could give."""
+    if each == 0 or (devices == "cpu" and each is None):
+        return Pool((), 0)
+    inventory = survey.survey()
+    named = select(
+        Settings(devices="all" if devices in (None, "cpu") else devices), inventory, as_flag
+    )
+    each = max(len(named.cards), 1) if each == -1 else each or 1
+    with contextlib.suppress(Shortage):
+        select(Settings(num_gpus=each), _within(inventory, named.uuids), as_flag)
+    for warning in inventory.warnings:
+        logger.warning("%s", warning)
+    return Pool(named.uuids, each)
+
+
+def _within(inventory: cards.Inventory, uuids: Sequence[str]) -> cards.Inventory:
+    marked = [
+        card if card.uuid in uuids else replace(card, unusable=card.unusable or "not in --devices")
+        for card in inventory.cards
+    ]
+    return replace(inventory, cards=tuple(marked))
+
+
+def run(
+    jobs: Sequence[Job], pool: Pool, journal: Journal, observer: Observer
+) -> tuple[list[Result], int | None]:
+    """Returns a result for every job, and the signal that stopped the queue, if one did."""
+    results = [Result(job, "not run") for job in jobs]
+    for result in results:
+        if result.job.key in journal.succeeded:
+            result.state, result.log = "skipped", journal.succeeded[result.job.key]
+            observer.finished(result)
+    with Trees() as trees:
+        scheduler = _Scheduler(pool, journal, observer, trees)
+        with scheduler.catching_signals():
+            scheduler.run([result for result in results if result.state == "not run"])
+    return results, scheduler.stopped_by
+
+
+class _Scheduler:
+    def __init__(self, pool: Pool, journal: Journal, observer: Observer, trees: Trees) -> None:
+        self.stopped_by: int | None = None
+        self._pool, self._journal, self._observer, self._trees = pool, journal, observer, trees
+        self._shell = shutil.which("bash") or "/bin/sh"
+        self._running: dict[Process, tuple[Result, Reservation]] = {}
+        self._wake = queue.SimpleQueue[None]()  # safe to fill from a signal handler
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def stop(number: int, _: object) -> None:
+            self.stopped_by = self.stopped_by or number
+            self._wake.put(None)
+
+        # SIGHUP stays ignored under `nohup`.
+        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+        before = {s: signal.signal(s, stop) for s in (signal.SIGINT, signal.SIGTERM, *hangup)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def run(self, results: Sequence[Result]) -> None:
+        waiting = collections.deque(results)
+        while (waiting or self._running) and not self.stopped_by:
+            self._fill(waiting)
+            if waiting or self._running:
+                with contextlib.suppress(queue.Empty):
+                    self._wake.get(timeout=POLL_SECONDS)
+            self._collect()
+        self._collect()
+        self._trees.end(self._running)
+        for process in list(self._running):
+            # Even one that answers SIGTERM with exit code 0 has not done its work.
+            self._finish(process, interrupted=True)
+
+    def _fill(self, waiting: collections.deque[Result]) -> None:
+        """Start as many of the first jobs as there are free cards for."""
+        if not waiting or len(self._running) >= self._pool.slots:
+            return
+        settings = Settings(num_gpus=self._pool.each, wait=math.inf)
+        inventory = _within(survey.survey(), self._pool.uuids)
+        while waiting and len(self._running) < self._pool.slots and not self.stopped_by:
+            command = waiting[0].job.command
+            try:
+                reservation = try_reserve(settings, self._marked(inventory), command, as_flag)
+            except Error as error:  # even a card that is lost may come back; the others run on
+                self._observer.waiting(error.problem if isinstance(error, Shortage) else str(error))
+                return
+            self._start(waiting.popleft(), reservation)
+
+    def _marked(self, inventory: cards.Inventory) -> cards.Inventory:
+        """Under `tfmulti run` all the cards are ours, and no lock keeps our jobs apart."""
+        holders = {
+            uuid: cards.Process(process.pid, command=result.job.command)
+            for process, (result, reservation) in self._running.items()
+            for uuid in reservation.plan.uuids
+        }
+        marked = tuple(replace(card, holder=holders.get(card.uuid)) for card in inventory.cards)
+        return replace(inventory, cards=marked)
+
+    def _start(self, result: Result, reservation: Reservation) -> None:
+        chosen = ",".join(str(card.number) for card in reservation.plan.cards)
+        result.where, result.start = f"GPU {chosen}" if chosen else "CPU", time.monotonic()
+        options = popen_options(reservation)
+        options["env"].setdefault("PYTHONUNBUFFERED", "1")  # so that a log can be followed
+        try:
+            with self._journal.open_log(result.job) as log:
+                process = self._trees.start(
+                    [self._shell, "-c", "--", result.job.command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    **options,
+                )
+        except OSError as error:
+            reservation.release()
+            result.state, result.cause, result.end = "failed", str(error), time.monotonic()
+            self._observer.finished(result)
+            return
+        result.state, result.log = "running", log_name(result.job)
+        self._running[process] = (result, reservation)
+        self._observer.started(result)
+        threading.Thread(target=self._watch, args=(process,), daemon=True).start()
+
+    def _watch(self, process: Process) -> None:
+        process.wait()
+        self._wake.put(None)
+
+    def _collect(self) -> None:
+        ended = [process for process in self._running if process.returncode is not None]
+        self._trees.end(ended)  # what a job leaves behind must not share the next job's cards
+        for process in ended:
+            self._finish(process)
+
+    def _finish(self, process: Process, interrupted: bool = False) -> None:
+        result, reservation = self._running.pop(process)
+        reservation.release()
+        status, result.end = process.returncode, time.monotonic()
+        if interrupted:
+            result.state = "interrupted"
+        else:
+            result.state = "failed" if status else "succeeded"
+            if status:
+                result.cause = f"exit {status}" if status > 0 else f"signal {-status}"
+            self._journal.record(result.job, status, result.seconds)
+        self._observer.finished(result)
