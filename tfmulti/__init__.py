@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING, Any
 from tfmulti.errors import Error as Error
 
 if TYPE_CHECKING:
+    from tfmulti.data.device_maps import map_on_device as map_on_device
+    from tfmulti.data.offload import offload as offload
+    from tfmulti.data.pipeline import dataset as dataset
     from tfmulti.flags import define_flags as define_flags
     from tfmulti.runtime.scope import scope as scope
+    from tfmulti.stages.split import split_model as split_model
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `import tfmulti` does not import TensorFlow.
 _HOMES = {
+    "dataset": "data.pipeline",
+    "map_on_device": "data.device_maps",
+    "offload": "data.offload",
     "define_flags": "flags",
     "scope": "runtime.scope",
+    "split_model": "stages.split",
 }
 
 __all__ = ["Error", *_HOMES]

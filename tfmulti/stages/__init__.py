@@ -1,1 +1,3 @@
 """Model parallelism."""
+
+from tfmulti.stages.split import is_split as is_split

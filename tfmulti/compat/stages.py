@@ -1,0 +1,190 @@
+"""The graph of layers inside a Functional model: read it, and stand between it and its layers."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import hooks
+
+# Keras exports neither the class behind `keras.Model(inputs, outputs)` nor access to masks.
+Functional = hooks.find("keras.src.models.functional:Functional")
+get_mask = hooks.find("keras.src.backend.common.masking:get_keras_mask")
+set_mask = hooks.find("keras.src.backend.common.masking:set_keras_mask")
+# `training` reaches nested layers through a thread-local call context.
+_global = hooks.find("keras.src.backend.common.global_state:get_global_attribute")
+
+# Called as `visit(operation, call, args, kwargs)`, in place of `call(*args, **kwargs)`.
+Visit = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+# Called as `walk(inputs, visit)`: one pass of Keras's own through the whole graph.
+Walk = Callable[[list[Any], Visit], Any]
+
+_DRIVER = "_tfmulti_driver"
+_SQUASHES = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
+_thread = threading.local()
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call of a layer or an op. `path` has the names of the models around it, then its own."""
+
+    operation: Any
+    path: tuple[str, ...]
+    outputs: tuple[Any, ...]
+
+
+def graph_of(model: Any) -> Any | None:
+    """The graph that a call of `model` runs, or None if it has none or has a `call` of its own."""
+    if isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call:
+        return model._functional  # a built Sequential delegates to a hidden Functional
+    if isinstance(model, Functional) and type(model).call is Functional.call:
+        return model
+    return None
+
+
+def calls(model: Any, path: tuple[str, ...] = ()) -> Iterator[Call]:
+    """Every call that `model` makes, in the order Keras makes them, with nested models opened."""
+    by_depth = graph_of(model)._nodes_by_depth  # the only record of that order
+    for depth in sorted(by_depth, reverse=True):
+        for node in by_depth[depth]:
+            if not node.operation or node.is_input:
+                continue
+            inner = (*path, node.operation.name)
+            if graph_of(node.operation) is None:
+                yield Call(node.operation, inner, tuple(node.outputs))
+            else:
+                yield from calls(node.operation, inner)
+
+
+def layers_in(operation: Any) -> list[Any]:
+    """`operation` and all the layers inside it. An op such as `x + y` has none."""
+    # Only models list their layers in public.
+    return list(operation._flatten_layers()) if isinstance(operation, keras.Layer) else []
+
+
+def drive(model: Any, driver: Callable[[Walk, list[Any]], Any]) -> None:
+    """From now on, hand each run of the graph of `model` to `driver(walk, flat_inputs)`."""
+    _install()
+    vars(graph_of(model))[_DRIVER] = driver
+
+
+def driver_of(model: Any) -> Any | None:
+    graph = graph_of(model)
+    return None if graph is None else vars(graph).get(_DRIVER)
+
+
+@contextlib.contextmanager
+def visiting(visit: Visit | None) -> Iterator[None]:
+    """Send the layer calls of any graph that runs in this block through `visit`."""
+    _install()
+    outer = getattr(_thread, "visit", None)
+    _thread.visit = visit
+    try:
+        yield
+    finally:
+        _thread.visit = outer
+
+
+@functools.cache
+def _install() -> None:
+    # The one loop that calls a graph's layers. Leaving it to Keras keeps its rules for masks,
+    # `training` and nested inputs, which differ between versions.
+    hooks.wrap(keras.Function, "_run_through_graph", _run_graph, ["inputs", "operation_fn"])
+
+
+def _run_graph(original: Callable[..., Any], graph: Any, inputs: Any, *rest: Any, **kw: Any) -> Any:
+    visit, driver = getattr(_thread, "visit", None), vars(graph).get(_DRIVER)
+    if not (visit or driver) or rest or "call_fn" in kw or _is_symbolic(inputs):
+        return original(graph, inputs, *rest, **kw)
+    prepare = kw.get("operation_fn", lambda operation: operation)
+
+    def run(values: list[Any], visit: Visit) -> Any:
+        def intercept(operation: Any) -> Callable[..., Any]:
+            if graph_of(operation) is not None:
+                return prepare(operation)  # type: ignore[no-any-return]
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                with visiting(None):  # graphs hidden inside a custom layer are its own affair
+                    return visit(operation, prepare(operation), args, kwargs)
+
+            return call
+
+        with visiting(visit):
+            return original(graph, values, operation_fn=intercept)
+
+    if visit:
+        return run(inputs, visit)
+
+    context = getattr(_global("current_call_ctx"), "__dict__", {})
+    entry = dict(context)
+
+    def walk(values: list[Any], visit: Visit) -> Any:
+        # Layers write their arguments to the context, and each pass must start from the same one.
+        context.clear()
+        context.update(entry)
+        return run(values, visit)
+
+    assert driver
+    return driver(walk, keras.tree.flatten(inputs))
+
+
+def _is_symbolic(inputs: Any) -> bool:
+    return any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(inputs))
+
+
+def logits_of(y: Any) -> Any | None:
+    """What went into the softmax or sigmoid that gave `y`. Cross-entropy uses that, for precision."""
+    if hasattr(y, "_keras_logits"):
+        return y._keras_logits
+    return y.op.inputs[0] if tf.is_symbolic_tensor(y) and y.op.type in _SQUASHES else None
+
+
+def with_logits(y: Any, logits: Any, like: Any) -> Any:
+    """`y`, linked to its `logits` in the way that `like` is to its own."""
+    if hasattr(like, "_keras_logits"):
+        y._keras_logits = logits
+        return y
+    return _SQUASHES[like.op.type](logits)
+
+
+def training() -> bool:
+    """Whether the model call that is under way was given `training=True`."""
+    return bool(getattr(_global("current_call_ctx"), "training", False))
+
+
+def is_stateless() -> bool:
+    return _global("stateless_scope") is not None
+
+
+@contextlib.contextmanager
+def frozen(layers: list[Any]) -> Iterator[None]:
+    """Make `layers` act as if frozen. The public setter would also rewrite their weights' flags."""
+    before = [layer._trainable for layer in layers]
+    try:
+        for layer in layers:
+            layer._trainable = False
+        yield
+    finally:
+        for layer, trainable in zip(layers, before, strict=True):
+            layer._trainable = trainable
+
+
+def forget_strategy(model: Any) -> None:
+    """Undo a model's note of the strategy it was made under, and drop the steps traced so far."""
+    vars(model).update(
+        _distribute_strategy=None, train_function=None, test_function=None, predict_function=None
+    )
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    """The metric objects given to `compile`. Keras lists them only after the first batch."""
+    given = model._compile_metrics
+    if given is None:
+        return []
+    flat = keras.tree.flatten([given._user_metrics, given._user_weighted_metrics])
+    return [metric for metric in flat if isinstance(metric, keras.Metric)]
