@@ -38,7 +38,12 @@ def run(arguments: argparse.Namespace) -> int:
     if not jobs:
         print("No jobs to run: the list has only blank lines and comments.")
         return 0
-    cards = scheduler.card_pool(pool.devices, each.num_gpus)
+    overruled = (
+        not arguments.devices
+        and each.num_gpus is not None
+        and (pool.devices == "cpu" or each.num_gpus == 0)
+    )
+    cards = scheduler.card_pool(None if overruled else pool.devices, each.num_gpus)
     folder = arguments.logs or journal.default_folder(arguments.file, jobs)
     with journal.Journal(folder, resume=arguments.resume) as record, _Progress(len(jobs)) as shown:
         shown.say(f"{len(jobs)} job{'s' * (len(jobs) > 1)}, with logs in {folder}")
@@ -68,7 +73,7 @@ class _Progress:
         self._console = display.console(stderr=True)
         self._total, self._done, self._failed = total, 0, 0
         self._running: dict[int, Result] = {}
-        self._waiting = ""
+        self._explained = False
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         self._bar = Progress(*columns, TextColumn("{task.description}"), console=self._console)
         self._task = self._bar.add_task("", total=total)
@@ -88,14 +93,17 @@ class _Progress:
 
     def started(self, result: Result) -> None:
         self._running[result.job.line] = result
-        self._waiting = ""
+        self._explained = False
         if not self._console.is_terminal:
             self.say(f"line {result.job.line} started on {result.where}: {result.job.command}")
 
     def waiting(self, problem: str) -> None:
-        if not self._waiting and not self._running:
+        if not self._explained and not self._running:
             self.say(f"Waiting for cards. {problem}")
-        self._waiting = "" if self._running else problem
+            self._explained = True
+
+    def stopping(self) -> None:
+        self.say("Ending the jobs that are running.")
 
     def finished(self, result: Result) -> None:
         self._running.pop(result.job.line, None)

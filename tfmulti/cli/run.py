@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 
-from tfmulti import settings
+from tfmulti import settings, values
 from tfmulti.errors import RequestError
 from tfmulti.jobs import single
 
@@ -26,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if isinstance(arguments.wait, str) and "--" not in arguments.command:
+        try:
+            values.patience(arguments.wait)
+        except ValueError:
+            raise RequestError(
+                f"Put `--` before the command: tfmulti run --wait -- {arguments.wait} ..."
+            ) from None
     if not command:
         raise RequestError("No command to run. Type, for example: tfmulti run -- python train.py")
     if "--" in command and arguments.devices and command[0][:1].isdigit():

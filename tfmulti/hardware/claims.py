@@ -159,15 +159,16 @@ def ledger() -> Iterator[Ledger]:
         gate.release()
 
 
-def _open_folder(path: str, follow: bool) -> int:
+def _open_folder(path: str, follow: bool, mode: int = 0o1777) -> int:
+    """A new folder is like /tmp: everyone may add files, and remove only their own."""
     flags = os.O_RDONLY | os.O_DIRECTORY
     parent = os.path.dirname(os.path.abspath(path))
     if not os.path.lexists(parent):
-        os.close(_open_folder(parent, follow))
+        os.close(_open_folder(parent, follow, 0o755))
     try:
         os.mkdir(path)
     except FileExistsError:
         return os.open(path, flags if follow else flags | os.O_NOFOLLOW)
     folder = os.open(path, flags | os.O_NOFOLLOW)
-    os.fchmod(folder, 0o1777)  # as /tmp is: all may add files, and remove only their own
+    os.fchmod(folder, mode)
     return folder

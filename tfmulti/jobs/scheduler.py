@@ -16,7 +16,7 @@ from typing import Literal, Protocol
 from tfmulti.device_lists import Devices
 from tfmulti.errors import Error
 from tfmulti.hardware import cards, survey
-from tfmulti.hardware.reservation import POLL_SECONDS, Reservation, try_reserve
+from tfmulti.hardware.reservation import POLL_SECONDS, Reservation, try_reserve, with_holders
 from tfmulti.hardware.selection import Shortage, select
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.job_list import Job
@@ -47,6 +47,7 @@ class Observer(Protocol):
     def started(self, result: Result) -> None: ...
     def waiting(self, problem: str) -> None: ...
     def finished(self, result: Result) -> None: ...
+    def stopping(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,11 @@ class Pool:
 
 def card_pool(devices: Devices | None, each: int | None) -> Pool:
     """Refuses at once what no amount of waiting could give."""
-    if each == 0 or (devices == "cpu" and each is None):
+    inventory = with_holders(survey.survey())
+    if each == 0 or devices == "cpu":
+        select(Settings(devices=devices, num_gpus=each), inventory, as_flag)  # may contradict
         return Pool((), 0)
-    inventory = survey.survey()
-    named = select(
-        Settings(devices="all" if devices in (None, "cpu") else devices), inventory, as_flag
-    )
+    named = select(Settings(devices="all" if devices is None else devices), inventory, as_flag)
     each = max(len(named.cards), 1) if each == -1 else each or 1
     with contextlib.suppress(Shortage):
         select(Settings(num_gpus=each), _within(inventory, named.uuids), as_flag)
@@ -133,6 +133,8 @@ class _Scheduler:
                     self._wake.get(timeout=POLL_SECONDS)
             self._collect()
         self._collect()
+        if self._running:
+            self._observer.stopping()
         self._trees.end(self._running)
         for process in list(self._running):
             # Even one that answers SIGTERM with exit code 0 has not done its work.

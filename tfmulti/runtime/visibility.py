@@ -100,7 +100,7 @@ def _without_this_process(card: Card, filled: bool) -> Card:
 def _matched(gpus: Mapping[int, Any]) -> Inventory:
     """The cards inside CUDA_VISIBLE_DEVICES, each with the number that TensorFlow has for it."""
     cards, warnings = survey.read_cards()
-    fence, first_fence = os.environ.get(survey.FENCE), psutil.Process().environ().get(survey.FENCE)
+    fence, first_fence = os.environ.get(survey.FENCE), _first_fence()
     ordered = survey.in_cuda_order(cards, exact=survey.has_numbers(fence))
     expected = numbering.inventory(cards, ordered, fence)
     inside = numbering.fenced(ordered, fence)[0] if cards else []
@@ -118,13 +118,19 @@ def _matched(gpus: Mapping[int, Any]) -> Inventory:
         inside = actual  # CUDA's own reading of the variable beats ours
     found = numbering.numbered(cards, inside, fence, warnings + expected.warnings)
     ordinals = {(actual[ordinal].index, actual[ordinal].uuid): ordinal for ordinal in gpus}
-    late = fence != first_fence and (actual or first_fence is not None) and actual != inside
+    read = actual or not numbering.fenced(ordered, first_fence)[0]  # else CUDA never loaded
+    late = fence != first_fence and read and actual != inside
     matched = []
     for card in found.cards:
         ordinal = ordinals.get((card.index, card.uuid))
         missing = "" if ordinal is not None else _LATE if late else _UNLISTED
         matched.append(replace(card, ordinal=ordinal, unusable=card.unusable or missing))
     return replace(found, cards=tuple(matched))
+
+
+def _first_fence() -> str | None:
+    """CUDA_VISIBLE_DEVICES as it was when this process started."""
+    return psutil.Process().environ().get(survey.FENCE)
 
 
 def _from_driver(gpus: Mapping[int, Any], cards: Sequence[Card]) -> list[Card]:
