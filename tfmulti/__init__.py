@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from tfmulti.data.offload import offload as offload
     from tfmulti.data.pipeline import dataset as dataset
     from tfmulti.flags import define_flags as define_flags
+    from tfmulti.engine.step import step as step
+    from tfmulti.runtime.mirror import mirror as mirror
+    from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
     from tfmulti.runtime.scope import scope as scope
     from tfmulti.stages.split import split_model as split_model
 
@@ -21,7 +24,10 @@ _HOMES = {
     "map_on_device": "data.device_maps",
     "offload": "data.offload",
     "define_flags": "flags",
+    "mirror": "runtime.mirror",
+    "multi_gpu_model": "runtime.mirror",
     "scope": "runtime.scope",
+    "step": "engine.step",
     "split_model": "stages.split",
 }
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,9 +45,49 @@ def wrap(owner: Any, name: str, around: Around, parameters: Sequence[str] = ()) 
     ):
         raise changed(f"{owner.__name__}.{name}({', '.join(parameters)})")
 
-    @tf.autograph.experimental.do_not_convert
+    library = is_library(original)
+
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        return around(original if library else as_called(original), *args, **kwargs)
 
+    # AutoGraph calls a function with this mark as it is, and stays on for what that one calls.
+    vars(hooked)["autograph_info__"] = None
     setattr(owner, name, hooked)
+
+
+def wrap_family(base: type, name: str, around: Around) -> None:
+    """`wrap` the method in `base` and in every subclass that has or will have its own."""
+    seen: weakref.WeakSet[type] = weakref.WeakSet()
+
+    def visit(cls: type) -> None:
+        if inspect.isfunction(vars(cls).get(name)) and cls not in seen:
+            seen.add(cls)
+            wrap(cls, name, around)
+        for child in cls.__subclasses__():
+            visit(child)
+
+    if not callable(getattr(base, name, None)):
+        raise changed(f"{base.__name__}.{name}")
+    visit(base)
+    earlier = vars(base).get("__init_subclass__")
+
+    def subclassed(cls: type, /, **kwargs: Any) -> None:
+        if earlier:
+            earlier.__func__(cls, **kwargs)
+        else:
+            super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        visit(cls)
+
+    base.__init_subclass__ = classmethod(subclassed)  # type: ignore[assignment]
+
+
+def is_library(code: Any) -> bool:
+    """Whether a function or class is Keras's or TensorFlow's, and not the user's."""
+    return str(getattr(code, "__module__", "")).startswith(("keras.", "tensorflow."))
+
+
+def as_called(function: Callable[..., Any]) -> Any:
+    """`function` as AutoGraph would run it from here: converted only where conversion is on."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)

@@ -1,0 +1,71 @@
+"""Keras's epoch bookkeeping and data adapters, without its distributed dataset."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat.hooks import find
+
+_adapters = "keras.src.trainers.data_adapters"
+_slicing = find(f"{_adapters}.array_slicing")
+_ArrayAdapter = find(f"{_adapters}.array_data_adapter:ArrayDataAdapter")
+_Plain = find("keras.src.trainers.epoch_iterator:EpochIterator")
+_Stock = find("keras.src.backend.tensorflow.trainer:TFEpochIterator")
+
+weigh_classes: Callable[..., Any] = find(f"{_adapters}.tf_dataset_adapter:make_class_weight_map_fn")
+# The iterator behind distributed datasets: it deals elements to devices in turn, ahead of use.
+DealingIterator = find(
+    "tensorflow.python.data.ops.multi_device_iterator_ops:OwnedMultiDeviceIterator"
+)
+
+# From 3.16 Keras fetches a batch before the step, and so first traces for its exact shape.
+FETCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+
+
+class Epochs(_Stock):  # type: ignore[misc,valid-type]
+    """Counts steps and epochs for Keras's loops, over the iterators of `start_pass`."""
+
+    def __init__(self, **arguments: Any) -> None:
+        _Plain.__init__(self, **arguments)
+        self._stepped = False
+
+    def start_pass(self, *, spare: bool) -> Iterator[Any]:
+        """A new iterator over the data. Keras starts a `spare` one and never reads it."""
+        raise NotImplementedError
+
+    def _get_iterator(self) -> Any:
+        return self.start_pass(spare=self._stepped and self.steps_per_epoch is None)
+
+    def _enumerate_iterator(self) -> Iterator[Any]:
+        self._stepped = False
+        for step in super()._enumerate_iterator():
+            self._stepped = True
+            yield step
+
+
+def holds_arrays(epochs: Epochs) -> bool:
+    """Whether the data was given as arrays."""
+    return isinstance(epochs.data_adapter, _ArrayAdapter)
+
+
+def arrays(epochs: Epochs) -> tuple[int, int, Callable[[tf.data.Dataset], tf.data.Dataset]]:
+    """The arrays' row count, the batch size, and a function from row numbers to batches."""
+    adapter = epochs.data_adapter
+    inputs = _slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
+    inputs = keras.tree.lists_to_tuples(inputs)
+
+    def gather(rows: tf.Tensor, data: Any) -> Any:
+        def one(part: Any) -> Any:
+            if isinstance(part, _slicing.TensorflowSparseWrapper):
+                return _slicing.slice_tensorflow_sparse_wrapper(part, rows)
+            return tf.gather(part, rows) if tf.is_tensor(part) else None
+
+        return keras.tree.traverse(one, data)
+
+    def batches(rows: tf.data.Dataset) -> tf.data.Dataset:
+        everything = tf.data.Dataset.from_tensors(inputs).repeat()
+        return tf.data.Dataset.zip(rows, everything).map(gather, tf.data.AUTOTUNE)
+
+    return adapter._num_samples, adapter._batch_size, batches

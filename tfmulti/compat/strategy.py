@@ -1,0 +1,79 @@
+"""What tf.distribute does not offer in public."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat.hooks import find
+
+_PerReplica = find("tensorflow.python.distribute.values:PerReplica")
+_default_graph = tf.compat.v1.get_default_graph
+
+# Two strategies with the same keys mix up their collectives. A user's own starts at 0.
+_key_bases = itertools.count(1000, 1000)
+
+
+def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
+    """A `MirroredStrategy` that can live beside others, reducing as `all_reduce` says."""
+
+    class MirroredStrategy(tf.distribute.MirroredStrategy):
+        _collective_key_base = next(_key_bases)
+
+    if all_reduce == "one_device":
+        return MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+    strategy = MirroredStrategy(devices)
+    if all_reduce == "ring":
+        # The constructor takes no options, and picks NCCL for whole cards.
+        strategy.extended._communication_options = tf.distribute.experimental.CommunicationOptions(
+            implementation=tf.distribute.experimental.CommunicationImplementation.RING
+        )
+    return strategy
+
+
+def per_replica(values: Sequence[tf.Tensor]) -> Any:
+    """One tensor for each local replica, in the form that the strategy's reductions take."""
+    return _PerReplica(values)
+
+
+def all_gather(strategy: tf.distribute.Strategy, values: Sequence[tf.Tensor]) -> Sequence[Any]:
+    """Concatenate along the rows onto every replica; `Strategy.gather` delivers to one."""
+    value = _PerReplica(values)
+    gathered = strategy.extended._gather_to(value, value, axis=0)
+    return tuple(strategy.experimental_local_results(gathered))
+
+
+@contextlib.contextmanager
+def no_strategy() -> Iterator[None]:
+    """Put the default strategy in force, whatever is open on this thread and graph."""
+    graph = _default_graph()
+    modes, creators = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack = []
+    graph._variable_creator_stack = [
+        entry
+        for entry in creators
+        if not str(getattr(entry[1], "__module__", "")).startswith("tensorflow.python.distribute")
+    ]
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = modes, creators
+
+
+@contextlib.contextmanager
+def fresh_ground() -> Iterator[None]:
+    """Leave any trace, strategy and variable creator, to make variables at once."""
+    with tf.init_scope(), no_strategy():
+        _default_graph()._variable_creator_stack = []
+        yield
+
+
+@contextlib.contextmanager
+def creating_variables(create: Callable[..., Any]) -> Iterator[None]:
+    """Send new variables to `create`, including those that Keras makes in an `init_scope`."""
+    with tf.init_scope():
+        outer = _default_graph()
+    with outer._variable_creator_scope(create), tf.variable_creator_scope(create):
+        yield

@@ -1,0 +1,70 @@
+"""Tapes, traces, and the state that Keras keeps for each thread."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat.hooks import find
+
+_record = find("tensorflow.python.eager.record:record_operation")
+_state = find("keras.src.backend.common.global_state")
+_autograph = find("tensorflow.python.autograph.impl.api")
+
+# True while Keras only works out shapes, in a scratch graph.
+is_symbolic: Callable[[], bool] = find("keras.src.backend.common.symbolic_scope:in_symbolic_scope")
+global_seed: Callable[[], int | None] = find("tensorflow.python.eager.context:global_seed")
+
+# Without these a replica's thread builds float32 layers, names and seeds of its own.
+_SHARED = (
+    "custom_objects_scope_dict",
+    "dtype_policy",
+    "flash_attention",
+    "global_seed_generator",
+    "object_name_uids",
+    "traceback_filtering",
+)
+
+
+def thread_state() -> dict[str, Any]:
+    """Keras's settings on this thread."""
+    values = {name: _state.get_global_attribute(name) for name in _SHARED}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def set_thread_state(state: Mapping[str, Any]) -> None:
+    """Take over what `thread_state` returned on another thread."""
+    for name, value in state.items():
+        _state.set_global_attribute(name, value)
+
+
+def record(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
+) -> None:
+    """Tell open tapes how `outputs` follow from `inputs`.
+
+    `tf.custom_gradient` would search the graph behind the outputs, which is every replica's.
+    """
+    _record("AcrossReplicas", list(outputs), list(inputs), backward)
+
+
+def call(function: Any, tensors: list[tf.Tensor]) -> Any:
+    """Call a concrete function without matching its signature, which costs as much as a step."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
+def converted(function: Callable[..., Any]) -> Any:
+    """`function` under AutoGraph, as `tf.function` would trace it."""
+    status = _autograph.ag_ctx.ControlStatusCtx(_autograph.ag_ctx.Status.ENABLED)
+    return _autograph.convert(recursive=True, user_requested=True, conversion_ctx=status)(function)
+
+
+def body(function: Any) -> Any:
+    """The Python function inside a `tf.function`, with AutoGraph if that had it."""
+    plain = function.python_function
+    return converted(plain) if function._autograph and not tf.executing_eagerly() else plain
+
+
+def wants_xla(function: Any) -> bool:
+    """Whether `function` is a `tf.function(jit_compile=True)`."""
+    return bool(getattr(function, "_jit_compile", False))

@@ -1,0 +1,118 @@
+"""The `tf.Variable` behind a Keras variable, and its copies on several devices."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat.hooks import find
+
+_Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
+_container = find("tensorflow.python.distribute.distribute_utils:value_container")
+Optimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
+
+_RETIRED = "_tfmulti_retired"
+replacements = 0  # Lets a traced step notice cheaply that it may hold a retired variable.
+
+
+def storage(variable: Any) -> Any:
+    """The `tf.Variable` itself. Keras's `value` casts it inside a mixed-precision layer."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
+    """The strategy that keeps copies of `variable`, if any does."""
+    stored = storage(variable)
+    return stored.distribute_strategy if isinstance(stored, _Distributed) else None
+
+
+def copies(variable: Any) -> Sequence[tf.Variable]:
+    """A variable's copies on this machine: itself, unless it is distributed."""
+    stored = storage(variable)
+    return tuple(stored._values) if isinstance(stored, _Distributed) else (stored,)
+
+
+def container(copy: tf.Variable) -> Any:
+    """The distributed variable that `copy` belongs to, or `copy`."""
+    return _container(copy)
+
+
+def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
+    """Move a Keras variable's value into the new `tf.Variable` that `make` returns."""
+    global replacements
+    old = variable._value
+    with tf.init_scope():
+        new = make(old.read_value(), name=variable.name, trainable=old.trainable, dtype=old.dtype)
+    # Optimizers file their slots under this id, and must go on finding them.
+    copies(new)[0]._unique_id = old._unique_id
+    for copy in copies(old):
+        setattr(copy, _RETIRED, True)
+    variable._value = new
+    replacements += 1
+
+
+def is_retired(variable: tf.Variable) -> bool:
+    """Whether `replace` has put another variable in this one's place."""
+    return any(getattr(copy, _RETIRED, False) for copy in copies(variable))
+
+
+def nested_optimizers(optimizer: Any) -> list[Any]:
+    """`optimizer` and those it wraps."""
+    held = [
+        inner
+        for value in vars(optimizer).values()
+        for inner in (value if isinstance(value, list | tuple) else [value])
+        if isinstance(inner, Optimizer)
+    ]
+    return [optimizer, *(nested for inner in held for nested in nested_optimizers(inner))]
+
+
+def bind(optimizer: Any, strategy: tf.distribute.Strategy) -> None:
+    """Change the strategy that an optimizer noted when it was made."""
+    for nested in nested_optimizers(optimizer):
+        vars(nested)["_distribution_strategy"] = strategy
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Make the slots under the names that `apply` would give them."""
+    with keras.name_scope(optimizer.name, caller=optimizer):
+        optimizer.build(list(variables))
+    optimizer.built = True
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    """The variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+@contextlib.contextmanager
+def one_copy(optimizer: Any, variables: Iterable[Any], index: int) -> Iterator[Callable[..., Any]]:
+    """Show Keras only copy `index` of an optimizer and its variables, as on one device.
+
+    Yields the function that picks that copy of a bare `tf.Variable`.
+    """
+
+    def pick(variable: Any) -> Any:
+        return variable._values[index] if isinstance(variable, _Distributed) else variable
+
+    optimizers = nested_optimizers(optimizer)
+    undo: list[tuple[dict[str, Any], str, Any]] = []
+
+    def put(owner: Any, name: str, value: Any) -> None:
+        undo.append((vars(owner), name, vars(owner)[name]))
+        vars(owner)[name] = value
+
+    try:
+        held = [v for nested in optimizers for v in (*nested.variables, *trained_by(nested))]
+        for variable in (*variables, *held):
+            if isinstance(variable, keras.Variable) and strategy_of(variable):
+                put(variable, "_value", pick(variable._value))
+        for nested in optimizers:
+            put(nested, "_distribution_strategy", tf.distribute.get_strategy())
+            put(nested, "_trainable_variables", [pick(v) for v in trained_by(nested)])
+        yield pick
+    finally:
+        for attributes, name, value in reversed(undo):
+            attributes[name] = value

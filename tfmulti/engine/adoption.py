@@ -1,0 +1,93 @@
+"""Put variables that were made elsewhere on a group's devices, in place and with their values."""
+
+import contextvars
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import parts, variables
+from tfmulti.compat.strategy import fresh_ground
+from tfmulti.engine import group as groups
+from tfmulti.engine.group import Group
+
+_creating = contextvars.ContextVar("creating", default=False)
+
+
+def create(group: Group, *args: Any, single: bool = False, **kwargs: Any) -> tf.Variable:
+    """A `tf.Variable` with a copy on each device, or a `single` one on the first."""
+    mirrored = group.replicas > 1 and not single
+    token = _creating.set(True)
+    try:
+        with (
+            fresh_ground(),
+            tf.device(None),
+            group.strategy.scope() if mirrored else tf.device(group.devices[0]),
+        ):
+            return tf.Variable(*args, **kwargs)
+    finally:
+        _creating.reset(token)
+
+
+def is_creating() -> bool:
+    """Whether this thread is inside `create`, running an initializer."""
+    return _creating.get()
+
+
+def adopt_variables(group: Group, held: Iterable[Any], *, single: bool = False) -> bool:
+    """Move the Keras variables that are not where `create` puts them. True if any moved."""
+    wanted = group.strategy if group.replicas > 1 and not single else None
+    moved = False
+    for variable in held:
+        if not isinstance(variable, keras.Variable) or variables.storage(variable) is None:
+            continue
+        if variables.strategy_of(variable) is not wanted or (
+            wanted is None and _is_elsewhere(variables.storage(variable), group.devices[0])
+        ):
+            variables.replace(variable, _maker(group, single))
+            moved = True
+    return moved
+
+
+def adopt_layer(group: Group, layer: keras.Layer) -> bool:
+    """Adopt a layer's weights and seeds, and make the models in it the group's."""
+    for inner in parts.layers(layer):
+        if isinstance(inner, keras.Model) and groups.owner(inner) != group:
+            groups.assign(inner, group)
+            parts.forget_strategy(inner)
+    measures = {id(variable) for variable in layer.metrics_variables}
+    return adopt_variables(group, (v for v in layer.variables if id(v) not in measures))
+
+
+def adopt_optimizer(group: Group, optimizer: Any) -> bool:
+    """Adopt an optimizer's state. Slots that it makes later follow the weights."""
+    variables.bind(optimizer, group.strategy)
+    return adopt_variables(group, optimizer.variables)
+
+
+def adopt_model(group: Group, model: keras.Model) -> None:
+    """Adopt everything that training `model` reads or writes."""
+    moved = adopt_layer(group, model)
+    # A metric has one copy, so that reading it never waits for another device or worker.
+    moved |= adopt_variables(group, model.metrics_variables, single=True)
+    for optimizer in optimizers_of(model):
+        moved |= adopt_optimizer(group, optimizer)
+    if moved and group.replicas == 1:  # our own traces notice by themselves
+        groups.forget_functions(model)
+
+
+def optimizers_of(model: keras.Model) -> list[Any]:
+    """The compiled optimizer, and others kept as attributes, as a GAN does."""
+    return [value for value in vars(model).values() if isinstance(value, variables.Optimizer)]
+
+
+def _maker(group: Group, single: bool) -> Callable[..., tf.Variable]:
+    return lambda *args, **kwargs: create(group, *args, single=single, **kwargs)
+
+
+def _is_elsewhere(variable: tf.Variable, device: str) -> bool:
+    if variable.dtype in (tf.string, tf.int32):  # these stay on the host whatever is asked
+        return False
+    has, wants = (tf.DeviceSpec.from_string(name) for name in (variable.device, device))
+    return (has.device_type, has.device_index) != (wants.device_type, wants.device_index)

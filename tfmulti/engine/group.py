@@ -1,0 +1,117 @@
+"""The devices of one scope, and which models belong to them."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat.strategy import no_strategy
+from tfmulti.settings import Settings
+
+HOST = "/device:CPU:0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Where a scope's models run, and how."""
+
+    strategy: tf.distribute.Strategy
+    devices: tuple[str, ...]  # this worker's, in replica order
+    settings: Settings
+    prefetch: bool = False  # slices are cut in tf.data and sent ahead to the devices
+    collective: bool = False  # sums go through NCCL or the ring, not through one device
+    pinned: bool = False  # one device, which TensorFlow would not have picked by itself
+    workers: int = 1
+    worker: int = 0
+    uuids: tuple[str, ...] = ()  # of the cards behind the devices, where NVML knows them
+
+    @property
+    def replicas(self) -> int:
+        """Devices over all workers."""
+        return len(self.devices) * self.workers
+
+
+class _Open(threading.local):
+    group: Group | None = None
+
+
+_open = _Open()
+_latest: Group | None = None
+_owners: weakref.WeakKeyDictionary[keras.Model, Group | None] = weakref.WeakKeyDictionary()
+
+
+def current() -> Group | None:
+    """The innermost scope that is open on this thread."""
+    return _open.group
+
+
+def latest() -> Group | None:
+    """The open scope, or else the one that this process opened last."""
+    return _open.group or _latest
+
+
+def owner(model: keras.Model) -> Group | None:
+    """The group whose step runs `model`."""
+    return _owners.get(model)
+
+
+def is_assigned(model: keras.Model) -> bool:
+    """Whether `model` was given to a group, or kept from all of them on purpose."""
+    return model in _owners
+
+
+def assign(model: keras.Model, group: Group | None) -> None:
+    """Give `model` to `group`, or with None leave it to Keras."""
+    if _owners.get(model) != group:
+        forget_functions(model)
+    _owners[model] = group
+
+
+def forget_functions(model: keras.Model) -> None:
+    """Make Keras ask for the model's steps again."""
+    vars(model).update(train_function=None, test_function=None, predict_function=None)
+
+
+@contextlib.contextmanager
+def _opened(group: Group | None) -> Iterator[None]:
+    before, _open.group = _open.group, group
+    try:
+        yield
+    finally:
+        _open.group = before
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Set any open scope aside, except for its dtype policy."""
+    pinned = _open.group is not None and _open.group.pinned
+    with _opened(None), no_strategy(), tf.device(None) if pinned else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def running(group: Group) -> Iterator[None]:
+    """The surroundings of a group's `fit`, which are the same inside and after the block."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(aside())
+        if group.pinned:
+            stack.enter_context(tf.device(group.devices[0]))
+        if group.settings.dtype:
+            stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+            keras.config.set_dtype_policy(group.settings.dtype)
+        yield
+
+
+@contextlib.contextmanager
+def entered(group: Group) -> Iterator[None]:
+    """Open a scope: new models are the group's and new variables are on its devices."""
+    global _latest
+    _latest = group
+    # Any scope of a strategy, even the default one, would stop a nested one from opening.
+    distributed = group.strategy.scope() if group.replicas > 1 else contextlib.nullcontext()
+    with running(group), distributed, _opened(group):
+        yield

@@ -1,0 +1,124 @@
+"""`tfmulti.step`: one device's meaning for a hand-written training step."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat import tracing
+from tfmulti.data.device_maps import detach
+from tfmulti.engine import batches
+from tfmulti.engine import group as groups
+from tfmulti.engine import replica as replicas
+from tfmulti.engine.feed import Feed
+from tfmulti.engine.group import Group
+from tfmulti.engine.program import Program
+from tfmulti.errors import Error
+
+
+class Step:
+    """What `step` returns."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._xla = tracing.wants_xla(function)
+        self._function = getattr(function, "python_function", function)
+        self._group = groups.current()
+        self._runners: dict[tuple[Group | None, bool], Any] = {}
+        self._name = getattr(self._function, "__name__", type(self._function).__name__)
+        functools.update_wrapper(self, self._function, updated=())
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Step":
+        if instance is None:
+            return self
+        bound = vars(instance)[self._name] = Step(self._function.__get__(instance))
+        bound._xla = self._xla  # noqa: SLF001
+        return bound
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the step on one global batch."""
+        if any(isinstance(value, tf.data.Dataset) for value in args):
+            raise Error(
+                f"{self._name} takes a batch. To run it over a dataset, type: "
+                f"for result in {self._name}.over(dataset): ..."
+            )
+        if replicas.current():  # called by another step
+            return self._function(*args, **kwargs)
+        group = self._chosen()
+        if group is None:
+            return self._runner(None, keywords=True)((args, kwargs))
+        if group.replicas > 1 and not tf.executing_eagerly():
+            raise Error(
+                f"{self._name} is traced already. Remove the @tf.function around the code that "
+                "calls it."
+            )
+        with groups.running(group):
+            run = self._runner(group, keywords=True)
+            if group.replicas == 1:
+                return run((args, kwargs))
+            return run(batches.of((args, kwargs)).for_worker(group))
+
+    def over(self, dataset: tf.data.Dataset) -> Iterator[Any]:
+        """Yield the step's result for each global batch, while later ones travel to the devices.
+
+        A batch that is a tuple becomes the step's arguments, as in `Dataset.map`.
+        """
+        if not isinstance(dataset, tf.data.Dataset):
+            raise Error(
+                f"{self._name}.over takes a tf.data.Dataset, not a {type(dataset).__name__}. "
+                f"For anything else, type: for batch in data: {self._name}(*batch)"
+            )
+        return self._results(self._chosen(), dataset)
+
+    def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Any]:
+        run = self._runner(group, keywords=False)
+        if group is None:
+            yield from map(run, dataset)
+            return
+        for batch in Feed(group, *detach(dataset)):
+            with groups.running(group):
+                if group.replicas > 1:
+                    result = run(batch)
+                else:
+                    result = run(batch.form.fill(batch.parts[0]), batch.transform)
+            yield result
+
+    def _chosen(self) -> Group | None:
+        # The weights that the step trains stay in the scope that it first ran in.
+        self._group = self._group or groups.latest()
+        return self._group
+
+    def _runner(self, group: Group | None, *, keywords: bool) -> Any:
+        if (group, keywords) not in self._runners:
+            self._runners[group, keywords] = self._build(group, keywords)
+        return self._runners[group, keywords]
+
+    def _build(self, group: Group | None, keywords: bool) -> Any:
+        def call(element: Any) -> Any:
+            if keywords:
+                args, kwargs = element
+            else:
+                args, kwargs = element if type(element) is tuple else (element,), {}
+            plain = tf.executing_eagerly()
+            return (self._function if plain else tracing.converted(self._function))(*args, **kwargs)
+
+        xla = self._xla if group is None or group.settings.xla == "auto" else group.settings.xla
+        if group and group.replicas > 1:
+            name = f"The step {self._name}"
+            return Program(group, call, name, doubted=lambda: True, xla=bool(xla))
+        traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
+        inner = traced(call, jit_compile=True) if xla else call
+        return traced(lambda element, first=None: inner(first(element) if first else element))
+
+
+def step(fn: Callable[..., Any]) -> Step:
+    """Run a `GradientTape` step that was written for one device on all the scope's devices.
+
+    Use it in place of `@tf.function`. Call the result with a global batch, or run it over a
+    dataset with `.over(dataset)`. It returns what the function returns on one device.
+    """
+    if not callable(fn):
+        raise Error(
+            f"tfmulti.step takes a function, not a {type(fn).__name__}. Type @tfmulti.step."
+        )
+    return Step(fn)

@@ -1,0 +1,93 @@
+"""The functions that Keras's loops call for a model that belongs to a scope."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import parts
+from tfmulti.compat.hooks import is_library
+from tfmulti.engine import batches, collectives, doubts, optimizers
+from tfmulti.engine.batches import Batch
+from tfmulti.engine.group import Group
+from tfmulti.engine.program import Program
+
+
+def uses_xla(group: Group, model: keras.Model) -> bool:
+    """Whether to compile: as the scope says, or else wherever Keras would on one card."""
+    xla = group.settings.xla
+    return bool(model.jit_compile if xla == "auto" else xla and parts.supports_xla(model))
+
+
+class Mirrored:
+    """A model's train, test or predict function on several devices."""
+
+    def __init__(self, group: Group, model: keras.Model, kind: str) -> None:
+        doubts.refuse_stateful(model)
+        step = getattr(model, f"{kind}_step")
+        if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
+            optimizers.build(group, model.optimizer, model.trainable_weights)
+        self._group = group
+        self._model = model
+        self._kind = kind
+        self.program = Program(
+            group,
+            step,
+            f"The {kind}_step of {model.name}",
+            doubted=lambda: doubts.is_doubted(model, kind),
+            eager=model.run_eagerly,
+            xla=uses_xla(group, model),
+            predicting=kind == "predict",
+        )
+
+    def __call__(self, data: Any) -> Any:
+        if self._kind != "predict":
+            return [self._run(batch) for batch in _execution(self._model, data)][-1]
+        results = [self._run(batch) for batch in data]
+        return results[0] if len(results) == 1 else tf.nest.map_structure(_joined, *results)
+
+    def _run(self, batch: Any) -> Any:
+        if not isinstance(batch, Batch):  # from one of the `*_on_batch` calls
+            batch = batches.of(batch).for_worker(self._group)
+        return self.program(batch)
+
+
+class Alone:
+    """Keras's own function on one device, after any on-device map."""
+
+    def __init__(self, model: keras.Model, kind: str, function: Callable[[Any], Any]) -> None:
+        self._model = model
+        self._kind = kind
+        self._function = function
+        self._traced = functools.lru_cache(4)(self._trace)
+
+    def __call__(self, data: Any) -> Any:
+        if isinstance(data, tf.data.Iterator):
+            return self._function(data)
+        if self._kind == "predict":
+            return self._function([self._element(batch) for batch in data])
+        return self._function(map(self._element, _execution(self._model, data)))
+
+    def _element(self, batch: Any) -> Any:
+        if not isinstance(batch, Batch):
+            return batch
+        element = batch.form.fill(batch.parts[0])
+        return self._traced(batch.transform)(element) if batch.transform else element
+
+    def _trace(self, transform: Callable[[Any], Any]) -> Any:
+        if self._model.run_eagerly:
+            return transform
+        return tf.function(transform, autograph=False, reduce_retracing=True)
+
+
+def _execution(model: keras.Model, iterator: Iterator[Any]) -> Iterator[Any]:
+    """The batches of one call. Raises StopIteration, as Keras expects, if there are none."""
+    first = next(iterator)
+    return itertools.chain([first], itertools.islice(iterator, model.steps_per_execution - 1))
+
+
+def _joined(*results: Any) -> Any:
+    return collectives.concat(results) if results[0].shape.rank else tf.stack(results)

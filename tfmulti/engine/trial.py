@@ -1,0 +1,149 @@
+"""Run the user's code on a few rows, whole and split, to find what no shape reveals.
+
+The trial learns which losses need all rows, which scalars are sums and how outputs combine.
+If the split step then still differs from the whole one, it refuses. It runs eagerly, applies
+no gradient, and leaves weights, metrics and seeds as they were.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.engine import batches, execute, pinned
+from tfmulti.engine.batches import Batch
+from tfmulti.engine.comparison import Comparison, Outcome
+from tfmulti.engine.group import Group
+from tfmulti.engine.replica import Findings, Replica, Run
+from tfmulti.errors import Error
+from tfmulti.log import logger
+
+ROWS = 7  # prime, so that the slices are uneven, and few enough for one device's memory
+
+_OVERRULE = "overrule this check with tfmulti.scope(trial=False) or TFMULTI_TRIAL=false"
+
+
+def run(group: Group, function: Callable[[Any], Any], name: str, batch: Batch) -> Findings:
+    """Try `function`, which the user knows as `name`, on the first rows of `batch`."""
+    few = min(ROWS, batch.total - (batch.total > 3 and batch.total % 2 == 0))
+    failure: Exception | None = None
+    # Some steps need pairs of rows or the full batch, and some barely fit in memory.
+    for rows in dict.fromkeys((max(few, 2), batch.total, 2)):
+        trial = _Trial(group, function, Findings(batch.total))
+        try:
+            sample = trial.sample(batch, rows)
+            whole = trial.outcome(sample, "by_row", whole=True)
+        except Error:
+            raise
+        except Exception as error:
+            failure = failure or error
+            continue
+        trial.judge(name, sample, whole)
+        return trial.findings
+    refusal = Error(
+        f"{name} cannot be compared with one device, because it fails when run eagerly: "
+        f"{_headline(failure)}\nMake it run with run_eagerly=True. If every scalar in it is a mean "
+        f"over the batch, you can instead {_OVERRULE}."
+    )
+    refusal.__cause__ = failure
+    return Findings(refusal=refusal)
+
+
+def verify(replica: Replica) -> None:
+    """Refuse a traced step that the trial could not run, or whose sums it cannot place."""
+    if refusal := replica.run.findings.refusal:
+        replica.run.refusal = refusal
+        raise refusal
+    sums = replica.run.findings.sums
+    for kind in {kind for (kind, _), summed in sums.items() if summed}:
+        tried, traced = (sum(k == kind for k, _ in sites) for sites in (sums, replica.scalars))
+        if tried != traced and len({s for (k, _), s in sums.items() if k == kind}) > 1:
+            raise replica.refuse(
+                f"The step mixes sums and means over the batch in {kind}, inside a branch or loop "
+                "over a tensor. Use keras.ops.mean throughout."
+            )
+
+
+@dataclasses.dataclass
+class _Trial:
+    group: Group
+    function: Callable[[Any], Any]
+    findings: Findings
+
+    def sample(self, batch: Batch, rows: int) -> Batch:
+        """The rows to try, already through any on-device map."""
+        element = batch.form.fill(batch.head(rows))
+        if batch.transform:
+            alone = Run(self.group, self.findings, whole=True, trial=True)
+            head = batches.of(element)
+            with pinned.without_trace("free"):
+                [element] = execute.on_replicas(
+                    alone, lambda _, e: e, head.form, head.parts, (rows, 0, rows), batch.transform
+                )
+        return batches.of(element)
+
+    def outcome(self, sample: Batch, mode: pinned.Mode, *, whole: bool = False) -> Outcome:
+        """Run the step once and note everything that it did."""
+
+        def body(replica: Replica, element: Any) -> Outcome:
+            result = self.function(element)
+            execute.finish(replica)
+            return Outcome.of(replica, result)
+
+        sample = sample if whole else sample.for_worker(self.group)
+        extent = (sample.rows, sample.start, sample.total)
+        step = Run(self.group, self.findings, whole=whole, trial=True)
+        with pinned.without_trace(mode) as effects:
+            each = execute.on_replicas(step, body, sample.form, sample.parts, extent)
+        return dataclasses.replace(each[0], effects=effects)
+
+    def judge(self, name: str, sample: Batch, whole: Outcome) -> None:
+        """Fill in the findings, or refuse."""
+        try:
+            difference = self._difference(sample, "by_row", whole)
+            if difference and whole.effects.drew:
+                alike = self.outcome(sample, "alike", whole=True)
+                difference = self._difference(sample, "alike", alike) and difference
+            if not difference and whole.effects.drew and whole.writes_state:
+                difference = self.outcome(sample, "free").diverged()
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(
+                f"{name} runs on a whole batch but fails on a part of one: {_headline(error)}\n"
+                "It may assume a fixed batch size. Take the size from the data, with "
+                "keras.ops.shape(x)[0], or train on one device with num_gpus=1."
+            ) from error
+        if not difference:
+            return
+        if Comparison(whole, self.outcome(sample, "by_row", whole=True)).is_unrepeatable():
+            logger.warning(
+                "%s gives another result each time, through Python's or NumPy's random numbers "
+                "or state, so it could not be compared with one device.",
+                name,
+            )
+            self.findings.sums.clear()
+            self.findings.outputs.clear()
+            return
+        raise Error(
+            f"{name} would not give one device's result on {self.group.replicas} devices. On "
+            f"{sample.total} rows, whole and split, {difference}.\n"
+            "Something in it combines the rows of a batch, other than by a plain mean or sum, or "
+            "divides by the number of devices. Move that into a loss or a metric, which are given "
+            "all rows, or train on one device with num_gpus=1.\n"
+            f"If it is meant to work per device, {_OVERRULE}."
+        )
+
+    def _difference(self, sample: Batch, mode: pinned.Mode, whole: Outcome) -> str | None:
+        # A scalar that turns out to be a sum changes those computed from it, so go round again.
+        for _ in range(len(whole.scalars) + 1):
+            comparison = Comparison(whole, self.outcome(sample, mode))
+            if not comparison.learn_sums(self.findings):
+                break
+        return comparison.difference(self.findings)
+
+
+def _headline(error: BaseException | None) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:300]}"

@@ -1,0 +1,91 @@
+"""Bring a model that was built or loaded elsewhere into a scope."""
+
+import numbers
+from collections.abc import Sequence
+from typing import TypeVar
+
+import keras
+
+from tfmulti import settings
+from tfmulti.engine import adoption
+from tfmulti.engine import group as groups
+from tfmulti.engine.group import Group
+from tfmulti.errors import RequestError
+from tfmulti.log import logger
+from tfmulti.runtime import strategy
+from tfmulti.runtime.scope import open_group
+
+Model = TypeVar("Model", bound=keras.Model)
+
+
+def mirror(model: Model) -> Model:
+    """Put `model` on the scope's devices, with its weights, optimizer state and compile settings.
+
+    The model is changed in place and returned. After the block, the scope is the one that was
+    opened last; if there was none, devices are chosen as by `tfmulti.scope()`.
+    """
+    _require_model(model)
+    return _adopt(model, groups.latest() or open_group())
+
+
+def multi_gpu_model(
+    model: Model,
+    gpus: int | Sequence[int] | None = None,
+    cpu_merge: bool = True,
+    cpu_relocation: bool = False,
+) -> Model:
+    """`mirror`, with the arguments of Keras 2's `multi_gpu_model`.
+
+    Args:
+        model: Changed in place and returned, so saving either name saves the trained weights.
+        gpus: A count or a list of card numbers. With 0 or 1 the model stays on one device, unless
+            it is inside a scope that cuts one device into several.
+        cpu_merge: Accepted so that old calls run. Every device keeps its own weights.
+        cpu_relocation: Likewise.
+    """
+    _require_model(model)
+    if gpus is None:
+        return mirror(model)
+    if not isinstance(gpus, numbers.Integral):
+        return _adopt(model, open_group(devices=gpus))
+    count = int(gpus)
+    if count < 0:
+        raise RequestError(f"gpus={count} is not a count. Pass gpus=None for all free cards.")
+    inside, group = groups.current(), groups.latest()
+    if count <= 1 and (not inside or count == 0 or len(inside.uuids) <= 1):
+        return _adopt(model, inside) if inside else model
+    if group and count == group.replicas:
+        return _adopt(model, group)
+    if group and count < group.replicas and group.workers == 1:
+        return _adopt(model, strategy.narrowed(group, group.devices[:count]))
+    if inside:
+        raise RequestError(
+            f"Asked for gpus={count}, but the scope has {inside.replicas}. "
+            f"Pass gpus={inside.replicas}, or open the scope with num_gpus={count}."
+        )
+    if settings.resolve().virtual_devices:
+        return _adopt(model, open_group(virtual_devices=count))
+    return _adopt(model, open_group(num_gpus=count))
+
+
+def _require_model(model: object) -> None:
+    if not isinstance(model, keras.Model):
+        raise RequestError(
+            f"Expected a Keras 3 model and got {type(model).__module__}.{type(model).__name__}. "
+            "Build the model with `import keras`, and pass the model itself."
+        )
+
+
+def _adopt(model: Model, group: Group) -> Model:
+    wanted, has = group.settings.dtype, model.dtype_policy.name
+    if wanted and wanted != has:
+        logger.warning(
+            "%s keeps the dtype policy that it was built with, %s. For %s, build it inside the "
+            "block and load the weights into it.",
+            model.name,
+            has,
+            wanted,
+        )
+    with groups.running(group):
+        adoption.adopt_model(group, model)
+    return model

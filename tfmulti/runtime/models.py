@@ -1,0 +1,145 @@
+"""Hand a model's `compile`, `fit`, `evaluate` and `predict` to the scope that it belongs to."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import parts, variables
+from tfmulti.compat.strategy import no_strategy
+from tfmulti.engine import adoption, trainer
+from tfmulti.engine import group as groups
+from tfmulti.engine.epochs import Epochs
+from tfmulti.engine.group import Group
+from tfmulti.log import logger
+from tfmulti.runtime import strategy
+
+Original = Callable[..., Any]
+
+# The model whose loop is running, since Keras does not tell its epoch iterator.
+_looping: contextvars.ContextVar[keras.Model | None] = contextvars.ContextVar("loop", default=None)
+
+
+def new_model(original: Original, model: keras.Model) -> None:
+    """A model made inside a scope belongs to it."""
+    original(model)
+    group = groups.current()
+    if group and tf.distribute.get_strategy() is group.strategy:
+        groups.assign(model, group)
+        parts.forget_strategy(model)
+
+
+def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Compile as on one card, wherever the call and the optimizer were made."""
+    group = _owner(model)
+    if group is None:
+        with _left_to_keras(model):
+            return original(model, *args, **kwargs)
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    scale, mixed = group.settings.loss_scale, model.dtype_policy.name == "mixed_float16"
+    if mixed and isinstance(scale, float | int):
+        call.arguments["auto_scale_loss"] = False
+    if group.settings.xla != "auto" and not call.arguments.get("run_eagerly"):
+        call.arguments["jit_compile"] = group.settings.xla
+    with groups.running(group):
+        original(*call.args, **call.kwargs)
+        if mixed and isinstance(scale, float | int) and model.optimizer is not None:
+            model.optimizer.loss_scale_factor = scale
+        adoption.adopt_model(group, model)
+    return None
+
+
+def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Run one of Keras's loops in the surroundings of the model's scope."""
+    group = _owner(model)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_looping.reset, _looping.set(model))
+        stack.enter_context(groups.running(group) if group else _left_to_keras(model))
+        if group:
+            adoption.adopt_model(group, model)
+        return original(model, *args, **kwargs)
+
+
+def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """`loop`, with a warning for a model that will leave a scope's other devices idle."""
+    group = groups.latest()
+    if group and group.replicas > 1 and not _owner(model) and _is_stray(model):
+        groups.assign(model, None)
+        logger.warning(
+            "%s was built outside tfmulti.scope(), so it trains on one device of %d. Build or "
+            "load it inside the block, or call tfmulti.mirror(model).",
+            model.name,
+            group.replicas,
+        )
+    return loop(original, model, *args, **kwargs)
+
+
+def make_function(kind: str) -> Callable[..., Any]:
+    """The hook for `make_train_function` and its two siblings."""
+    name = f"{kind}_function"
+
+    def make(original: Original, model: keras.Model, force: bool = False) -> Any:
+        group = groups.owner(model)
+        if group is None or (getattr(model, name) is not None and not force):
+            return original(model, force)
+        if group.replicas > 1:
+            vars(model)[name] = trainer.Mirrored(group, model, kind)
+        else:
+            original(model, force)
+            vars(model)[name] = trainer.Alone(model, kind, getattr(model, name))
+        return None
+
+    return make
+
+
+def epoch_iterator(original: Original, distribute_strategy: Any = None, **arguments: Any) -> Any:
+    """Feed the running loop from our pipeline, if its model is ours."""
+    model = _looping.get()
+    group = None if model is None else groups.owner(model)
+    if group is None:
+        return original(distribute_strategy=distribute_strategy, **arguments)
+    return Epochs(group, model, **arguments)
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """What `model.distribute_strategy` shows for a model of ours."""
+    group = groups.owner(model)
+    return group.strategy if group else None
+
+
+def auto_jit(original: Original, model: keras.Model) -> Any:
+    """Whether Keras would use XLA for this model on one card."""
+    with no_strategy() if groups.owner(model) else contextlib.nullcontext():
+        return original(model)
+
+
+def _owner(model: keras.Model) -> Group | None:
+    """The model's group. One put together later from a scope's layers joins that scope."""
+    if not groups.is_assigned(model):
+        inner = (groups.owner(m) for m in parts.layers(model) if isinstance(m, keras.Model))
+        mirrored = (strategy.group_of(variables.strategy_of(v)) for v in model.weights)
+        if group := next(filter(None, (*inner, *mirrored)), None):
+            adoption.adopt_layer(group, model)
+    return groups.owner(model)
+
+
+def _is_stray(model: keras.Model) -> bool:
+    return not groups.is_assigned(model) and parts.own_strategy(model) is None
+
+
+@contextlib.contextmanager
+def _left_to_keras(model: keras.Model) -> Iterator[None]:
+    """A model from outside stays on one device, even with an optimizer made in the block."""
+    with groups.aside() if groups.current() else contextlib.nullcontext():
+        for optimizer in adoption.optimizers_of(model):
+            if strategy.group_of(variables.strategy_of(optimizer.variables[0])):
+                variables.bind(optimizer, tf.distribute.get_strategy())
+        held = [v for o in adoption.optimizers_of(model) for v in o.variables]
+        for variable in (*held, *model.metrics_variables):
+            if strategy.group_of(variables.strategy_of(variable)):
+                variables.replace(variable, tf.Variable)
+        yield

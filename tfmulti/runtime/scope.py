@@ -1,0 +1,110 @@
+"""`tfmulti.scope()`."""
+
+import contextlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti import settings as settings_module
+from tfmulti.engine import group as groups
+from tfmulti.engine.group import Group
+from tfmulti.errors import RequestError
+from tfmulti.log import logger
+from tfmulti.runtime import strategy
+from tfmulti.runtime.placement import Placement, place
+
+_announced: str | None = None
+
+
+class Scope(contextlib.ContextDecorator):
+    """What `scope()` returns. Devices are chosen each time that it is entered."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self._open: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> tf.distribute.Strategy:
+        group = open_group(**self._arguments)
+        entered = groups.entered(group)
+        entered.__enter__()
+        self._open.append(entered)
+        return group.strategy
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.pop().__exit__(*exception)
+
+
+def scope(
+    devices: Any = None,
+    *,
+    num_gpus: int | None = None,
+    virtual_devices: int | None = None,
+    wait: bool | float | None = None,
+    dtype: Any = None,
+    sync_batch_norm: bool | None = None,
+    xla: bool | str | None = None,
+    all_reduce: str | None = None,
+    trial: bool | None = None,
+    peer_timeout: float | None = None,
+) -> Scope:
+    """Train the Keras models built in this block on several devices, as if on one.
+
+    A context manager that yields a `tf.distribute.Strategy`, and a decorator. Batch sizes stay
+    global, and `fit` may be called inside or after the block. A setting left as None comes from
+    its flag (see `define_flags`), then from `TFMULTI_<NAME>`, then from the default given here.
+
+    Args:
+        devices: Which cards: "0,2", "1-3", [0, 2], UUIDs, "all" or "cpu". Default: all free ones.
+        num_gpus: How many of the least loaded free cards. 0 is the CPU and -1 is all.
+        virtual_devices: Cut the one chosen card, or the CPU, into this many devices.
+        wait: Wait for free cards: True, or a number of seconds. Default: False.
+        dtype: "fp16" or "bf16" for mixed precision in this scope's models.
+        sync_batch_norm: Normalize over the whole batch. Default: True.
+        xla: True, False or "auto", which compiles wherever Keras would on one card.
+        all_reduce: "auto", "nccl", "ring" or "one_device".
+        trial: Try your own step, loss or layers on a few rows, whole and split. Default: True.
+        peer_timeout: Seconds to wait for another worker. Default: 300.
+
+    Raises:
+        tfmulti.Error: A setting is wrong, or this machine cannot meet it.
+    """
+    arguments = dict(locals())
+    settings_module.combine(arguments, {}, {})  # a decorator's mistakes show where it is written
+    return Scope(arguments)
+
+
+def open_group(**arguments: Any) -> Group:
+    """Choose devices, build the strategy and connect the engine."""
+    global _announced
+    if keras.backend.backend() != "tensorflow":
+        raise RequestError(
+            f"tfmulti needs Keras's TensorFlow back end, and this is {keras.backend.backend()!r}. "
+            "Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+    from tfmulti.runtime import wiring  # checks the hook points, which differ by back end
+
+    settings = settings_module.resolve(**arguments)
+    with groups.aside():
+        placement = place(settings)
+        group = strategy.group_for(placement, settings)
+    wiring.connect(group)
+    line = _describe(placement, group)
+    if line != _announced:
+        logger.info("%s", _announced := line)
+    return group
+
+
+def _describe(placement: Placement, group: Group) -> str:
+    settings = group.settings
+    notes = [settings.dtype] if settings.dtype else []
+    if group.replicas > 1:
+        how = strategy.all_reduce(settings, placement.cards)
+        # TensorFlow falls back to the ring on logical devices, which NCCL does not know.
+        how = "ring" if how == "nccl" and placement.shared else how
+        notes.append(f"all_reduce={how}")
+        if not settings.sync_batch_norm:
+            notes.append("batch norm per device")
+    if settings.xla != "auto":
+        notes.append(f"xla={settings.xla}")
+    return "; ".join([placement.summary, *notes]) + "."

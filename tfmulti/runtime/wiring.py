@@ -1,0 +1,65 @@
+"""Connect the engine to the hook points. Done once, when the first scope opens."""
+
+import functools
+
+from tfmulti.compat import points
+from tfmulti.engine import batch_norm, gradients, layers, losses, metrics, optimizers, seeds
+from tfmulti.engine.group import Group
+from tfmulti.runtime import models
+
+
+def connect(group: Group) -> None:
+    """Install the hooks that `group` needs. A scope of one device leaves the step untouched."""
+    _connect_models()
+    if group.replicas > 1:
+        _connect_step()
+
+
+@functools.cache
+def _connect_models() -> None:
+    points.report_strategy(models.strategy_of)
+    points.install(
+        {
+            "new_model": models.new_model,
+            "compile": models.compile_model,
+            "fit": models.fit,
+            "evaluate": models.loop,
+            "predict": models.loop,
+            "train_on_batch": models.loop,
+            "test_on_batch": models.loop,
+            "predict_on_batch": models.loop,
+            "make_train_function": models.make_function("train"),
+            "make_test_function": models.make_function("test"),
+            "make_predict_function": models.make_function("predict"),
+            "epoch_iterator": models.epoch_iterator,
+            "auto_jit": models.auto_jit,
+        }
+    )
+
+
+@functools.cache
+def _connect_step() -> None:
+    points.install(
+        {
+            "loss": losses.call,
+            "reduce_loss": losses.reduce,
+            "scale_loss": losses.unscaled,
+            "unscale_loss": losses.unscaled,
+            "average_loss": losses.average,
+            "regularization_loss": losses.regularization,
+            "add_loss": layers.add_loss,
+            "own_losses": layers.own_losses,
+            "clear_losses": layers.begin_call,
+            "set_attribute": layers.set_attribute,
+            "vectorize_text": layers.vectorize_text,
+            "call_function": layers.call_function,
+            "moments": batch_norm.moments,
+            "gradient": gradients.gradient,
+            "apply": optimizers.apply,
+            "next_seed": seeds.next_seed,
+            "op_seed": seeds.op_seed,
+            "update_metric": metrics.update,
+            "read_metric": metrics.read_or_reset,
+            "reset_metric": metrics.read_or_reset,
+        }
+    )
