@@ -14,6 +14,7 @@ Link = Callable[[tf.data.Dataset], tf.data.Dataset]
 _Wrapper = find("tensorflow.python.data.ops.structured_function:StructuredFunctionWrapper")
 # Its functions take ragged and sparse values in an encoding of its own.
 to_tensors = find("tensorflow.python.data.util.structure:to_tensor_list")
+tensor_specs = find("tensorflow.python.data.util.structure:get_flat_tensor_specs")
 from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tensor_list")
 
 _RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
@@ -62,10 +63,16 @@ def trace(fn: Callable[..., Any], spec: Any) -> Any:
     return _Wrapper(fn, "Dataset.map()", input_structure=spec)
 
 
-def function_name(traced: Any) -> str:
-    """What the user called a traced function."""
-    fn = traced._func
-    return str(getattr(fn, "__name__", None) or getattr(fn, "name", type(fn).__name__))
+def python_function(traced: Any) -> Any:
+    """The user's function behind a traced one."""
+    return traced._func
+
+
+def with_autograph(fn: Callable[..., Any]) -> Any:
+    """`fn` as `map` calls it. The public `to_graph` refuses partials and callable objects."""
+    context = find("tensorflow.python.autograph.core.ag_ctx")
+    enabled = context.ControlStatusCtx(context.Status.ENABLED)
+    return find("tensorflow.python.autograph.impl.api:tf_convert")(fn, enabled)
 
 
 def keeps_order(link: tf.data.Dataset) -> bool:
@@ -89,6 +96,10 @@ def with_note(dataset: tf.data.Dataset, note: object) -> tf.data.Dataset:
     noted = dataset.with_options(tf.data.Options())
     noted._tfmulti_note = note
     return noted
+
+
+def has_note(dataset: tf.data.Dataset) -> bool:
+    return hasattr(dataset, "_tfmulti_note")
 
 
 def find_note(

@@ -1,0 +1,111 @@
+import gzip
+import itertools
+
+import pytest
+import tensorflow as tf
+
+import tfmulti
+from tests.data.kit import epoch, flat, parse_number, worker_epochs, write_records
+from tfmulti.data.sharding import for_worker
+
+
+def write_files(folder, lengths, suffix=".tfrecord"):
+    starts = itertools.accumulate(lengths, initial=0)
+    return [
+        write_records(folder / f"部分 {at}{suffix}", range(start, start + length))
+        for at, (start, length) in enumerate(zip(starts, lengths, strict=False))
+    ]
+
+
+def numbers(source, **options):
+    return tfmulti.dataset(source, **{"batch_size": 7, "parse": parse_number, **options})
+
+
+@pytest.mark.core
+def test_a_path_a_glob_and_a_list_give_the_records_in_order(tmp_path):
+    paths = write_files(tmp_path, [40, 0, 3])
+    packed = write_records(tmp_path / "部分 9[1].gz", range(43, 50))
+    (tmp_path / "._部分 0.tfrecord").write_bytes(b"left by a Mac")
+    assert flat(epoch(numbers(paths[0]))) == [*range(40)]
+    assert flat(epoch(numbers(f"{tmp_path}/*"))) == [*range(50)]
+    assert flat(epoch(numbers([*map(str, paths), packed]))) == [*range(50)]
+
+
+def test_order_is_new_each_epoch_and_repeats_for_a_seed(tmp_path):
+    paths = write_files(tmp_path, [40, 9, 3])
+    one, other = (numbers(paths, shuffle=True, seed=2) for _ in "ab")
+    first, second = flat(epoch(one)), flat(epoch(one))
+    assert first != second and sorted(first) == sorted(second) == [*range(52)]
+    iter(other)
+    assert flat(epoch(other)) == second
+
+
+@pytest.mark.parametrize("lengths", [[50], [41, 2], [35, 1, 0, 9, 4]])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_workers_see_each_record_once(tmp_path, lengths, shuffle):
+    paths = write_files(tmp_path, lengths)
+    parts = worker_epochs(lambda: numbers(paths, shuffle=shuffle), 3)
+    assert sorted(flat(flat(parts))) == [*range(sum(lengths))]
+    assert [len(part[0]) for part in parts] == [3, 2, 2]
+
+
+def test_no_file_goes_to_a_worker_that_has_no_row_in_a_batch(tmp_path):
+    paths = write_files(tmp_path, [3, 3, 3])
+    parts = worker_epochs(lambda: numbers(paths, batch_size=2), 3)
+    assert sorted(flat(flat(parts))) == [*range(9)] and not parts[2]
+
+
+def test_with_enough_files_a_worker_reads_only_its_own(tmp_path):
+    first, second = write_files(tmp_path, [9, 5])
+    first.write_bytes(b"x" * first.stat().st_size)
+    mine = for_worker(numbers([first, second], shuffle=True), 1, 2)
+    assert sorted(flat(epoch(mine))) == [*range(9, 14)]
+
+
+def test_joined_gzip_files_are_read_whole(tmp_path):
+    joined = tmp_path / "joined.gz"
+    joined.write_bytes(b"".join(path.read_bytes() for path in write_files(tmp_path, [4, 5], ".gz")))
+    assert flat(epoch(numbers(joined))) == [*range(9)]
+
+
+def flip_a_byte(data):
+    return data[:60] + bytes([data[60] ^ 1]) + data[61:]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("in a record", lambda data: data[:-5], "truncated or corrupt.*after 39 records"),
+        ("in a header", lambda data: data[:-20], "truncated or corrupt.*after 39 records"),
+        ("flipped", flip_a_byte, "truncated or corrupt.*after 2 records"),
+        ("文本", lambda data: b"a,b\n1,2\n" * 9, "truncated, corrupt or not a TFRecord file"),
+        ("packed", gzip.compress, "compressed with gzip"),
+        ("cut.gz", lambda data: gzip.compress(data)[:-30], "truncated or is not valid gzip"),
+        ("cut inside.gz", lambda data: gzip.compress(data[:-20]), "truncated or corrupt"),
+        ("plain.gz", lambda data: data, "truncated or is not valid gzip"),
+    ],
+)
+def test_a_damaged_file_stops_the_epoch_and_is_named(tmp_path, name, damage, cause):
+    (good,) = write_files(tmp_path, [40])
+    (tmp_path / name).write_bytes(damage(good.read_bytes()))
+    with pytest.raises(tf.errors.OpError, match=f"{name} is {cause}"):
+        epoch(numbers([good, tmp_path / name], shuffle=True))
+
+
+def test_a_file_that_has_gone_is_named(tmp_path):
+    (path,) = write_files(tmp_path, [4])
+    data = numbers(path)
+    path.unlink()
+    with pytest.raises(tf.errors.OpError, match=path.name):
+        epoch(data)
+
+
+def test_paths_that_are_not_files_are_named(tmp_path):
+    (path,) = write_files(tmp_path, [4])
+    for source, message in [
+        ([path, f"{tmp_path}/val-*"], r"No file matches .*val-\*"),
+        (tmp_path, "is a folder.*image_size"),
+        ([path, f"{tmp_path}/*"], "listed 2 times"),
+    ]:
+        with pytest.raises(tfmulti.Error, match=message):
+            numbers(source)

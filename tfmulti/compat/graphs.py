@@ -1,0 +1,102 @@
+"""Look inside traced graphs, ask for kernels, and extend `tf.vectorized_map`."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat.hooks import find
+
+# The functions that a call, a `cond` or a loop runs have no public accessor.
+_get_func_graph = find("tensorflow.python.ops.control_flow_util_v2:get_func_graph")
+# The kernel registry, which lists GPU kernels on a machine with no GPU too.
+_kernels = find("tensorflow.python.framework.kernels:get_registered_kernels_for_op")
+# `tf.vectorized_map` takes no rules for further ops and does not report its loops.
+_pfor = find("tensorflow.python.ops.parallel_for.pfor")
+_registry = find("tensorflow.python.ops.parallel_for.pfor:_pfor_converter_registry")
+_loop = find("tensorflow.python.ops.parallel_for.pfor:_fallback_converter")
+_pfor_lock = threading.RLock()
+
+# A rule gets the op, its inputs, and whether each varies by row and so has a leading axis of
+# rows. It returns the op's one output for all rows, or None to leave the op to TensorFlow.
+Rule = Callable[[tf.Operation, list[tf.Tensor], list[bool]], tf.Tensor | None]
+
+
+def subgraphs(op: tf.Operation) -> dict[str, list[Any]]:
+    """The graphs that `op` runs, by the attribute that names them."""
+    found = {}
+    for key, attr in op.node_def.attr.items():
+        names = [attr.func.name] if attr.HasField("func") else [f.name for f in attr.list.func]
+        if names:
+            found[key] = [_subgraph(op, name) for name in names]
+    return found
+
+
+def _subgraph(op: tf.Operation, name: str) -> Any:
+    known = op.graph._tfmulti_subgraphs = getattr(op.graph, "_tfmulti_subgraphs", {})
+    if name not in known:
+        known[name] = _get_func_graph(op, None, name)
+    return known[name]
+
+
+@functools.cache
+def _gpu_kernels(op_type: str) -> list[dict[str, set[int]]]:
+    return [
+        {rule.name: set(rule.allowed_values.list.type) for rule in kernel.constraint}
+        for kernel in _kernels(op_type).kernel
+        if kernel.device_type in ("GPU", "DEFAULT")
+    ]
+
+
+def has_gpu_kernel(op: tf.Operation) -> bool:
+    """Whether a GPU can run `op` on its dtypes. True in a build that has no GPU kernels at all."""
+    if not _gpu_kernels("MatMul"):
+        return True
+    attrs = op.node_def.attr
+    return any(
+        all(
+            not allowed or {attrs[name].type, *attrs[name].list.type} - {0} <= allowed
+            for name, allowed in kernel.items()
+        )
+        for kernel in _gpu_kernels(op.type)
+    )
+
+
+def _converter(rule: Rule, stock: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
+    def convert(given: Any) -> Any:
+        parts = given.inputs
+        output = rule(given.op, [part.t for part in parts], [part.is_stacked for part in parts])
+        if output is not None:
+            return _pfor.wrap(output, True)
+        if stock is None:
+            raise _pfor.ConversionNotImplementedError(given.op_type)
+        return stock(given)
+
+    return convert
+
+
+@contextlib.contextmanager
+def vectorizing(
+    rules: Mapping[str, Rule], on_loop: Callable[[tf.Operation], None]
+) -> Iterator[None]:
+    """Give `tf.vectorized_map` more rules, and tell `on_loop` of each op that it loops over."""
+
+    def loop(given: Any, *args: Any, **kwargs: Any) -> Any:
+        on_loop(given.op)
+        return _loop(given, *args, **kwargs)
+
+    logger = tf.get_logger()  # it prints pages about a failure that the caller recovers from
+    with _pfor_lock:
+        stock, disabled = dict(_registry), logger.disabled
+        _registry.update({name: _converter(rule, stock.get(name)) for name, rule in rules.items()})
+        _pfor._fallback_converter, logger.disabled = loop, True
+        try:
+            yield
+        finally:
+            _pfor._fallback_converter, logger.disabled = _loop, disabled
+            for name in rules.keys() - stock.keys():
+                del _registry[name]
+            _registry.update(stock)

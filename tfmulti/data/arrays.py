@@ -1,0 +1,102 @@
+"""Arrays, and nests of them, as a source. They are read where they lie."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfmulti.data.sources import Indexed
+from tfmulti.errors import Error
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, tf.RaggedTensor) or (
+        hasattr(value, "__array__") and np.ndim(value) > 0
+    )
+
+
+def _nest(source: Any, name: str, found: dict[str, Any]) -> Any:
+    """The nest with arrays for leaves, which are also put in `found` under their names."""
+    if isinstance(source, Mapping):
+        return {key: _nest(part, f"{name}[{key!r}]", found) for key, part in source.items()}
+    if isinstance(source, tuple) or (isinstance(source, list) and _holds_inputs(source)):
+        parts = [_nest(part, f"{name}[{at}]", found) for at, part in enumerate(source)]
+        return type(source)(*parts) if hasattr(source, "_fields") else tuple(parts)
+    found[name] = _leaf(source, name)
+    return found[name]
+
+
+def _holds_inputs(source: list[Any]) -> bool:
+    """As in `fit`, a list of arrays is several inputs, and a list of anything else is one."""
+    return bool(source) and all(_is_array(part) or isinstance(part, Mapping) for part in source)
+
+
+def _leaf(value: Any, name: str) -> Any:
+    if isinstance(value, tf.RaggedTensor) or (isinstance(value, tf.Tensor) and value.shape.rank):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise Error(
+            f"The rows of {name} differ in shape. Pad them, or use tf.ragged.constant."
+        ) from error
+    if array.ndim == 0:
+        raise Error(
+            f"{name} is {type(value).__name__}, which has no rows. tfmulti.dataset takes arrays, "
+            "an unbatched tf.data.Dataset, TFRecord files or a folder of images."
+        )
+    if array.dtype.kind == "O" and all(isinstance(each, str | bytes) for each in array.flat):
+        return array
+    if array.dtype.kind not in "biufcSU":
+        raise Error(
+            f"{name} has dtype {array.dtype}, and holds neither only numbers nor only text.\n"
+            "Convert it with .astype(), or pass its columns as a dict."
+        )
+    # TensorFlow reads Python's floats as float32.
+    return (
+        array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array
+    )
+
+
+def _rows(array: Any, numbers: tf.Tensor) -> Any:
+    if not isinstance(array, np.ndarray):
+        return tf.gather(array, numbers)
+    # A tensor would be a second copy, and a constant could not pass 2 GB.
+    if array.dtype.kind in "OSU":
+        dtype, native = tf.string, array.dtype
+    else:
+        native = array.dtype.newbyteorder("=")
+        dtype = tf.as_dtype(native)
+
+    # TensorFlow keeps `take` for ever, so it is the dataset that keeps the array alive.
+    lent = weakref.proxy(array)
+
+    def take(numbers: Any) -> Any:
+        rows = lent[numbers].astype(native, copy=False)
+        return np.char.encode(rows, "utf-8") if native.kind == "U" else rows
+
+    rows = tf.numpy_function(take, [numbers], dtype, stateful=False)
+    rows.set_shape([None, *array.shape[1:]])
+    return rows
+
+
+def arrays(source: Any) -> Indexed:
+    found: dict[str, Any] = {}
+    nest = _nest(source, "source", found)
+    lengths = {name: array.shape[0] for name, array in found.items()}
+    if len(set(lengths.values())) > 1:
+        listed = "\n".join(f"  {name} has {rows} rows" for name, rows in lengths.items())
+        raise Error(
+            f"The arrays are of unequal length:\n{listed}\nEach needs one row for each example."
+        )
+    size = max(lengths.values(), default=0)
+    if not size:
+        raise Error("The source has no rows.")
+
+    @tf.autograph.experimental.do_not_convert
+    def gather(numbers: tf.Tensor) -> Any:
+        return tf.nest.map_structure(lambda array: _rows(array, numbers), nest)
+
+    return Indexed(size, lambda batches, _: batches.map(gather, tf.data.AUTOTUNE))

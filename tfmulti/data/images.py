@@ -1,0 +1,108 @@
+"""A folder of images, with a subfolder for each class, as a source."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfmulti.data.sources import Indexed
+from tfmulti.errors import Error
+from tfmulti.log import logger
+
+_IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
+# These are surely meant as data, so leaving them out with a warning would not do.
+_OTHER_IMAGES = (".avif", ".heic", ".heif", ".pgm", ".ppm", ".tif", ".tiff")
+_CLUTTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds, without the files that file managers leave behind."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise Error(f"Cannot list the folder of images {folder}: {error.strerror}.") from None
+    return [folder / name for name in names if name[0] != "." and name.lower() not in _CLUTTER]
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for entry in _entries(folder):
+        yield from _files(entry) if entry.is_dir() else [entry]
+
+
+def _some(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
+    return ", ".join(map(str, paths[:5])) + more
+
+
+def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
+    """The class names in order, and each image's path and label."""
+    entries = _entries(folder)
+    classes = [entry for entry in entries if entry.is_dir()]
+    left = [entry for entry in entries if not entry.is_dir()]
+    paths: list[Path] = []
+    labels: list[int] = []
+    for label, home in enumerate(classes):
+        for path in _files(home):
+            (paths if path.suffix.lower() in _IMAGES else left).append(path)
+        labels += [label] * (len(paths) - len(labels))
+    if others := [p for p in left if p.suffix.lower() in _OTHER_IMAGES and p.parent != folder]:
+        raise Error(f"TensorFlow cannot decode {_some(others)}. Convert them to PNG or JPEG.")
+    if not paths:
+        raise Error(
+            f"{folder} has no subfolder with images. Put each class's images in a subfolder of its "
+            f"own, such as {folder / 'cat' / '1.jpg'}."
+        )
+    if left:
+        logger.warning("Left out what is not an image in a class's subfolder: %s.", _some(left))
+    if empty := [classes[label] for label in sorted({*range(len(classes))} - {*labels})]:
+        logger.warning("These classes have a label but no image: %s.", _some(empty))
+    return [home.name for home in classes], paths, labels
+
+
+def _decode(path: Any, size: tuple[int, int]) -> tf.Tensor:
+    image = tf.io.decode_image(tf.io.read_file(path), channels=3, expand_animations=False)
+    image.set_shape([None, None, 3])
+    return tf.saturate_cast(tf.round(tf.image.resize(image, size)), tf.uint8)
+
+
+def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
+    """The source of (uint8 image, int32 label) rows, and the name of each label."""
+    names, paths, labels = _index(Path(folder))
+    all_paths, all_labels = tf.constant([os.fsencode(path) for path in paths]), tf.constant(labels)
+
+    def explain(wanted: Any, got: Any) -> None:
+        path = paths[wanted[~np.isin(wanted, got)][0]]
+        try:
+            _decode(os.fsencode(path), size)
+            cause = "It failed once, and can now be read."
+        except tf.errors.OpError as error:
+            cause = error.message.rpartition("}} ")[2]
+        raise Error(
+            f"Cannot decode {path}, which is truncated, unreadable or not an image. {cause}"
+        )
+
+    def checked(wanted: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[Any, Any]:
+        got, pixels = batch
+        same = tf.reduce_all(
+            tf.pad(got, [[0, tf.size(wanted) - tf.size(got)]], constant_values=-1) == wanted
+        )
+        fine = tf.cond(
+            same, lambda: True, lambda: tf.numpy_function(explain, [wanted, got], tf.bool)
+        )
+        with tf.control_dependencies([fine]):
+            return tf.identity(pixels), tf.gather(all_labels, got)
+
+    def load(batches: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+        # TensorFlow's error would not name the file, so let it drop the row and see which is gone.
+        decoded = batches.unbatch().map(
+            lambda number: (number, _decode(tf.gather(all_paths, number), size)), tf.data.AUTOTUNE
+        )
+        nothing = (tf.zeros([0], tf.int64), tf.zeros([0, *size, 3], tf.uint8))
+        arrived = decoded.ignore_errors().batch(batch_size)
+        padded = arrived.concatenate(tf.data.Dataset.from_tensors(nothing))
+        return tf.data.Dataset.zip(batches, padded).map(checked)
+
+    return Indexed(len(paths), load), names

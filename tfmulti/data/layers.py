@@ -1,0 +1,82 @@
+"""What a Keras layer, or a list of layers and functions, means as a map."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import datasets
+from tfmulti.errors import Error
+
+
+def _mixes(layer: Any) -> bool:
+    """Whether the layer, or one that it holds, changes the labels."""
+    inner = getattr(layer, "layers", ())
+    return isinstance(layer, keras.layers.MixUp | keras.layers.CutMix) or any(map(_mixes, inner))
+
+
+def _stages(fn: Any) -> Iterator[Any]:
+    if isinstance(fn, list | tuple):
+        for each in fn:
+            yield from _stages(each)
+    elif isinstance(fn, keras.Sequential | keras.layers.Pipeline) and _mixes(fn):
+        yield from _stages(list(fn.layers))
+    elif callable(fn) and not isinstance(fn, type):
+        yield fn
+    else:
+        raise Error(
+            f"map_on_device got {fn!r} as `fn`. It takes a function, a Keras layer such as "
+            "keras.layers.RandomFlip(), or a list of them."
+        )
+
+
+def _mix(layer: Any, element: Any) -> Any:
+    name = type(layer).__name__
+    if isinstance(element, tuple) and len(element) > 2:
+        raise Error(f"{name} cannot mix sample weights. Give it (images, labels).")
+    if not isinstance(element, tuple) or len(element) < 2:
+        return layer(element[0] if isinstance(element, tuple) else element)
+    images, labels = element
+    if labels.shape.rank != 2 or (labels.dtype.is_integer and labels.shape[1] == 1):
+        raise Error(
+            f"{name} mixes labels, so they must be one-hot, but they are {labels.dtype.name} of "
+            f"shape {labels.shape}.\nPut `lambda x, y: (x, tf.one_hot(y, classes))` before it in "
+            "the list, and use a loss for one-hot labels."
+        )
+    mixed = layer({"images": images, "labels": labels})
+    return mixed["images"], mixed["labels"]
+
+
+def _apply(stage: Any, element: Any) -> Any:
+    if not isinstance(stage, keras.layers.Layer):
+        # Autograph turns the `if` and `for` of the user's function into ops, as `map` does.
+        convert = datasets.with_autograph(stage)
+        result = convert(*element) if type(element) is tuple else convert(element)
+        return tuple(result) if isinstance(result, list) else result
+    if _mixes(stage):
+        return _mix(stage, element)
+    return (stage(element[0]), *element[1:]) if type(element) is tuple else stage(element)
+
+
+def as_function(fn: Any, per_example: bool) -> Callable[..., Any]:
+    """A function for `Dataset.map`. A layer gets the inputs, and MixUp and CutMix labels too."""
+    stages = list(_stages(fn))
+    if per_example and any(map(_mixes, stages)):
+        raise Error("MixUp and CutMix need a batch. Leave out per_example=True for them.")
+    if len(stages) == 1 and not isinstance(stages[0], keras.layers.Layer):
+        return stages[0]  # type: ignore[no-any-return]
+
+    @tf.autograph.experimental.do_not_convert
+    def chained(*parts: Any) -> Any:
+        element = parts if len(parts) > 1 else parts[0]
+        for stage in stages:
+            element = _apply(stage, element)
+        return element
+
+    return chained  # type: ignore[no-any-return]
+
+
+def name_of(fn: Any) -> str:
+    """How messages refer to `fn`."""
+    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in _stages(fn))

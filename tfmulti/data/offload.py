@@ -1,0 +1,119 @@
+"""Move the trailing maps of an existing pipeline onto the devices."""
+
+import tensorflow as tf
+
+from tfmulti.compat import datasets
+from tfmulti.data import device_maps, draws, kernels, layers, programs, row_flow, vectorize
+from tfmulti.data.programs import Program
+from tfmulti.log import logger
+
+_BARRIERS = {
+    "cache": "a later cache keeps its results, which the devices would compute anew each epoch",
+    "shuffle": "a later shuffle reorders its results",
+}
+
+
+class _Stays(Exception):
+    """Why a map stays on the host."""
+
+
+def _name(link: tf.data.Dataset) -> str:
+    return layers.name_of(datasets.python_function(datasets.functions(link)[0]))
+
+
+def _obstacle(program: Program) -> str | None:
+    ops = programs.operations(program.function.graph)
+    if python := sorted({op.type for op in ops if "PyFunc" in op.type}):
+        return f"it runs Python ({', '.join(python)})"
+    if decoding := sorted(
+        {op.type for op in ops if op.type.startswith(("Decode", "Parse", "ReadFile"))}
+    ):
+        return f"it reads or decodes data ({', '.join(decoding)})"
+    if changes := vectorize.effects(program):
+        return f"it changes state, which every device would do again ({', '.join(changes)})"
+    return None
+
+
+def _for_slices(link: tf.data.Dataset, per_example: bool) -> Program:
+    """The map as a program for a replica's slice. Raises `_Stays` if that could differ."""
+    takes = datasets.inputs(link)[0].element_spec
+    program = Program.of(datasets.functions(link)[0], takes, _name(link))
+    if not device_maps.is_dense(program.takes, program.gives):
+        raise _Stays("it takes or gives ragged or sparse tensors")
+    program = draws.without_generators(program)
+    if reason := _obstacle(program):
+        raise _Stays(reason)
+    if per_example and not all(part.shape.is_fully_defined() for part in program.arguments):
+        raise _Stays("its inputs may differ in shape, so they cannot be batched before it")
+    program, loops = vectorize.vectorized(program) if per_example else (_sliceable(program), [])
+    program = kernels.widened(program)
+    if missing := kernels.missing(program):
+        raise _Stays(f"it uses ops that have no GPU kernel ({', '.join(missing)})")
+    device_maps.warn_of_loops(program.name, loops)
+    return program
+
+
+def _sliceable(program: Program) -> Program:
+    """A program for a batch, once it is shown to give the same rows on any slice."""
+    if not all(part.shape.rank for part in tf.nest.flatten((program.takes, program.gives))):
+        raise _Stays("what it takes or gives is not known to be a batch")
+    flexible = row_flow.for_any_size(program)
+    if flexible is None:
+        raise _Stays("it was traced for one batch size, and a device gets a slice")
+    if op := row_flow.mixing_op(flexible):
+        raise _Stays(f"it may mix a batch's rows, or depend on their number ({op})")
+    return flexible
+
+
+def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Move the pipeline's trailing maps, before or after its `batch`, onto the devices.
+
+    A map stays on the host, with all before it, if moving it could change the result. The
+    `tfmulti` logger says what moved, what stayed and why.
+
+    Returns:
+        A dataset that yields the same batches, and that a scope treats as it treats the result of
+        `map_on_device`.
+    """
+    device_maps.require_dataset(dataset, "offload")
+    source = dataset
+    kept: list[tf.data.Dataset] = []
+    moved: list[Program] = []
+    batched = False
+    while True:
+        kind = datasets.kind(source)
+        if datasets.has_note(source):
+            reason = None  # tfmulti's own pipeline starts here
+            break
+        if kind == "map":
+            try:
+                moved.insert(0, _for_slices(source, per_example=batched))
+            except _Stays as stays:
+                reason = str(stays)
+                break
+        elif kind in device_maps.BLIND or (kind == "batch" and not batched):
+            batched |= kind == "batch"
+            kept.append(source)
+        else:
+            reason = _BARRIERS.get(kind, f"a later {kind} needs its results")
+            break
+        source = datasets.inputs(source)[0]
+    _report(moved, source, reason)
+    if not moved:
+        return dataset
+    for link in reversed(kept):
+        source = datasets.relink(link, source)
+    return device_maps.defer(dataset, source, moved)
+
+
+def _report(moved: list[Program], rest: tf.data.Dataset, reason: str | None) -> None:
+    names = ", ".join(f"`{program.name}`" for program in moved)
+    lines = [f"offload moved {names} to the devices." if moved else "offload moved no map."]
+    while not datasets.has_note(rest):
+        if datasets.kind(rest) == "map":
+            lines.append(f"  `{_name(rest)}` stayed on the host: {reason}.")
+            reason = "a later map stayed"
+        if len(datasets.inputs(rest)) != 1:
+            break
+        (rest,) = datasets.inputs(rest)
+    logger.info("%s", "\n".join(lines))
