@@ -89,6 +89,7 @@ def test_any_text_is_refused_or_reads_back_the_same(text):
         ({"devices": "0 -1"}, '"all" for every card'),
         ({"devices": "cpu,0"}, "cannot be listed with other devices"),
         ({"devices": "cpu:0,cpu:1"}, "virtual_devices=2"),
+        ({"devices": range(0, 10**12, 2)}, "more than 1024"),
         ({"devices": [True]}, "names no card"),
         ({"devices": ","}, "names no card"),
         ({"devices": [PhysicalDevice("/device:GPU:0", "GPU")]}, "list_physical_devices"),

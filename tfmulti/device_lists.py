@@ -1,5 +1,6 @@
 """Read a list of devices as people type it. Whether the cards exist is decided in `hardware/`."""
 
+import itertools
 import numbers
 import re
 import unicodedata
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+MAX_ENTRIES = 1024
 FORMS = 'card numbers such as "0,2" or "1-3", a UUID or its start, "all" or "cpu"'
 
 
@@ -91,7 +93,10 @@ def _items(value: object) -> list[str]:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return [str(value)]
     if isinstance(value, Iterable) and not isinstance(value, bytes | dict):
-        return [item for part in value for item in _items(part)]
+        parts = list(itertools.islice(value, MAX_ENTRIES + 1))
+        if len(parts) > MAX_ENTRIES:
+            raise ValueError(f"it has more than {MAX_ENTRIES} entries. Type {FORMS}")
+        return [item for part in parts for item in _items(part)]
     raise ValueError(f"{value!r} names no card. Type {FORMS}")
 
 

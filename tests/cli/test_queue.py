@@ -48,6 +48,14 @@ def test_progress_on_a_terminal_shows_commands_as_text(write, monkeypatch):
     assert re.search(r"GPU 0 .* line 1: sleep 0.6 # \[/b\]", result.stderr)
 
 
+def test_a_command_keeps_its_bytes_in_any_locale(write, tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "jobs.txt").write_bytes("echo café > out\r\n".encode("utf-8-sig"))
+    assert command("queue", "jobs.txt").returncode == 0
+    assert (tmp_path / "out").read_bytes() == "café\n".encode()
+
+
 def test_jobs_run_side_by_side(write):
     write(*[f"touch {i}.up; until [ $(ls *.up | wc -l) = 4 ]; do sleep 0.02; done" for i in "abcd"])
     assert command("queue", "jobs.txt").returncode == 0

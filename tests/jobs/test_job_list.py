@@ -39,8 +39,9 @@ def test_lists_as_people_save_them(tmp_path, content):
         ("A=1 CUDA_VISIBLE_DEVICES=0 train", "sets CUDA_VISIBLE_DEVICES"),
         ("cd x && export CUDA_VISIBLE_DEVICES='1'; train", "sets CUDA_VISIBLE_DEVICES"),
         ("echo " + "x" * 100_000, "Put it in a script"),
+        ("", "is empty"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_would_go_wrong_is_refused(tmp_path, content, cause):
     with pytest.raises(tfmulti.Error, match=cause):

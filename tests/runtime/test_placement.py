@@ -213,6 +213,15 @@ def test_cards_that_tensorflow_does_not_see_are_never_passed_over_in_silence(mac
     assert machine.claimed == []
 
 
+def test_a_card_that_tensorflow_leaves_out_never_stands_in_for_another(machine):
+    machine.boot(Gpu(), Gpu(), Gpu())
+    names = [f"/physical_device:{kind}".encode() for kind in ("CPU:0", "GPU:0", "GPU:2")]
+    machine.patch.setattr(pywrap_tfe, "TF_ListPhysicalDevices", lambda: names)
+    assert machine.cards_of(place()) == machine.claimed == [0]
+    with pytest.raises(tfmulti.Error, match="miscounts"):
+        place(devices="2")
+
+
 def test_a_card_is_cut_into_equal_parts(machine):
     machine.boot(BUSY, Gpu(used=GIB), Gpu(used=2 * GIB))
     result = place(virtual_devices=2)
@@ -235,6 +244,28 @@ def test_an_inherited_claim_is_the_scripts_own(machine, monkeypatch, caplog):
     assert machine.cards_of(place()) == [1]
     assert not caplog.records
     claim.release()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_does_not_keep_the_claim_of_a_dead_job(machine):
+    machine.boot(Gpu())
+    place()
+    (ready, say_ready), (stop, say_stop) = os.pipe(), os.pipe()
+    if not (worker := os.fork()):
+        os.write(say_ready, b".")
+        os.read(stop, 1)
+        os._exit(0)
+    try:
+        os.read(ready, 1)
+        assert machine.claimed == [0]
+        for claim in placement._process.claims.values():
+            claim.close()  # all that the system does for a killed process
+        assert machine.claimed == []
+    finally:
+        os.write(say_stop, b".")
+        os.waitpid(worker, 0)
+        for descriptor in (ready, say_ready, stop, say_stop):
+            os.close(descriptor)
 
 
 def test_logical_cpus(path):

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -135,6 +136,8 @@ def _stem(uuid: str) -> str:
 @contextlib.contextmanager
 def ledger() -> Iterator[Ledger]:
     """Lock the whole folder, so that choosing and claiming are one step. Hold it briefly."""
+    if sys.platform == "win32":
+        raise RequestError("Claims on cards need Linux. On Windows, use WSL.")
     chosen = os.environ.get("TFMULTI_LOCK_DIR")
     path = os.path.expanduser(chosen) if chosen else DEFAULT_FOLDER
     try:

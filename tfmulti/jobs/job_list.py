@@ -31,6 +31,8 @@ def read(path: str) -> list[Job]:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read the list of jobs, {name}: {error.strerror}.") from None
+    if not content:
+        raise RequestError(f"{name} is empty. It should have one shell command on each line.")
     if len(content) > MAX_FILE_BYTES:
         raise RequestError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB. Split the list.")
     try:

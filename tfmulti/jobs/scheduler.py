@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import os
 import queue
 import shutil
 import signal
@@ -173,7 +174,7 @@ class _Scheduler:
         try:
             with self._journal.open_log(result.job) as log:
                 process = self._trees.start(
-                    [self._shell, "-c", "--", result.job.command],
+                    [self._shell, "-c", "--", os.fsdecode(result.job.command.encode())],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -4,9 +4,11 @@ import contextlib
 import os
 import shlex
 import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tfmulti.errors import Error
 from tfmulti.hardware import survey
 from tfmulti.hardware.reservation import reserve
 from tfmulti.jobs.handover import as_flag, popen_options
@@ -19,6 +21,8 @@ _SI_KERNEL = 0x80  # Linux's `si_code` for a signal that a terminal sent
 
 def run(command: Sequence[str], settings: Settings) -> int:
     """Returns the command's exit code, or the negative of the signal that ended it."""
+    if sys.platform != "linux":
+        raise Error("`tfmulti run` needs Linux. On Windows, use WSL.")
     if settings.devices is None and settings.num_gpus is None:
         settings = replace(settings, num_gpus=1)
     reservation = reserve(settings, survey.survey, shlex.join(command), as_flag)

@@ -21,6 +21,10 @@ _REMEDIES = {
         "TensorFlow leaves out a card that is too old for it or far smaller than the others, and "
         "uses only one MIG instance. Type `tfmulti doctor` for the cause."
     ),
+    "TensorFlow would open another card in its place": (
+        "TensorFlow miscounts the cards that follow one that it leaves out. Hide that one with "
+        "CUDA_VISIBLE_DEVICES, or start the script with `tfmulti run --devices LIST --`."
+    ),
     "TensorFlow read CUDA_VISIBLE_DEVICES before it was changed": (
         "CUDA_VISIBLE_DEVICES was set too late. Set it above `import tensorflow` and "
         "`import keras`, or in the shell. In a notebook, restart the kernel first."
@@ -30,7 +34,7 @@ _REMEDIES = {
         "Remove the call to tf.config.set_visible_devices: the scope hides the cards it leaves."
     ),
 }
-_UNLISTED, _LATE, _STARTED, _HIDDEN = _REMEDIES
+_UNLISTED, _MISCOUNTED, _LATE, _STARTED, _HIDDEN = _REMEDIES
 
 
 def physical_gpus() -> dict[int, Any]:
@@ -65,6 +69,8 @@ def inventory(visible: Sequence[Any], started: bool, own: Collection[int]) -> In
             opened = card.ordinal < len(driver) and driver[card.ordinal].active
             card = _without_this_process(card, filled=opened and not _grows(gpu))
             hidden = "" if gpu in visible else _STARTED if started else _HIDDEN
+            if list(gpus).index(card.ordinal) != card.ordinal:
+                hidden = _MISCOUNTED  # it hands CUDA the place in its list, and not the number
             card = replace(card, own=card.ordinal in own, unusable=hidden)
         cards.append(card)
     causes = dict.fromkeys(card.unusable for card in cards)
