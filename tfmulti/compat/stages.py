@@ -10,12 +10,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import hooks
+from tfmulti.compat import hooks, parts
 
-# Keras exports neither the class behind `keras.Model(inputs, outputs)` nor access to masks.
+# Keras does not export the class behind `keras.Model(inputs, outputs)`.
 Functional = hooks.find("keras.src.models.functional:Functional")
-get_mask = hooks.find("keras.src.backend.common.masking:get_keras_mask")
-set_mask = hooks.find("keras.src.backend.common.masking:set_keras_mask")
 # `training` reaches nested layers through a thread-local call context.
 _global = hooks.find("keras.src.backend.common.global_state:get_global_attribute")
 
@@ -63,8 +61,7 @@ def calls(model: Any, path: tuple[str, ...] = ()) -> Iterator[Call]:
 
 def layers_in(operation: Any) -> list[Any]:
     """`operation` and all the layers inside it. An op such as `x + y` has none."""
-    # Only models list their layers in public.
-    return list(operation._flatten_layers()) if isinstance(operation, keras.Layer) else []
+    return parts.layers(operation) if isinstance(operation, keras.Layer) else []
 
 
 def drive(model: Any, driver: Callable[[Walk, list[Any]], Any]) -> None:
@@ -76,6 +73,11 @@ def drive(model: Any, driver: Callable[[Walk, list[Any]], Any]) -> None:
 def driver_of(model: Any) -> Any | None:
     graph = graph_of(model)
     return None if graph is None else vars(graph).get(_DRIVER)
+
+
+def pass_on(operation: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The visit that changes nothing."""
+    return call(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -138,7 +140,7 @@ def _is_symbolic(inputs: Any) -> bool:
 
 
 def logits_of(y: Any) -> Any | None:
-    """What went into the softmax or sigmoid that gave `y`. Cross-entropy uses that, for precision."""
+    """What went into the softmax or sigmoid that gave `y`, which cross-entropy prefers to `y`."""
     if hasattr(y, "_keras_logits"):
         return y._keras_logits
     return y.op.inputs[0] if tf.is_symbolic_tensor(y) and y.op.type in _SQUASHES else None
@@ -172,19 +174,3 @@ def frozen(layers: list[Any]) -> Iterator[None]:
     finally:
         for layer, trainable in zip(layers, before, strict=True):
             layer._trainable = trainable
-
-
-def forget_strategy(model: Any) -> None:
-    """Undo a model's note of the strategy it was made under, and drop the steps traced so far."""
-    vars(model).update(
-        _distribute_strategy=None, train_function=None, test_function=None, predict_function=None
-    )
-
-
-def compiled_metrics(model: Any) -> list[Any]:
-    """The metric objects given to `compile`. Keras lists them only after the first batch."""
-    given = model._compile_metrics
-    if given is None:
-        return []
-    flat = keras.tree.flatten([given._user_metrics, given._user_weighted_metrics])
-    return [metric for metric in flat if isinstance(metric, keras.Metric)]

@@ -43,7 +43,7 @@ def units(model: Any, calls: Sequence[compat.Call], batch_size: int) -> list[Uni
 
 
 def _anchors(calls: Sequence[compat.Call]) -> list[int]:
-    """For each call, the first of those that it is tied to by shared weights, however indirectly."""
+    """For each call, the first that it is tied to by shared weights, however indirectly."""
     anchors: list[int] = []
     first_use: dict[int, int] = {}
     for index, call in enumerate(calls):

@@ -6,7 +6,6 @@ and a custom `train_step` are Keras's or the user's, see the whole batch, and ru
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,8 @@ import tensorflow as tf
 
 from tfmulti.compat import stage_ops, variables
 from tfmulti.compat import stages as compat
+from tfmulti.compat.parts import get_mask
+from tfmulti.log import logger
 from tfmulti.stages import placement, probe
 from tfmulti.stages.route import Route, is_dense, with_mask
 
@@ -26,17 +27,21 @@ class _MicroBatch:
 
 
 class Pipeline:
-    """The driver of a split model's graph. `devices` has, for each layer, a device per call."""
+    """The driver of a split model's graph. `homes` has the device of each of its `calls`."""
 
     def __init__(
-        self, model: Any, devices: Mapping[int, Sequence[str]], micro_batches: int
+        self, model: Any, calls: Sequence[compat.Call], homes: Sequence[str], micro_batches: int
     ) -> None:
         self._model = model
-        self._devices = devices
+        self._devices: dict[int, list[str]] = {}
+        for call, device in zip(calls, homes, strict=True):
+            self._devices.setdefault(id(call.operation), []).append(device)
         self._count = micro_batches
         self._obstacles: dict[bool, str | None] = {}
 
     def __call__(self, walk: compat.Walk, inputs: list[Any]) -> Any:
+        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+            return walk(inputs, compat.pass_on)  # part of a mirrored step, which places it
         placer = placement.placer()
         if self._count == 1 or compat.is_stateless() or self._obstacle(walk, inputs):
             return walk(inputs, Route(self._devices))
@@ -60,11 +65,11 @@ class Pipeline:
             joined = _with_backward(joined, sources, parts)
         for i, z in zip(logits, joined[len(outputs) :], strict=True):
             linked = compat.with_logits(joined[i], z, like=outputs[i])
-            joined[i] = with_mask(linked, compat.get_mask(joined[i]))
+            joined[i] = with_mask(linked, get_mask(joined[i]))
         return keras.tree.pack_sequence_as(result, joined[: len(outputs)])
 
     def _watched(self, inputs: list[Any]) -> list[Any]:
-        """The inputs and weights to pipeline gradients for. With none, the caller's tape does it all."""
+        """The inputs and weights to pipeline gradients for, or none to leave it to the tape."""
         if tf.executing_eagerly():  # ops run one after another anyway
             return []
         candidates = [*self._model.trainable_weights, *(x for x in inputs if x is not None)]
@@ -76,11 +81,12 @@ class Pipeline:
         if training not in self._obstacles:
             self._obstacles[training] = found = probe.obstacle(self._model, walk, inputs)
             if found:
-                warnings.warn(
-                    f"micro_batches={self._count} is not used for "
-                    f"{'training' if training else 'inference'}, because {found}. Each batch goes "
-                    "through whole, so the result is right but the stages take turns.",
-                    stacklevel=2,
+                logger.warning(
+                    "micro_batches=%d is not used for %s, because %s. Each batch goes through "
+                    "whole, so the result is right but the stages take turns.",
+                    self._count,
+                    "training" if training else "inference",
+                    found,
                 )
         return self._obstacles[training]
 
@@ -112,12 +118,12 @@ def _slices(inputs: list[Any], count: int) -> Iterator[tuple[slice, Any, Any]]:
 def _take(x: Any, rows: slice) -> Any:
     if x is None:
         return None
-    mask = compat.get_mask(x)
+    mask = get_mask(x)
     return with_mask(x[rows], None if mask is None else mask[rows])
 
 
 def _join(pieces: Sequence[Any]) -> Any:
-    masks = [compat.get_mask(piece) for piece in pieces]
+    masks = [get_mask(piece) for piece in pieces]
     return with_mask(tf.concat(pieces, 0), None if masks[0] is None else tf.concat(masks, 0))
 
 
@@ -133,11 +139,11 @@ def _gates(route: Route, results: Mapping[int, list[Any]]) -> dict[int, Any]:
 def _with_backward(joined: list[Any], sources: list[Any], parts: list[_MicroBatch]) -> list[Any]:
     """`joined`, with a backward pass that is a pipeline too.
 
-    Left to itself, the caller's tape would keep each micro-batch's gradient of every weight until it
-    had them all. This one keeps a running sum.
+    Left to itself, the caller's tape would keep each micro-batch's gradient of every weight until
+    it had them all. This one keeps a running sum.
     """
     with stage_ops.unrecorded():
-        outputs = [with_mask(tf.identity(y), compat.get_mask(y)) for y in joined]
+        outputs = [with_mask(tf.identity(y), get_mask(y)) for y in joined]
         token = tf.zeros(())
     tensors = [_tensor(source) for source in sources]
     traced = [tf.compat.v1.get_default_graph().capture(tensor) for tensor in tensors]

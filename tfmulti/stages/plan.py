@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from tfmulti.errors import Error
+from tfmulti.errors import RequestError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,16 +114,18 @@ def named_cuts(units: Sequence[Unit], names: Sequence[str]) -> list[int]:
     for name in names:
         cut = _find(units, name)
         if cut == 0:
-            raise Error(
+            raise RequestError(
                 f"Cannot cut at {name!r}: the model starts there, so the first device would get "
                 "nothing. Name the first layer of each stage after the first."
             )
         if cut in cuts:
-            raise Error(f"at= has {cuts[cut]!r} and {name!r}, which are the same cut. Drop one.")
+            raise RequestError(
+                f"at= has {cuts[cut]!r} and {name!r}, which are the same cut. Drop one."
+            )
         cuts[cut] = name
     for start, stop in itertools.pairwise([*sorted(cuts), len(units)]):
         if all(unit.anchor < start for unit in units[start:stop]):
-            raise Error(
+            raise RequestError(
                 f"Cannot cut at {cuts[start]!r}: every layer of that stage shares weights with an "
                 "earlier stage, and has to run there. Name another layer."
             )
@@ -139,10 +141,10 @@ def _find(units: Sequence[Unit], name: str) -> int:
     if len(matches) == 1:
         return first[matches[0]]
     if matches:
-        raise Error(f"Several layers are named {name!r}. Pass one of: {', '.join(matches)}.")
+        raise RequestError(f"Several layers are named {name!r}. Pass one of: {', '.join(matches)}.")
     known = list(dict.fromkeys(path.rpartition("/")[2] for path in first))
     near = difflib.get_close_matches(name, known) or known[1:6]
-    raise Error(
+    raise RequestError(
         f"Cannot cut at {name!r}: the model calls no layer of that name, leaving aside its inputs "
         f"and the insides of custom layers. Some that it does call: {', '.join(near or known)}.\n"
         "model.summary(expand_nested=True) lists them all."

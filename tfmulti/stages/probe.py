@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import stages as compat
+from tfmulti.compat.parts import get_mask
 from tfmulti.stages.route import batch_norms, is_dense, with_mask
 
 _ROWS = 3
@@ -67,7 +68,7 @@ class _Trial:
             x = tf.constant(np.where(pattern, "a b", "c"))
         else:
             x = self._refresh(tf.cast(pattern, like.dtype))
-        mask = compat.get_mask(like)
+        mask = get_mask(like)
         return with_mask(x, None if mask is None else self.invent(mask))
 
     def __call__(
@@ -105,7 +106,7 @@ class _Trial:
         if not (_has_rows(x) and x.dtype.is_floating):
             return x
         values = tf.cast(self._random.uniform(0.1, 0.9, x.shape), x.dtype)
-        return with_mask(values, compat.get_mask(x))
+        return with_mask(values, get_mask(x))
 
 
 def _has_rows(x: Any) -> bool:
@@ -117,7 +118,7 @@ def _pick(x: Any, rows: list[int]) -> Any:
         return tf.gather(x, rows)
     if isinstance(x, tf.SparseTensor):
         return tf.sparse.from_dense(tf.gather(tf.sparse.to_dense(x), rows))
-    return with_mask(tf.gather(x, rows), _pick(compat.get_mask(x), rows)) if _has_rows(x) else x
+    return with_mask(tf.gather(x, rows), _pick(get_mask(x), rows)) if _has_rows(x) else x
 
 
 def _kept_tensors(layers: list[Any]) -> dict[int, Any]:

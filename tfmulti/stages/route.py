@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfmulti.compat import stage_ops
 from tfmulti.compat import stages as compat
+from tfmulti.compat.parts import get_mask, set_mask
 from tfmulti.stages import placement
 
 
@@ -18,7 +19,7 @@ def is_dense(x: Any) -> bool:
 
 def with_mask(x: Any, mask: Any) -> Any:
     if mask is not None:
-        compat.set_mask(x, mask)
+        set_mask(x, mask)
     return x
 
 
@@ -93,5 +94,5 @@ class Route:
                     return [tf.nest.map_structure(tf.identity, gradient, expand_composites=True)]
 
             stage_ops.record([copy], [x], send_back)
-            self._sent[key] = with_mask(copy, compat.get_mask(x))
+            self._sent[key] = with_mask(copy, get_mask(x))
         return self._sent[key]

@@ -1,25 +1,22 @@
 """`tfmulti.split_model`."""
 
-import contextlib
-import functools
 import numbers
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from absl import logging
 
 from tfmulti.compat import stages as compat
 from tfmulti.engine import group as groups
-from tfmulti.errors import Error
-from tfmulti.stages import memory, plan, state
+from tfmulti.errors import RequestError
+from tfmulti.log import logger
+from tfmulti.stages import memory, plan
+from tfmulti.stages.keeper import Keeper
 from tfmulti.stages.pipeline import Pipeline
+from tfmulti.stages.placement import short_name
 from tfmulti.stages.route import batch_norms
 
-_STEPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
-_COPIES = ("save", "save_weights", "load_weights", "get_weights", "set_weights")
 _DEFAULT_BATCH_SIZE = 32  # as in `fit`
 
 
@@ -61,8 +58,8 @@ def split_model(
         else:
             cuts = plan.named_cuts(units, names)
         homes = plan.assign(units, cuts, group.devices)
-        _place(model, calls, homes, micro_batches)
-        _take_over(model, group, homes)
+        compat.drive(model, Pipeline(model, calls, homes, micro_batches))
+        Keeper(model, group, calls, homes).take_over()
 
     # Set directly, because Keras would search an attribute for state to track.
     vars(model)["split_plan"] = plan.Plan(plan.stages(units, homes), batch_size, micro_batches)
@@ -78,12 +75,12 @@ def is_split(model: Any) -> bool:
 def _open_group() -> groups.Group:
     group = groups.current()
     if group is None:
-        raise Error(
+        raise RequestError(
             "split_model takes its devices from the open scope, and none is open. Type:\n"
             "  with tfmulti.scope():\n      model = tfmulti.split_model(build)"
         )
     if group.workers > 1:
-        raise Error(
+        raise RequestError(
             f"split_model spreads a model over the devices of one process, but this job has "
             f"{group.workers} workers. Start it as one process, without `tfmulti launch` or "
             "TF_CONFIG, or drop split_model to mirror the model over the workers."
@@ -93,7 +90,9 @@ def _open_group() -> groups.Group:
 
 def _count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise Error(f"{name} must be a whole number from 1 up, such as {name}=4, not {value!r}.")
+        raise RequestError(
+            f"{name} must be a whole number from 1 up, such as {name}=4, not {value!r}."
+        )
     return int(value)
 
 
@@ -101,11 +100,13 @@ def _names(at: Any, devices: int) -> list[str]:
     given = list(at) if isinstance(at, list | tuple) else [at]
     names = [each.name if isinstance(each, keras.Layer) else each for each in given]
     if not all(isinstance(name, str) for name in names):
-        raise Error(f'at takes layers or their names, such as at=["block3_conv1"], not {at!r}.')
+        raise RequestError(
+            f'at takes layers or their names, such as at=["block3_conv1"], not {at!r}.'
+        )
     if len(names) >= devices:
-        raise Error(
+        raise RequestError(
             f"at={names} makes {len(names) + 1} stages, but the scope has only {devices} "
-            f"device{'s' * (devices > 1)}. Name fewer layers, or leave at out to balance the stages."
+            f"device{'s' * (devices > 1)}. Name fewer layers, or leave out at=."
         )
     return names
 
@@ -116,19 +117,19 @@ def _built(source: Any) -> Any:
         model = source()
     if not isinstance(model, keras.Model):
         what = "was given" if model is source else "was given a function that returned"
-        raise Error(
+        raise RequestError(
             f"split_model needs a Keras model or a function that returns one, but {what} "
             f"{type(model).__name__}."
         )
     if compat.graph_of(model) is not None:
         return model
     if type(model).call is keras.Sequential.call:
-        raise Error(
+        raise RequestError(
             f"Cannot split {model.name!r}, because the shapes in it are not known. Start the "
             "Sequential with keras.Input(shape), and give compute_output_shape to any layer "
             "that Keras cannot trace."
         )
-    raise Error(
+    raise RequestError(
         f"Cannot split {model.name!r}: {type(model).__name__} has no graph of layers to cut, or "
         "runs its own call(). Connect its layers as keras.Model(inputs, outputs). A subclass made "
         "that way can keep its train_step."
@@ -137,106 +138,32 @@ def _built(source: Any) -> Any:
 
 def _check_layers(model: Any, calls: Sequence[compat.Call]) -> None:
     if not calls:
-        raise Error(f"Cannot split {model.name!r}: it has no layers.")
+        raise RequestError(f"Cannot split {model.name!r}: it has no layers.")
     for layer in compat.layers_in(model):
         if isinstance(layer, keras.layers.TFSMLayer):
-            raise Error(
-                f"Cannot split {model.name!r}: the weights of {layer.name!r} belong to a SavedModel "
-                "and cannot be moved. Load that part from a .keras file instead."
+            raise RequestError(
+                f"Cannot split {model.name!r}: the weights of {layer.name!r} belong to a "
+                "SavedModel and cannot be moved. Load that part from a .keras file instead."
             )
-
-
-def _place(model: Any, calls: Sequence[compat.Call], homes: list[str], micro_batches: int) -> None:
-    devices: dict[int, list[str]] = {}
-    placed: set[int] = set()
-    for call, device in zip(calls, homes, strict=True):
-        devices.setdefault(id(call.operation), []).append(device)
-        if isinstance(call.operation, keras.Layer):
-            held = [*call.operation.variables, *call.operation.metrics_variables]
-            state.move((v for v in held if id(v) not in placed), device)
-            placed.update(map(id, held))
-    # What a subclass holds beside its graph is used after it, by the loss or the step.
-    state.move((v for v in model.variables if id(v) not in placed), homes[-1])
-
-    for layer in compat.layers_in(model):
-        if isinstance(layer, keras.Model):
-            groups.assign(layer, None)
-            compat.forget_strategy(layer)
-    compat.drive(model, Pipeline(model, devices, micro_batches))
-
-
-def _take_over(model: Any, group: groups.Group, homes: list[str]) -> None:
-    """Have the model's methods act the same inside the block and after it.
-
-    They are wrapped on the instance: its class, which is what a saved file names, stays its own.
-    """
-    spans_devices = len(set(homes)) > 1
-
-    def settle(asked_for_xla: bool) -> None:
-        state.adopt_compiled(model, homes[0], homes[-1])
-        if spans_devices or group.settings.xla is False:
-            model.jit_compile = False
-        if spans_devices and asked_for_xla:
-            warnings.warn(
-                "XLA cannot compile a step that spans devices, so this split model runs without it.",
-                stacklevel=2,
-            )
-
-    @contextlib.contextmanager
-    def on(device: str) -> Iterator[None]:
-        with groups.running(group), tf.device(device):
-            yield
-
-    @contextlib.contextmanager
-    def stepping() -> Iterator[None]:
-        with on(homes[0]):
-            if spans_devices and model.jit_compile:  # set by hand since `compile`
-                settle(asked_for_xla=True)
-            yield
-
-    @contextlib.contextmanager
-    def exporting() -> Iterator[None]:
-        # A SavedModel would keep the devices of its ops, so it is traced as an unsplit model.
-        with on(groups.HOST), compat.visiting(lambda _, call, args, kw: call(*args, **kw)):
-            yield
-
-    def compile_(*args: Any, **kwargs: Any) -> None:
-        with on(homes[0]):
-            type(model).compile(model, *args, **kwargs)
-            settle(asked_for_xla=kwargs.get("jit_compile") is True)
-
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise Error("A split model's layers are fixed. Add or remove them before split_model.")
-
-    def within(name: str, surroundings: Callable[[], Any]) -> Callable[..., Any]:
-        @functools.wraps(getattr(model, name))
-        def method(*args: Any, **kwargs: Any) -> Any:
-            with surroundings():
-                return getattr(type(model), name)(model, *args, **kwargs)
-
-        return method
-
-    methods = {name: within(name, stepping) for name in _STEPS}
-    methods |= {name: within(name, lambda: on(groups.HOST)) for name in _COPIES}
-    methods |= {"compile": compile_, "export": within("export", exporting)}
-    if isinstance(model, keras.Sequential):
-        methods |= {"add": refuse, "pop": refuse}
-    vars(model).update(methods)
-    settle(asked_for_xla=group.settings.xla is True)
 
 
 def _report(model: Any, devices: int) -> None:
     split = model.split_plan
-    logging.info("Split %s:\n%s", model.name, split)
+    logger.info(
+        "%s is split over %s. print(model.split_plan) shows how.",
+        model.name,
+        ", ".join(short_name(stage.device) for stage in split.stages),
+    )
     if len(split.stages) < devices:
-        warnings.warn(
-            f"{model.name!r} is cut into {len(split.stages)} of {devices} possible stages, so some "
-            "of the scope's devices stay idle.",
-            stacklevel=3,
+        logger.warning(
+            "%s is cut into %d of %d possible stages, so some of the scope's devices stay idle.",
+            model.name,
+            len(split.stages),
+            devices,
         )
     if split.micro_batches > 1 and batch_norms(model):
-        warnings.warn(
-            f"With micro_batches={split.micro_batches}, batch norm takes its statistics from each "
-            "micro-batch, so training differs from one device's. micro_batches=1 is the same.",
-            stacklevel=3,
+        logger.warning(
+            "With micro_batches=%d, batch norm takes its statistics from each micro-batch, so "
+            "training differs from one device's. With micro_batches=1 it is the same.",
+            split.micro_batches,
         )

@@ -1,21 +1,23 @@
 """Keep each weight, and the optimizer's slots for it, on the device of its stage."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.compat import parts, variables
 from tfmulti.compat import stages as compat
-from tfmulti.compat import variables
+from tfmulti.engine import adoption
 from tfmulti.stages.placement import short_name
 
 
 def move(held: Iterable[Any], device: str) -> None:
     """Make each variable a plain one on `device`. One at a time, so that no card fills up."""
     for variable in held:
-        if variables.strategy_of(variable) or home(variable) != short_name(device):
+        movable = variable.dtype not in ("string", "int32")  # TensorFlow keeps these on the host
+        if variables.strategy_of(variable) or (movable and home(variable) != short_name(device)):
             with tf.init_scope(), tf.device(device):
                 variables.replace(variable, tf.Variable)
 
@@ -24,24 +26,41 @@ def home(variable: Any) -> str:
     return short_name(variables.copies(variable)[0].device)
 
 
-def adopt_compiled(model: Any, first: str, last: str) -> None:
-    """Place the optimizer and metrics of `model`, wherever they were made."""
-    for metric in (*model.metrics, *compat.compiled_metrics(model)):
-        move(filter(variables.strategy_of, metric.variables), last)
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is None:
-        return
-    variables.bind(optimizer, tf.distribute.get_strategy())
-    for each in variables.nested_optimizers(optimizer):
-        vars(each)["build"] = functools.partial(_build, type(each).build, each)
-        _move_slots(each)
-    move(filter(variables.strategy_of, optimizer.variables), first)
+def place_layers(model: Any, calls: Sequence[compat.Call], homes: Sequence[str]) -> None:
+    """Move the weights, seeds and metrics of each layer to the device of its first call."""
+    placed: set[int] = set()
+    for call, device in zip(calls, homes, strict=True):
+        if isinstance(call.operation, keras.Layer):
+            held = [*call.operation.variables, *call.operation.metrics_variables]
+            move((v for v in held if id(v) not in placed), device)
+            placed.update(map(id, held))
+    # What a subclass holds beside its graph is used after it, by the loss or the step.
+    move((v for v in model.variables if id(v) not in placed), homes[-1])
 
 
-def _build(build: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def place_compiled(model: Any, homes: Sequence[str]) -> None:
+    """Place the optimizers and metrics of `model`, wherever they were made."""
+    used = set(map(short_name, homes))
+
+    def is_stray(variable: Any) -> bool:
+        return bool(variables.strategy_of(variable)) or home(variable) not in used
+
+    # Keras lists the metrics given to `compile` only after the first batch.
+    for metric in (*model.metrics, *parts.compiled_with(model)):
+        if isinstance(metric, keras.Metric):
+            move(filter(is_stray, metric.variables), homes[-1])
+    for optimizer in adoption.optimizers_of(model):
+        variables.bind(optimizer, tf.distribute.get_strategy())
+        for each in variables.nested_optimizers(optimizer):
+            vars(each)["build"] = functools.partial(_build, each)
+            _move_slots(each)
+        move(filter(is_stray, optimizer.variables), homes[0])
+
+
+def _build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     # Keras makes a slot beside its weight, but only outside a trace.
     with tf.init_scope():
-        build(optimizer, *args, **kwargs)
+        type(optimizer).build(optimizer, *args, **kwargs)
     _move_slots(optimizer)
 
 
