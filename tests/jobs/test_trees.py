@@ -58,3 +58,11 @@ def test_nothing_outlives_a_parent_that_is_killed():
         members = pids(top, 4)
         top.kill()
     eventually(lambda: all(map(gone, members)))
+
+
+def test_a_watchdog_that_cannot_start_is_only_a_warning(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "removed"))
+    with Trees() as trees:
+        process = trees.start(["sleep", "600"])
+    assert process.poll() is not None
+    assert "No watchdog" in caplog.text

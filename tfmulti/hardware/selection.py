@@ -104,8 +104,6 @@ class _Selection:
                         f"Name each card once, as in {once}. To cut one card into several "
                         f"devices, pass {self.spell('virtual_devices', 2)}.",
                     )
-                if card.unusable:
-                    raise self.refusal(f"card {card.number} cannot be used")
                 cards.append(card)
         wanted = self.settings.num_gpus
         if wanted is not None and len(cards) != (len(self.usable) if wanted < 0 else wanted):
@@ -114,6 +112,9 @@ class _Selection:
                 "Drop one of them: devices names cards, and num_gpus counts them.",
             )
         self.check_single(len(cards))
+        for card in cards:
+            if card.unusable:
+                raise self.refusal(f"card {card.number} cannot be used")
         if not cards:
             empty = devices == () and self.usable
             return Plan(reason="the list of devices is empty" if empty else self.absence())

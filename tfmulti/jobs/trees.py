@@ -18,6 +18,7 @@ from typing import Any
 
 from tfmulti.errors import Error
 from tfmulti.jobs import watchdog
+from tfmulti.log import logger
 
 Process = subprocess.Popen[Any]
 
@@ -33,15 +34,7 @@ class Trees:
         self._mark = os.urandom(8).hex()
         self._marks: dict[Process, str] = {}
         self._started = 0
-        # In a session of its own, so that what kills this process's group spares it.
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__, self._mark, str(grace), *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._watchdog = _start_watchdog(self._mark, grace)
 
     def __enter__(self) -> "Trees":
         return self
@@ -50,9 +43,10 @@ class Trees:
         try:
             self.end(list(self._marks))
         finally:
-            if not self._marks:  # else ending them was interrupted, and the watchdog takes over
-                self._watchdog.kill()
-            self._watchdog.communicate()
+            if self._watchdog:
+                if not self._marks:  # else ending them was interrupted, and it takes over
+                    self._watchdog.kill()
+                self._watchdog.communicate()
 
     def start(
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None, **options: Any
@@ -91,6 +85,21 @@ class Trees:
         self._tell(-process.pid)
 
     def _tell(self, root: int) -> None:
-        assert self._watchdog.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._watchdog.stdin.write(b"%d\n" % root)
+        if self._watchdog and self._watchdog.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._watchdog.stdin.write(b"%d\n" % root)
+
+
+def _start_watchdog(mark: str, grace: float) -> Process | None:
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, mark, str(grace), *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,  # so that what kills this process's group spares it
+        )
+    except OSError as error:
+        logger.warning("No watchdog, so jobs would outlive a `kill -9` of tfmulti: %s", error)
+        return None
