@@ -64,7 +64,7 @@ def inventory(visible: Sequence[Any], started: bool, own: Collection[int]) -> In
     driver = cuda.devices() if gpus else ()
     cards = []
     for card in found.cards:
-        if card.ordinal in gpus and not card.unusable:
+        if card.ordinal is not None and card.ordinal in gpus and not card.unusable:
             gpu = gpus[card.ordinal]
             opened = card.ordinal < len(driver) and driver[card.ordinal].active
             card = _without_this_process(card, filled=opened and not _grows(gpu))
