@@ -69,7 +69,7 @@ def inventory(visible: Sequence[Any], started: bool, own: Collection[int]) -> In
             opened = card.ordinal < len(driver) and driver[card.ordinal].active
             card = _without_this_process(card, filled=opened and not _grows(gpu))
             hidden = "" if gpu in visible else _STARTED if started else _HIDDEN
-            if list(gpus).index(card.ordinal) != card.ordinal:
+            if list(gpus.values()).index(gpu) != card.ordinal:
                 hidden = _MISCOUNTED  # it hands CUDA the place in its list, and not the number
             card = replace(card, own=card.ordinal in own, unusable=hidden)
         cards.append(card)
