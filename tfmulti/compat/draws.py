@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfmulti.compat.hooks import find
 
 _ops = "tensorflow.python.ops"
-_Variable = find(f"{_ops}.resource_variable_ops:BaseResourceVariable")
+_Variable = find(f"{_ops}.resource_variable_ops:ResourceVariable")
 _context = find("tensorflow.python.eager.context:context")
 
 # Every public random function ends in one of these generated ones.
@@ -45,7 +45,7 @@ _DRAWS = {
         "stateless_truncated_normal_v2": "normal",
     },
 }
-_WRITES = [name for name in vars(_Variable) if name.startswith(("assign", "scatter_"))]
+_WRITES = [name for name in dir(_Variable) if name.startswith(("assign", "scatter_"))]
 
 
 @contextlib.contextmanager

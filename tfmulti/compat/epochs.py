@@ -15,10 +15,6 @@ _Plain = find("keras.src.trainers.epoch_iterator:EpochIterator")
 _Stock = find("keras.src.backend.tensorflow.trainer:TFEpochIterator")
 
 weigh_classes: Callable[..., Any] = find(f"{_adapters}.tf_dataset_adapter:make_class_weight_map_fn")
-# The iterator behind distributed datasets: it deals elements to devices in turn, ahead of use.
-DealingIterator = find(
-    "tensorflow.python.data.ops.multi_device_iterator_ops:OwnedMultiDeviceIterator"
-)
 
 # From 3.16 Keras fetches a batch before the step, and so first traces for its exact shape.
 FETCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)

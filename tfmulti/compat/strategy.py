@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,15 +24,30 @@ def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
     class MirroredStrategy(tf.distribute.MirroredStrategy):
         _collective_key_base = next(_key_bases)
 
-    if all_reduce == "one_device":
-        return MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
-    strategy = MirroredStrategy(devices)
+    copying = tf.distribute.ReductionToOneDevice() if all_reduce == "one_device" else None
+    with quiet():
+        strategy = MirroredStrategy(devices, copying)
     if all_reduce == "ring":
         # The constructor takes no options, and picks NCCL for whole cards.
         strategy.extended._communication_options = tf.distribute.experimental.CommunicationOptions(
             implementation=tf.distribute.experimental.CommunicationImplementation.RING
         )
     return strategy
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back TensorFlow's lines about strategies and collectives: the start-up line has that."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        about_ours = f"{os.sep}distribute{os.sep}" in record.pathname
+        return not about_ours or (record.levelno > logging.INFO and "eagerly" not in record.msg)
+
+    tf.get_logger().addFilter(is_kept)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_kept)
 
 
 def per_replica(values: Sequence[tf.Tensor]) -> Any:

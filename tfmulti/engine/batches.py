@@ -12,12 +12,6 @@ from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.rows import divide, has_rows, row_count, take_rows, window
 from tfmulti.errors import Error
 
-UNEVEN_PARTS = "The parts of a batch differ in length"
-UNEVEN_ADVICE = (
-    "so it is not clear what a row is. Give every tensor of a batch the same first dimension, and "
-    "let the step reach tables and constants by name. Or train on one device: num_gpus=1."
-)
-
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
@@ -83,7 +77,11 @@ def count_rows(tensors: Sequence[Any]) -> int:
     """The batch's length, which all its tensors must agree on."""
     lengths = {int(row_count(tensor)) for tensor in tensors if has_rows(tensor)}
     if len(lengths) > 1:
-        raise Error(f"{UNEVEN_PARTS} ({', '.join(map(str, sorted(lengths)))}), {UNEVEN_ADVICE}")
+        raise Error(
+            f"The parts of a batch differ in length ({', '.join(map(str, sorted(lengths)))}), so "
+            "it is not clear what a row is. Give every tensor of a batch the same first dimension, "
+            "and let the step reach tables and constants by name. Or train on one device: num_gpus=1."
+        )
     if not any(lengths):
         raise Error(
             "The batch has no rows to divide among the devices. Pass arrays whose first axis is "

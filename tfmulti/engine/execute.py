@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import tracing
-from tfmulti.compat.strategy import creating_variables, per_replica
+from tfmulti.compat.strategy import creating_variables, per_replica, quiet
 from tfmulti.engine import adoption, batch_norm, metrics
 from tfmulti.engine import replica as replicas
 from tfmulti.engine import rows as row_math
@@ -60,7 +60,7 @@ def on_replicas(
         if run.whole:
             with tf.device(group.devices[0]):
                 return [work(0).value]
-        with creating_variables(_creator(group)):  # for metrics, which are updated in between
+        with quiet(), creating_variables(_creator(group)):  # for metrics, which are updated in between
             held = group.strategy.run(work, args=(per_replica(list(range(count))),))
         return [each.value for each in group.strategy.experimental_local_results(held)]
     except Exception:

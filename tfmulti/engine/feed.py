@@ -1,10 +1,13 @@
 """Batches from a dataset, cut and sent ahead to the devices where that pays.
 
-A batch is fetched before the traced step and not inside it. That costs one eager op for each
-iterator, and in return the end of the data never interrupts a step, the trial can look at the
-first batch without losing it, and the wait for input can be timed.
+A batch is fetched before the traced step and not inside it. That costs one eager op, and in
+return the end of the data never interrupts a step, the trial can look at the first batch without
+losing it, and the wait for input can be timed.
 """
 
+import collections
+import concurrent.futures
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -12,15 +15,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import epochs
+from tfmulti.compat import epochs, tracing
 from tfmulti.engine import batches
 from tfmulti.engine.batches import Batch, Form
 from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.meter import Meter
 from tfmulti.engine.rows import has_rows, row_count, window
-from tfmulti.errors import Error
 
-AHEAD = 2  # slices waiting on each device
+AHEAD = 2  # batches on their way to the devices
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
@@ -50,15 +52,13 @@ class Feed:
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        if not isinstance(self._dataset, tf.data.Dataset):
-            source = (batches.of(element) for element in self._dataset)  # already distributed
-        else:
-            source = self._dealt() if self._can_deal else self._whole()
+        source = self._on_host()
+        if self._group.prefetch and self._specs and all(map(_can_travel, self._specs)):
+            source = _ahead(map(self._sent, source))
         meter = self._meter
         while True:
             began = time.perf_counter()
-            with tf.device(HOST):
-                batch = next(source, None)
+            batch = next(source, None)
             if batch is None:
                 return
             meter.waited += time.perf_counter() - began
@@ -66,64 +66,56 @@ class Feed:
             meter.rows += batch.total
             yield batch
 
-    @property
-    def _can_deal(self) -> bool:
-        # Text, ragged and sparse tensors are the host's business, so the step cuts those itself.
-        return (
-            self._group.prefetch
-            and all(
-                isinstance(s, tf.TensorSpec) and s.dtype.is_numpy_compatible for s in self._specs
-            )
-            and all(s.dtype != tf.string and s.shape.rank is not None for s in self._specs)
-            and any(s.shape.rank for s in self._specs)
-        )
-
-    def _batch(self, parts: list[Any], rows: int) -> Batch:
-        return Batch(self._form, parts, rows, 0, rows, self._transform, self._varies)
-
-    def _whole(self) -> Iterator[Batch]:
-        for element in self._dataset:
+    def _on_host(self) -> Iterator[Batch]:
+        if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
+            yield from map(batches.of, self._dataset)
+            return
+        with tf.device(HOST):
+            iterator = iter(self._dataset)
+        for element in iterator:
             tensors = self._form.tensors(element)
             if self._group.replicas > 1:
                 rows = batches.count_rows(tensors)
             else:
                 rows = next((int(row_count(t)) for t in tensors if has_rows(t)), 1)
-            yield self._batch([tensors], rows)
+            yield Batch(self._form, [tensors], rows, 0, rows, self._transform, self._varies)
 
-    def _dealt(self) -> Iterator[Batch]:
-        devices = self._group.devices
-        dealer = epochs.DealingIterator(self._slices, list(devices), AHEAD, AHEAD, HOST)
-        try:
-            for slices in dealer:
-                yield self._batch([tensors for tensors, _ in slices], slices[0][1].shape[0])
-        except tf.errors.InvalidArgumentError as error:
-            if batches.UNEVEN_PARTS in error.message:
-                raise Error(f"{batches.UNEVEN_PARTS}, {batches.UNEVEN_ADVICE}") from None
-            raise
+    def _sent(self, batch: Batch) -> Batch:
+        return dataclasses.replace(batch, parts=tracing.call(self._send, list(batch.parts[0])))
 
     @functools.cached_property
-    def _slices(self) -> tf.data.Dataset:
-        """Each batch as one element for each device, in the order that the dealer deals."""
-        count = len(self._group.devices)
-        single = not isinstance(self._dataset.element_spec, tuple)
+    def _send(self) -> Any:
+        """One call that cuts a batch and copies the slices to all devices at once."""
+        devices = self._group.devices
 
-        def cut(*element: Any) -> tuple[Any, ...]:
-            tensors = self._form.tensors(element[0] if single else element)
-            lengths = tf.stack([row_count(tensor) for tensor in tensors if has_rows(tensor)])
-            rows = lengths[0]
-            even = tf.Assert(tf.reduce_all(lengths == rows), [batches.UNEVEN_PARTS])
-            with tf.control_dependencies([even]):
-                # The batch's length rides in an empty tensor's shape, which the host can read
-                # without waiting for a card.
-                length = tf.zeros([rows, 0])
-            spans = [window(rows, count, index) for index in range(count)]
-            return tuple(
-                (tuple(t[start : start + n] if has_rows(t) else t for t in tensors), length)
-                for start, n in spans
-            )
+        def send(*tensors: tf.Tensor) -> list[list[tf.Tensor]]:
+            parts = []
+            for index, device in enumerate(devices):
+                with tf.device(HOST):
+                    rows = row_count(next(filter(has_rows, tensors)))
+                    start, count = window(rows, len(devices), index)
+                    cut = [t[start : start + count] if has_rows(t) else t for t in tensors]
+                with tf.device(device):
+                    parts.append([tf.identity(tensor) for tensor in cut])
+            return parts
 
-        def in_turn(*slices: Any) -> tf.data.Dataset:
-            each = map(tf.data.Dataset.from_tensors, slices)
-            return functools.reduce(tf.data.Dataset.concatenate, each)
+        specs = [tf.TensorSpec([None] * spec.shape.rank, spec.dtype) for spec in self._specs]
+        return tf.function(send, autograph=False).get_concrete_function(*specs)
 
-        return self._dataset.map(cut).flat_map(in_turn).prefetch(count)
+
+def _can_travel(spec: tf.TypeSpec) -> bool:
+    """Text, ragged and sparse tensors are the host's business, so the step cuts those itself."""
+    dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None
+    return dense and (spec.dtype.is_numeric or spec.dtype.is_bool)
+
+
+def _ahead(source: Iterator[Batch]) -> Iterator[Batch]:
+    """Advance `source` on another thread, so that its copies overlap the step."""
+    pool = concurrent.futures.ThreadPoolExecutor(1, "tfmulti-feed")
+    try:
+        coming = collections.deque(pool.submit(next, source, None) for _ in range(AHEAD))
+        while (batch := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, source, None))
+            yield batch
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

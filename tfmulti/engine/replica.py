@@ -78,8 +78,7 @@ def scaled(value: Any, factor: Number) -> Any:
         return value
     if not value.dtype.is_floating:
         return value * tf.cast(factor, value.dtype)
-    if isinstance(factor, float):
-        return value * factor if factor else tf.zeros_like(value)
+    # Not `zeros_like` for a known 0: the backward pass must take one path on all replicas.
     return tf.math.multiply_no_nan(value, tf.cast(factor, value.dtype))
 
 
