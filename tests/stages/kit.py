@@ -43,6 +43,11 @@ def regression():
     return floats(ROWS, 4), floats(ROWS, 2, seed=1)
 
 
+def one_batch():
+    """For tests that are not about uneven batches, which cost a second trace."""
+    return floats(BATCH, 4), floats(BATCH, 2, seed=1)
+
+
 def sgd(model):
     model.compile(keras.optimizers.SGD(0.1), "mse")
 

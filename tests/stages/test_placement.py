@@ -168,7 +168,7 @@ def test_a_trained_model_is_split_with_its_optimizer(inside):
         kit.fit(model, data, epochs=1)
         return model
 
-    data = [each[:10] for each in kit.regression()]
+    data = kit.one_batch()
     plain, model = start(), None if inside else start()
     with kit.scope(3):
         model = model or start()

@@ -8,7 +8,15 @@ from keras import layers, ops, optimizers
 
 import tfmulti
 from tests.stages import kit
-from tests.stages.kit import ROWS, assert_close, assert_trains_the_same, floats, mlp, regression
+from tests.stages.kit import (
+    ROWS,
+    assert_close,
+    assert_trains_the_same,
+    floats,
+    mlp,
+    one_batch,
+    regression,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -65,8 +73,8 @@ def test_skips_shared_layers_nested_models_and_several_outputs(micro_batches):
     def compile(model):  # with weight decay, a gradient of zero differs from none
         model.compile(optimizers.SGD(0.1, weight_decay=0.5), {"early": "mae", "sum": "mse"})
 
-    x = {"left": floats(ROWS, 4), "right": floats(ROWS, 4, seed=1)}
-    y = {"early": floats(ROWS, 4, seed=2), "sum": floats(ROWS, 2, seed=3)}
+    x = {"left": floats(9, 4), "right": floats(9, 4, seed=1)}
+    y = {"early": floats(9, 4, seed=2), "sum": floats(9, 2, seed=3)}
     model, _ = assert_trains_the_same(
         tangle, (x, y), compile, devices=3, at=["deep", "late"], micro_batches=micro_batches
     )
@@ -76,22 +84,32 @@ def test_skips_shared_layers_nested_models_and_several_outputs(micro_batches):
     assert second.layers[0] == "block/deep"
 
 
-def test_masks_reach_later_stages_and_the_loss():
+class Positions(layers.Layer):
+    def build(self, shape):
+        self.table = self.add_weight(shape=(200, shape[-1]))
+
+    def call(self, x):
+        return x + ops.take(self.table, ops.arange(ops.shape(x)[1]), axis=0)
+
+    def compute_mask(self, x, mask):
+        return mask
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_masks_and_the_sparse_gradients_of_tokens_and_positions(run_eagerly):
     def build():
         tokens = keras.Input((None,), dtype="int32")
-        x = layers.Embedding(9, 4, mask_zero=True)(tokens)
-        x = layers.MultiHeadAttention(2, 2, name="attention")(x, x)
+        x = Positions()(layers.Embedding(9, 4, mask_zero=True)(tokens))
+        x = layers.Add()([x, layers.GlobalAveragePooling1D(keepdims=True, name="pool")(x)])
         return keras.Model(tokens, layers.Dense(9, "softmax", name="head")(x))
 
     def compile(model):
-        model.compile(optimizers.SGD(0.1, momentum=0.9), "sparse_categorical_crossentropy")
+        model.compile("adam", "sparse_categorical_crossentropy", run_eagerly=run_eagerly)
 
     random = np.random.default_rng(0)
     x = random.integers(1, 9, (ROWS, 5)) * (np.arange(5) < random.integers(1, 6, (ROWS, 1)))
     data = x, random.integers(0, 9, (ROWS, 5))
-    assert_trains_the_same(
-        build, data, compile, devices=3, at=["attention", "head"], micro_batches=3
-    )
+    assert_trains_the_same(build, data, compile, devices=3, at=["pool", "head"], micro_batches=3)
 
 
 @pytest.mark.parametrize("softmax", ["softmax", tf.nn.softmax])
@@ -103,7 +121,7 @@ def test_cross_entropy_still_sees_the_logits(softmax):
         model.compile(optimizers.SGD(1e-5), "sparse_categorical_crossentropy")
 
     # Probabilities this small are clipped, and then give no gradient.
-    data = 100 * floats(ROWS, 4), np.arange(ROWS) % 3
+    data = 100 * floats(10, 4), np.arange(10) % 3
     assert_trains_the_same(build, data, compile, micro_batches=2)
 
 
@@ -123,7 +141,7 @@ def test_a_loss_that_couples_rows_and_a_custom_train_step():
         x = keras.Input((4,))
         return Custom(x, mlp()(x))
 
-    assert_trains_the_same(build, regression(), lambda m: m.compile("sgd"), micro_batches=3)
+    assert_trains_the_same(build, one_batch(), lambda m: m.compile("sgd"), micro_batches=3)
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -180,21 +198,31 @@ def center():
         (lambda: Penalty(name="odd"), "adds a loss"),
         (lambda: layers.ActivityRegularization(l2=0.1, name="odd"), "adds a loss"),
         (center, "mixes the rows"),
+        (lambda: layers.Lambda(lambda x: x / ops.max(x), name="odd"), "mixes the rows"),
         (lambda: Count(name="odd"), "updates its own state"),
         (lambda: Stash(name="odd"), "keeps a tensor"),
     ],
 )
 def test_a_layer_that_needs_the_whole_batch_gets_it(make, reason, caplog):
-    x, y = regression()
-    assert_trains_the_same(lambda: mlp(make()), (x[:10], y[:10]), micro_batches=2)
+    assert_trains_the_same(lambda: mlp(make()), one_batch(), micro_batches=2)
     assert f"not used for training, because layer 'odd' {reason}" in caplog.text
+
+
+def test_text_padded_to_the_longest_needs_the_whole_batch():
+    def build():
+        words = layers.TextVectorization(vocabulary=list("abcde"))
+        pooled = [layers.Embedding(7, 3), layers.GlobalAveragePooling1D(), layers.Dense(2)]
+        return keras.Sequential([keras.Input((), dtype="string"), words, *pooled])
+
+    texts = tf.constant(["a"] * 5 + ["b c d e"] * 5)
+    assert_trains_the_same(build, (texts, floats(10, 2)), micro_batches=2)
 
 
 def test_dropout_and_batch_norm_are_the_same_without_micro_batches():
     def build():
         return mlp(layers.BatchNormalization(), layers.Dropout(0.3))
 
-    assert_trains_the_same(build, regression(), devices=3)
+    assert_trains_the_same(build, one_batch(), devices=3)
 
 
 def test_batch_norm_sees_each_micro_batch_and_no_empty_one(caplog):
@@ -226,8 +254,8 @@ def test_a_nested_model_keeps_its_own_training_flag():
         def call(self, x, training=None):
             return x * (2.0 if training else 1.0)
 
-    x, y = regression()
-    assert_trains_the_same(build, (x[:10], y[:10]), at="b")
+    x, _ = one_batch()
+    assert_trains_the_same(build, one_batch(), at="b")
     plain = kit.seeded(build)()
     with kit.scope():
         model = tfmulti.split_model(kit.seeded(build), micro_batches=2)
@@ -243,7 +271,7 @@ def test_mixed_precision_with_loss_scaling_and_accumulation():
     keras.config.set_dtype_policy("mixed_float16")
     try:
         model, _ = assert_trains_the_same(
-            mlp, regression(), compile, micro_batches=2, tolerance=5e-3
+            mlp, one_batch(), compile, micro_batches=2, tolerance=5e-3
         )
     finally:
         keras.config.set_dtype_policy(before)
@@ -251,9 +279,8 @@ def test_mixed_precision_with_loss_scaling_and_accumulation():
     assert model.optimizer.iterations.numpy() > 0
 
 
-@pytest.mark.parametrize("options", [{"run_eagerly": True}, {"steps_per_execution": 2}])
-def test_other_ways_to_run_the_step(options):
+def test_several_steps_per_execution():
     def compile(model):
-        model.compile("adam", "mse", **options)
+        model.compile("adam", "mse", steps_per_execution=2)
 
     assert_trains_the_same(mlp, regression(), compile, micro_batches=2)

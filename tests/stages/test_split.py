@@ -13,7 +13,7 @@ from keras import layers
 
 import tfmulti
 from tests.stages import kit
-from tests.stages.kit import assert_close, mlp, regression, seeded
+from tests.stages.kit import assert_close, mlp, one_batch, seeded
 from tfmulti.engine import group as groups
 from tfmulti.stages import is_split
 
@@ -24,7 +24,7 @@ import keras, numpy as np, tensorflow as tf
 tf.config.set_soft_device_placement(False)
 x, y = np.load("x.npy"), np.load("y.npy")
 model = keras.saving.load_model("model.keras")
-assert type(model) is keras.Sequential and model.optimizer.iterations.numpy() == 6
+assert type(model) is keras.Sequential and model.optimizer.iterations.numpy() == 2
 np.testing.assert_allclose(model(x), y, atol=1e-6)
 exported = tf.saved_model.load("exported")
 np.testing.assert_allclose(exported.serve(x), y, atol=1e-6)
@@ -36,7 +36,7 @@ def adam(model):
 
 
 def test_the_saved_file_is_ordinary_and_can_be_split_again(tmp_path):
-    data = x, _ = regression()
+    data = x, _ = one_batch()
     model, plain = kit.assert_trains_the_same(mlp, data, adam, devices=3, micro_batches=2)
     with kit.scope(3):
         model.save(tmp_path / "model.keras")
@@ -71,7 +71,7 @@ def test_callbacks_inside_the_block(tmp_path):
                 "loss", mode="max", patience=1, restore_best_weights=True
             ),
         ]
-        history = kit.fit(model, regression(), epochs=5, callbacks=callbacks)
+        history = kit.fit(model, one_batch(), epochs=5, callbacks=callbacks)
         best = model.get_weights()
         model.load_weights(tmp_path / f"{name}.weights.h5")
         return history, best, model.get_weights()
@@ -90,7 +90,7 @@ def test_a_frozen_base_can_be_thawed():
         model.get_layer("a").trainable = False
         return model
 
-    data = [each[:10] for each in regression()]
+    data = one_batch()
     both = kit.assert_trains_the_same(build, data, adam, micro_batches=2)
     for model in both:
         model.trainable = True
@@ -132,7 +132,7 @@ def test_the_scopes_dtype_and_loss_scale(monkeypatch):
 
 
 def test_a_mirrored_model_can_borrow_the_layers():
-    data = x, _ = [each[:10] for each in regression()]
+    data = x, _ = one_batch()
     model, plain = kit.assert_trains_the_same(mlp, data, adam, micro_batches=2)
     homes = [kit.device(weight) for weight in model.weights]
     with kit.scope():
@@ -193,7 +193,7 @@ def test_no_scope_and_several_workers_are_refused():
 
 def test_the_example(tmp_path):
     example = pathlib.Path(__file__).parents[2] / "examples" / "model_parallel.py"
-    flags = ["--devices=cpu", "--virtual_devices=2", "--blocks=2", "--width=16", "--steps=4"]
+    flags = ["--devices=cpu", "--virtual_devices=2", "--blocks=1", "--width=16", "--steps=2"]
     done = subprocess.run(
         [sys.executable, example, *flags, "--micro_batches=2", f"--output={tmp_path / 'm.keras'}"],
         capture_output=True,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
@@ -18,12 +18,12 @@ _gradients = hooks.find("tensorflow.python.ops.gradients_util")
 
 unrecorded = _record.stop_recording
 
-Rule = TypeVar("Rule", bound=Callable[[Any], str])
+Rule = TypeVar("Rule")
 
 
 def device_rule(kind: type[Rule]) -> Rule:
     """The `kind()` that names the device of each op from here to the end of the current trace."""
-    _install(kind)
+    _install(cast(type, kind))
     rule = _rule_in_force(kind)
     if rule is None:
         rule = kind()

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -15,12 +16,15 @@ from tfmulti.compat import hooks, parts
 # Keras does not export the class behind `keras.Model(inputs, outputs)`.
 Functional = hooks.find("keras.src.models.functional:Functional")
 # `training` reaches nested layers through a thread-local call context.
-_global = hooks.find("keras.src.backend.common.global_state:get_global_attribute")
+_state = hooks.find("keras.src.backend.common.global_state")
+_global = _state.get_global_attribute
 
 # Called as `visit(operation, call, args, kwargs)`, in place of `call(*args, **kwargs)`.
 Visit = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 # Called as `walk(inputs, visit)`: one pass of Keras's own through the whole graph.
 Walk = Callable[[list[Any], Visit], Any]
+
+Result = TypeVar("Result")
 
 _DRIVER = "_tfmulti_driver"
 _SQUASHES = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
@@ -36,7 +40,7 @@ class Call:
     outputs: tuple[Any, ...]
 
 
-def graph_of(model: Any) -> Any | None:
+def graph_of(model: Any) -> Any:
     """The graph that a call of `model` runs, or None if it has none or has a `call` of its own."""
     if isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call:
         return model._functional  # a built Sequential delegates to a hidden Functional
@@ -157,6 +161,21 @@ def with_logits(y: Any, logits: Any, like: Any) -> Any:
 def training() -> bool:
     """Whether the model call that is under way was given `training=True`."""
     return bool(getattr(_global("current_call_ctx"), "training", False))
+
+
+def eagerly(function: Callable[[], Result]) -> Result:
+    """Call `function` outside any trace and tape, but within the Keras call that is under way.
+
+    `tf.init_scope` would also stop the tapes that `function` opens. A new thread starts clean.
+    """
+    inherited = dict(vars(_state.GLOBAL_STATE_TRACKER))
+
+    def run() -> Result:
+        vars(_state.GLOBAL_STATE_TRACKER).update(inherited)
+        return function()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
 
 
 def is_stateless() -> bool:

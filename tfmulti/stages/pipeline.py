@@ -37,13 +37,16 @@ class Pipeline:
         for call, device in zip(calls, homes, strict=True):
             self._devices.setdefault(id(call.operation), []).append(device)
         self._count = micro_batches
-        self._obstacles: dict[bool, str | None] = {}
+        self._verdicts: dict[tuple[bool, ...], probe.Verdict] = {}
 
     def __call__(self, walk: compat.Walk, inputs: list[Any]) -> Any:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
             return walk(inputs, compat.pass_on)  # part of a mirrored step, which places it
         placer = placement.placer()
-        if self._count == 1 or compat.is_stateless() or self._obstacle(walk, inputs):
+        if self._count == 1 or compat.is_stateless():
+            return walk(inputs, Route(self._devices))
+        verdict = self._verdict(walk, inputs)
+        if verdict.obstacle or _is_left_to_tape(verdict.fixed_lookups):
             return walk(inputs, Route(self._devices))
 
         # A fresh tensor for each input, so that its gradient is its own and ends there.
@@ -62,7 +65,7 @@ class Pipeline:
 
         joined = [_join(pieces) for pieces in zip(*(part.outputs for part in parts), strict=True)]
         if sources := self._watched(inputs):
-            joined = _with_backward(joined, sources, parts)
+            joined = _with_backward(joined, sources, parts, verdict.fixed_lookups)
         for i, z in zip(logits, joined[len(outputs) :], strict=True):
             linked = compat.with_logits(joined[i], z, like=outputs[i])
             joined[i] = with_mask(linked, get_mask(joined[i]))
@@ -76,11 +79,12 @@ class Pipeline:
         watched = [each for each in candidates if stage_ops.is_watched(_tensor(each))]
         return watched if stage_ops.is_first_order([_tensor(each) for each in watched]) else []
 
-    def _obstacle(self, walk: compat.Walk, inputs: list[Any]) -> str | None:
+    def _verdict(self, walk: compat.Walk, inputs: list[Any]) -> probe.Verdict:
         training = compat.training()
-        if training not in self._obstacles:
-            self._obstacles[training] = found = probe.obstacle(self._model, walk, inputs)
-            if found:
+        key = (training, *(layer.trainable for layer in compat.layers_in(self._model)))
+        if key not in self._verdicts:
+            self._verdicts[key] = probe.examine(self._model, walk, inputs, self._devices)
+            if found := self._verdicts[key].obstacle:
                 logger.warning(
                     "micro_batches=%d is not used for %s, because %s. Each batch goes through "
                     "whole, so the result is right but the stages take turns.",
@@ -88,7 +92,15 @@ class Pipeline:
                     "training" if training else "inference",
                     found,
                 )
-        return self._obstacles[training]
+        return self._verdicts[key]
+
+
+def _is_left_to_tape(lookups: Sequence[Any]) -> bool:
+    """Whether the caller's tape would add up the gradients of `lookups`, which only `_add` can."""
+    for weight in lookups:
+        variables.storage(weight).value()  # a tape starts to watch a weight when it is read
+    handles = [handle for handle in map(_tensor, lookups) if stage_ops.is_watched(handle)]
+    return bool(handles) and (tf.executing_eagerly() or not stage_ops.is_first_order(handles))
 
 
 def _tensor(source: Any) -> Any:
@@ -136,7 +148,9 @@ def _gates(route: Route, results: Mapping[int, list[Any]]) -> dict[int, Any]:
     return gates
 
 
-def _with_backward(joined: list[Any], sources: list[Any], parts: list[_MicroBatch]) -> list[Any]:
+def _with_backward(
+    joined: list[Any], sources: list[Any], parts: list[_MicroBatch], fixed_lookups: Sequence[Any]
+) -> list[Any]:
     """`joined`, with a backward pass that is a pipeline too.
 
     Left to itself, the caller's tape would keep each micro-batch's gradient of every weight until
@@ -147,6 +161,7 @@ def _with_backward(joined: list[Any], sources: list[Any], parts: list[_MicroBatc
         token = tf.zeros(())
     tensors = [_tensor(source) for source in sources]
     traced = [tf.compat.v1.get_default_graph().capture(tensor) for tensor in tensors]
+    fixed = [any(source is weight for weight in fixed_lookups) for source in sources]
     upstream: dict[int, Any] = {}
 
     def collect(index: int, gradient: Any) -> list[Any]:
@@ -168,7 +183,7 @@ def _with_backward(joined: list[Any], sources: list[Any], parts: list[_MicroBatc
                 [g[rows] for _, g in used],
                 stop_gradients=traced,
             )
-            sums = [_add(*pair) for pair in zip(sums, gradients, strict=True)]
+            sums = [_add(*each) for each in zip(sums, gradients, fixed, strict=True)]
             by_leg: dict[int, list[Any]] = {}
             for source, total in zip(sources, sums, strict=True):
                 if total is not None and id(source) in part.route.first_leg:
@@ -186,12 +201,15 @@ def _with_backward(joined: list[Any], sources: list[Any], parts: list[_MicroBatc
     return outputs
 
 
-def _add(total: Any, gradient: Any) -> Any:
+def _add(total: Any, gradient: Any, fixed: bool) -> Any:
     if total is None or gradient is None:
         return gradient if total is None else total
     if is_dense(total) or is_dense(gradient):
         return tf.convert_to_tensor(total) + tf.convert_to_tensor(gradient)
-    # An embedding's gradient stays sparse, because some optimizers treat that differently.
+    # Adam and clipping square each slice of a sparse gradient, so the slices must be one device's:
+    # one for each token of each row, but one in all for a position.
+    if fixed:
+        return tf.IndexedSlices(total.values + gradient.values, total.indices, total.dense_shape)
     return tf.IndexedSlices(
         tf.concat([total.values, gradient.values], 0),
         tf.concat([total.indices, gradient.indices], 0),

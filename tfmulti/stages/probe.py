@@ -4,7 +4,10 @@ No shape reveals a mean over the batch, so each layer is tried on a few made-up 
 trace in weights, metrics or seeds.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import keras
@@ -12,72 +15,103 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import stages as compat
+from tfmulti.compat import variables
 from tfmulti.compat.parts import get_mask
-from tfmulti.stages.route import batch_norms, is_dense, with_mask
+from tfmulti.stages.route import Devices, Route, batch_norms, is_dense, with_mask
 
 _ROWS = 3
-_UNKNOWN_DIMENSION = 128
+_FIXED, _BY_ROW = Fraction(1), Fraction(_ROWS, _ROWS - 1)
+_GUESSES = (8, 128)  # for a free dimension: short enough for any text, or wide enough for an image
 # Relative to the largest value. Another number of rows may get another kernel, with TF32 or halves.
 _SAME_KERNEL = 1e-4
 _OTHER_KERNEL = 3e-2
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What the trial found."""
+
+    obstacle: str | None = None  # why the batch has to stay whole
+    # Weights that are looked up at the same places for any rows, as a table of positions is.
+    fixed_lookups: tuple[Any, ...] = ()
 
 
 class _Obstacle(Exception):
     """Ends the pass at the first layer that needs the whole batch."""
 
 
-def obstacle(model: Any, walk: compat.Walk, inputs: list[Any]) -> str | None:
-    """Why the batch has to stay whole, or None."""
+def examine(model: Any, walk: compat.Walk, inputs: list[Any], devices: Devices) -> Verdict:
+    """Try the graph that `walk` runs on rows shaped like those of `inputs`."""
     if not all(x is None or (is_dense(x) and x.shape.rank) for x in inputs):
-        return "an input is sparse or ragged"
-    trial = _Trial()
+        return Verdict("an input is sparse or ragged")
     # Batch norm does couple rows, but statistics per micro-batch are its documented meaning here.
-    with (
-        tf.init_scope(),
-        compat.frozen(batch_norms(model)),
-        keras.StatelessScope(collect_losses=True) as scope,
-    ):
-        try:
-            outputs = walk([trial.invent(x) for x in inputs], trial)
-        except Exception as error:  # whatever a user's layer raises on rows it did not expect
-            return trial.finding or f"the model fails on {_ROWS} rows ({type(error).__name__})"
-    if scope.losses:
-        return "a nested model has an activity regularizer"
-    if not all(_has_rows(y) for y in keras.tree.flatten(outputs)):
-        return "an output is not a dense tensor with a row for each input row"
-    return None
+    with compat.frozen(batch_norms(model)):
+        for guess in _GUESSES:
+            trial = _Trial(guess)
+            try:
+                return compat.eagerly(functools.partial(trial.run, walk, inputs, Route(devices)))
+            except Exception as error:  # whatever a user's layer raises on rows it did not expect
+                if trial.finding:
+                    return Verdict(trial.finding)
+                failure = f"the model fails on {_ROWS} made-up rows ({type(error).__name__})"
+    return Verdict(failure)
 
 
 class _Trial:
-    """Visits each layer: runs it on some rows, then with one row changed, then with one fewer."""
+    """Visits each layer, and runs it on some rows, on one among its copies, and on one fewer."""
 
-    def __init__(self) -> None:
+    def __init__(self, guess: int) -> None:
+        self._guess = guess
         self._random = np.random.default_rng(0)
         self.finding: str | None = None
+        # For each weight with a sparse gradient, how its slices grow in number with the rows.
+        self._growth: dict[int, tuple[Any, set[Fraction]]] = {}
+
+    def run(self, walk: compat.Walk, inputs: list[Any], route: Route) -> Verdict:
+        def visit(operation: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            return route(operation, lambda *a, **k: self._try(operation, call, a, k), args, kwargs)
+
+        with keras.StatelessScope(collect_losses=True) as scope:
+            outputs = walk([self.invent(x) for x in inputs], visit)
+        if scope.losses:
+            return Verdict("a nested model has an activity regularizer")
+        if not all(_has_rows(y) for y in keras.tree.flatten(outputs)):
+            return Verdict("an output is not a dense tensor with a row for each input row")
+        fixed = []
+        for weight, kinds in self._growth.values():
+            if kinds == {_FIXED}:
+                fixed.append(weight)
+            elif kinds != {_BY_ROW}:
+                return Verdict(f"{weight.path} is looked up both for each row and for the batch")
+        return Verdict(fixed_lookups=tuple(fixed))
 
     def invent(self, like: Any) -> Any:
         """Rows that differ from each other and that any layer should accept."""
         if like is None:
             return None
-        shape = [_ROWS, *(_UNKNOWN_DIMENSION if n is None else n for n in like.shape[1:])]
+        shape = [_ROWS, *(self._guess if n is None else n for n in like.shape[1:])]
         # Ones, then zeros, as padded tokens are. Every row keeps at least its first value.
         size = int(np.prod(shape[1:]))
         kept = np.array([size, (size + 1) // 2, 1 if size > 1 else 0])
         pattern = (np.arange(size) < kept[:, None]).reshape(shape)
         if like.dtype == tf.string:
-            x = tf.constant(np.where(pattern, "a b", "c"))
+            texts = np.array(["a b c", "b c", "a"])  # of different lengths, to show any padding
+            x = tf.constant(np.repeat(texts, size).reshape(shape))
         else:
             x = self._refresh(tf.cast(pattern, like.dtype))
         mask = get_mask(like)
         return with_mask(x, None if mask is None else self.invent(mask))
 
-    def __call__(
+    def _try(
         self, operation: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        def run(rows: list[int]) -> tuple[Any, Any]:
+        weights = getattr(operation, "trainable_weights", [])
+
+        def run(rows: list[int], follow: list[Any]) -> tuple[Any, Any, list[int]]:
             picked = keras.tree.map_structure(lambda x: _pick(x, rows), (args, kwargs))
-            with keras.StatelessScope(collect_losses=True) as scope:
-                return call(*picked[0], **picked[1]), scope
+            with keras.StatelessScope(collect_losses=True) as scope, tf.GradientTape() as tape:
+                outputs = call(*picked[0], **picked[1])
+            return outputs, scope, _slice_counts(tape, outputs, follow)
 
         def stop(what: str) -> _Obstacle:
             self.finding = f"layer {operation.name!r} {what}"
@@ -85,7 +119,7 @@ class _Trial:
 
         layers = compat.layers_in(operation)
         kept = _kept_tensors(layers)
-        whole, scope = run([0, 1, 2])
+        whole, scope, counts = run([0, 1, 2], weights)
         if scope.losses:
             raise stop("adds a loss or has an activity regularizer")
         state = [v for layer in layers for v in (*layer.weights, *layer.metrics_variables)]
@@ -94,10 +128,15 @@ class _Trial:
         if not _kept_tensors(layers).keys() <= kept.keys():
             raise stop("keeps a tensor from its last call")
 
+        sparse = [(weight, count) for weight, count in zip(weights, counts, strict=True) if count]
+        fewer, _, counts = run([1, 2], [weight for weight, _ in sparse])
+        for (weight, more), less in zip(sparse, counts, strict=True):
+            self._growth.setdefault(id(weight), (weight, set()))[1].add(Fraction(more, less or 1))
+
         draws = bool(scope.state_mapping)  # what else changed is a seed
-        runs = (whole, run([0, 1, 1])[0], run([1, 2])[0])
-        for y, changed, fewer in zip(*map(keras.tree.flatten, runs), strict=True):
-            if is_dense(y) and not _is_row_wise(y, changed, fewer, draws):
+        runs = (whole, run([0, 0, 0], [])[0], run([2, 2, 2], [])[0], fewer)
+        for y, *others in zip(*map(keras.tree.flatten, runs), strict=True):
+            if is_dense(y) and not _is_row_wise(y, others, draws):
                 raise stop("mixes the rows of a batch, or moves them off the first axis")
         # Fresh values, or a layer that starts at zero would hide all those after it.
         return keras.tree.map_structure(self._refresh, whole)
@@ -125,10 +164,22 @@ def _kept_tensors(layers: list[Any]) -> dict[int, Any]:
     return {id(x): x for layer in layers for x in vars(layer).values() if is_dense(x)}
 
 
-def _is_row_wise(whole: Any, changed: Any, fewer: Any, draws: bool) -> bool:
+def _slice_counts(tape: Any, outputs: Any, weights: list[Any]) -> list[int]:
+    """How many slices each weight's gradient has, or 0 where that is dense."""
+    targets = [y for y in keras.tree.flatten(outputs) if is_dense(y) and y.dtype.is_floating]
+    if not (targets and weights):
+        return [0] * len(weights)
+    gradients = tape.gradient(targets, [variables.storage(weight) for weight in weights])
+    return [len(g.indices) if isinstance(g, tf.IndexedSlices) else 0 for g in gradients]
+
+
+def _is_row_wise(whole: Any, others: list[Any], draws: bool) -> bool:
     if not _has_rows(whole):  # then it has to be the same for any rows, as positions are
-        return _close(whole, changed, _SAME_KERNEL) and _close(whole, fewer, _SAME_KERNEL)
-    if fewer.shape[:1] != [_ROWS - 1] or not _close(whole[:2], changed[:2], _SAME_KERNEL):
+        return all(_close(whole, other, _SAME_KERNEL) for other in others)
+    first, last, fewer = others
+    # Both ends, since a maximum over the batch looks harmless from the row that holds it.
+    alone = _close(whole[:1], first[:1], _SAME_KERNEL) and _close(whole[2:], last[2:], _SAME_KERNEL)
+    if not alone or fewer.shape[:1] != [_ROWS - 1]:
         return False
     # Random draws go by position in the batch, so then only the shapes can agree.
     return whole.shape[1:] == fewer.shape[1:] if draws else _close(whole[1:], fewer, _OTHER_KERNEL)

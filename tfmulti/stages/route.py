@@ -12,6 +12,9 @@ from tfmulti.compat import stages as compat
 from tfmulti.compat.parts import get_mask, set_mask
 from tfmulti.stages import placement
 
+# By the id of a layer, the device of each of its calls.
+Devices = Mapping[int, Sequence[str]]
+
 
 def is_dense(x: Any) -> bool:
     return isinstance(x, tf.Tensor)
@@ -33,13 +36,13 @@ def batch_norms(operation: Any) -> list[Any]:
 
 
 class Route:
-    """Visits the layer calls of one pass. `devices` has, for each layer, a device per call.
+    """Visits the layer calls of one pass.
 
     `real`, if given, is a boolean tensor that is false when the rows are only a stand-in for an
     empty micro-batch, and must leave no trace.
     """
 
-    def __init__(self, devices: Mapping[int, Sequence[str]], real: Any = None) -> None:
+    def __init__(self, devices: Devices, real: Any = None) -> None:
         self._devices = devices
         self._real = real
         self._calls: collections.Counter[int] = collections.Counter()
