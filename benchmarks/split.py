@@ -8,6 +8,7 @@ Logical CPUs share their cores, and one of them alone would use them all. So tha
 one card, an op gets one thread. One device still runs independent ops side by side.
 """
 
+import logging
 import runpy
 import statistics
 import time
@@ -71,6 +72,7 @@ def main(_: list[str]) -> None:
     if FLAGS.plan_only:
         return
 
+    logging.getLogger("tfmulti").setLevel(logging.ERROR)  # the baseline is outside on purpose
     models = {"one device": build()}
     models |= {f"split, micro_batches={m.split_plan.micro_batches}": m for m in splits}
     for model in models.values():
