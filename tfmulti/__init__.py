@@ -9,7 +9,11 @@ if TYPE_CHECKING:
     from tfmulti.data.device_maps import map_on_device as map_on_device
     from tfmulti.data.offload import offload as offload
     from tfmulti.data.pipeline import dataset as dataset
+    from tfmulti.diagnosis.batch_size import find_batch_size as find_batch_size
+    from tfmulti.diagnosis.learning_rate import scaled_learning_rate as scaled_learning_rate
+    from tfmulti.diagnosis.monitor import Monitor as Monitor
     from tfmulti.flags import define_flags as define_flags
+    from tfmulti.diagnosis.check import check as check
     from tfmulti.engine.step import step as step
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
@@ -20,9 +24,13 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that `import tfmulti` does not import TensorFlow.
 _HOMES = {
+    "check": "diagnosis.check",
     "dataset": "data.pipeline",
     "map_on_device": "data.device_maps",
     "offload": "data.offload",
+    "Monitor": "diagnosis.monitor",
+    "find_batch_size": "diagnosis.batch_size",
+    "scaled_learning_rate": "diagnosis.learning_rate",
     "define_flags": "flags",
     "mirror": "runtime.mirror",
     "multi_gpu_model": "runtime.mirror",

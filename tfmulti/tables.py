@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -65,6 +66,19 @@ class Tabular:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def notebook() -> Any:
+    """The IPython shell, if this process is a notebook's kernel."""
+    shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+def display(shown: Tabular) -> bool:
+    """Show a table under the running cell. False if there is no notebook."""
+    if notebook():
+        sys.modules["IPython.display"].display(shown)
+    return bool(notebook())
 
 
 def _escaped(value: object) -> str:

@@ -1,0 +1,172 @@
+"""`tfmulti.find_batch_size`."""
+
+import contextlib
+import dataclasses
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import psutil
+import tensorflow as tf
+
+from tfmulti.compat import callbacks, parts
+from tfmulti.diagnosis.learning_rate import whole
+from tfmulti.engine import adoption, batches
+from tfmulti.engine import group as groups
+from tfmulti.errors import Error, RequestError
+from tfmulti.hardware import limits
+from tfmulti.log import logger
+from tfmulti.stages import state
+
+# cuDNN, cuBLAS and XLA each report a full card under an error class of their own.
+_FULL = re.compile(r"resource_?exhausted|out.of.memory|\bOOM\b|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+
+
+def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int:
+    """The largest global batch, up to `limit`, on which a training step fits in memory.
+
+    It runs real steps, and then puts weights, optimizer state, metrics and seeds back.
+
+    Args:
+        model: A compiled model.
+        data: `(x, y)`, `(x, y, sample_weight)`, or a batched dataset or generator as for `fit`.
+            The rows of its first batch are repeated to make larger ones.
+    """
+    if not isinstance(model, keras.Model) or not model.compiled:
+        raise RequestError("find_batch_size takes a compiled Keras model. Call model.compile first.")
+    group = groups.owner(model)
+    if group and group.workers > 1:
+        raise RequestError(
+            "find_batch_size runs on one machine. Run it there without `tfmulti launch`, and "
+            "multiply the result by the number of workers."
+        )
+    unit = group.replicas if group else 1
+    most = whole("limit", limit, least=unit) // unit
+    sample = _sample(data)
+    host = _HostMemory()
+
+    def element(rows: int) -> tuple[Any, Any, Any]:
+        return keras.utils.unpack_x_y_sample_weight(sample.form.fill(sample.head(rows)))  # type: ignore[no-any-return]
+
+    def fits(each: int) -> bool:
+        if not host.has_room(each):
+            return False
+        try:
+            with host.watching(each):
+                model.train_on_batch(*element(each * unit))
+        except (tf.errors.OpError, MemoryError) as error:
+            if isinstance(error, MemoryError) or _FULL.search(f"{type(error).__name__} {error}"):
+                return False
+            raise
+        return True
+
+    with _without_collectives(model):
+        if not model.built and type(model).call is not keras.Model.call:
+            model.predict_on_batch(element(unit)[0])  # so that there are weights to put back
+        with _restoring(model):
+            found = largest(fits, most)
+    if not found:
+        raise Error(
+            f"{model.name} runs out of memory with one row on each device. Try "
+            'tfmulti.scope(dtype="fp16"), or spread its layers with tfmulti.split_model.'
+        )
+    if found == most:
+        logger.info("Every batch up to limit=%d fits. Raise limit to look further.", limit)
+    return found * unit
+
+
+def largest(fits: Callable[[int], bool], most: int) -> int:
+    """Double until one fails, then halve the gap. 0 if nothing fits."""
+    good, bad = 0, most + 1
+    while bad - good > 1:
+        size = min(max(2 * good, 1), most) if bad > most else (good + bad) // 2
+        good, bad = (size, bad) if fits(size) else (good, size)
+    return good
+
+
+def _sample(data: Any) -> batches.Batch:
+    is_parts = isinstance(data, tuple) and 1 <= len(data) <= 3
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(data) if is_parts else (data, None, None)
+    takes = "Pass (x, y), or a batched dataset."
+    try:
+        dataset, _ = callbacks.as_dataset(x, y=y, sample_weight=weight)
+    except ValueError as error:
+        raise RequestError(f"find_batch_size cannot read its data. {takes}\n{error}") from error
+    for element in dataset:
+        return batches.of(element)
+    raise RequestError(f"find_batch_size was given data with no rows. {takes}")
+
+
+class _HostMemory:
+    """A full card raises an error, but a full host kills the process. So stop well short."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._start = self._process.memory_info().rss
+        self._budget = limits.spare_memory() / 2
+        self._size, self._taken = 0, 0
+
+    def has_room(self, size: int) -> bool:
+        return size * self._taken <= self._size * self._budget
+
+    @contextlib.contextmanager
+    def watching(self, size: int) -> Iterator[None]:
+        done, peak = threading.Event(), self._start
+
+        def watch() -> None:
+            nonlocal peak
+            while not done.wait(0.005):
+                peak = max(peak, self._process.memory_info().rss)
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+        if not self._size:  # the first step also took what does not grow with the batch
+            self._start = peak = self._process.memory_info().rss
+            self._budget = limits.spare_memory() / 2
+        self._size, self._taken = size, peak - self._start
+
+
+@contextlib.contextmanager
+def _without_collectives(model: keras.Model) -> Iterator[None]:
+    """A device that fails inside a collective can abort all collectives for good."""
+    group = groups.owner(model)
+    if group and group.collective:
+        groups.assign(model, dataclasses.replace(group, collective=False))
+    try:
+        yield
+    finally:
+        if group:
+            adoption.adopt_layer(group, model)
+
+
+@contextlib.contextmanager
+def _restoring(model: keras.Model) -> Iterator[None]:
+    """An optimizer that has no slots yet is spared them: a twin takes the steps."""
+    fresh = [optimizer for optimizer in adoption.optimizers_of(model) if not optimizer.built]
+    spared = {k: v for k, v in vars(model).items() if any(v is each for each in fresh)}
+    held = [*model.variables, *model.metrics_variables]
+    held += [v for optimizer in adoption.optimizers_of(model) for v in optimizer.variables]
+    for layer in parts.layers(model):
+        held += [value for value in vars(layer).values() if isinstance(value, tf.Variable)]
+    values = [variable.numpy() for variable in held]
+    twins = {id(each): type(each).from_config(each.get_config()) for each in fresh}
+    try:
+        vars(model).update({name: twins[id(optimizer)] for name, optimizer in spared.items()})
+        if plan := getattr(model, "split_plan", None):
+            state.place_compiled(model, [stage.device for stage in plan.stages])
+        groups.forget_functions(model)
+        yield
+    finally:
+        vars(model).update(spared)
+        groups.forget_functions(model)
+        with groups.aside():
+            model.reset_metrics()
+            for variable, value in zip(held, values, strict=True):
+                variable.assign(value)

@@ -1,0 +1,129 @@
+"""Time the parts of a step apart from the step. Nothing here writes to a model."""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import parts, tracing
+from tfmulti.compat.hooks import is_library
+from tfmulti.engine import batches, collectives
+from tfmulti.engine import group as groups
+from tfmulti.engine.batches import Batch
+from tfmulti.engine.group import Group
+from tfmulti.log import logger
+
+_EFFECTS = ("Assign", "Scatter", "PyFunc", "Print", "Summary", "Collective", "Rng", "Insert")
+_passes: weakref.WeakKeyDictionary[keras.Model, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def fastest(call: Callable[[], Any]) -> float:
+    """The seconds of the quickest of several calls: more of them if they are short."""
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < 0.02 and len(times) < 20):
+        began = time.perf_counter()
+        call()
+        tf.test.experimental.sync_devices()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+@functools.lru_cache(4)
+def reduction(group: Group) -> Any:
+    """The step's own sum over the devices, with the result on every device."""
+
+    def add(values: Sequence[Sequence[tf.Tensor]]) -> Any:
+        return on_each(group, collectives.add(group, values).__getitem__)
+
+    return tf.function(add, autograph=False)
+
+
+def on_each(group: Group, make: Callable[[int], Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+    """The tensors of `make(i)` on device i."""
+    made = []
+    for index, device in enumerate(group.devices):
+        with tf.device(device):
+            made.append([tf.identity(tensor) for tensor in make(index)])
+    return made
+
+
+def communication(group: Group, model: keras.Model) -> float:
+    """The seconds that summing the gradients takes because of their size."""
+    tables = (layer for layer in parts.layers(model) if isinstance(layer, keras.layers.Embedding))
+    sparse = {id(weight) for layer in tables for weight in layer.weights}
+    dense = [weight for weight in model.trainable_weights if id(weight) not in sparse]
+    if sum(tf.TensorShape(weight.shape).num_elements() for weight in dense) < 10_000:
+        return 0.0
+    add = reduction(group)
+
+    def seconds(shape: Callable[[Any], Any]) -> float:
+        values = on_each(group, lambda _: [tf.ones(shape(w), w.dtype) for w in dense])
+        function, flat = add.get_concrete_function(values), tf.nest.flatten(values)
+        return fastest(lambda: tracing.call(function, flat))
+
+    with groups.aside():
+        return max(seconds(lambda weight: weight.shape) - seconds(lambda _: [1]), 0.0)
+
+
+def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | None:
+    """The seconds of a forward and backward pass over one row and over `rows`, on one device.
+
+    None if such a pass would not stand for the step, or would leave a trace.
+    """
+    if not is_library(model.train_step) or model.run_eagerly or getattr(sample, "transform", None):
+        return None
+    try:
+        batch = sample if isinstance(sample, Batch) else batches.of(sample)
+        with groups.aside():
+            one, many = batch.head(1), batch.head(rows)
+            specs = tuple(_any_rows(tensor) for tensor in many)
+            known = _passes.setdefault(model, {})
+            key = (batch.form.key, specs, *map(id, model.trainable_weights))
+            if key not in known:
+                known.clear()
+                known[key] = _trace(model, batch, specs)
+            if function := known[key]:
+                return fastest(lambda: function(*one)), fastest(lambda: function(*many))
+    except Exception:  # whatever the user's layers make of this, their training is done and safe
+        logger.debug("%s cannot be timed apart from its step.", model.name, exc_info=True)
+    return None
+
+
+def dispatch(model: keras.Model, devices: int) -> float:
+    """An estimate of the seconds that a step takes with no rows, from the cost of an empty call."""
+    return fastest(_empty()) * devices * (5 + len(model.trainable_weights))
+
+
+@functools.cache
+def _empty() -> Any:
+    return tf.function(lambda: tf.zeros(()), autograph=False)
+
+
+def _any_rows(tensor: Any) -> tf.TypeSpec:
+    spec = tf.type_spec_from_value(tensor)
+    if isinstance(spec, tf.RaggedTensorSpec):
+        shape = [None, *spec.shape[1:]]
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)([None, *spec.shape[1:]], spec.dtype) if spec.shape.rank else spec
+
+
+def _trace(model: keras.Model, batch: Batch, specs: Sequence[tf.TypeSpec]) -> Any:
+    reference, form = weakref.ref(model), batch.form
+
+    def both_ways(*tensors: Any) -> Any:
+        model: Any = reference()
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(form.fill(tensors))
+        with keras.StatelessScope(collect_losses=True), tf.GradientTape() as tape:
+            loss = model.compute_loss(x, y, model(x, training=True), weight)
+        return [g for g in tape.gradient(loss, model.trainable_weights) if g is not None]
+
+    function = tf.function(both_ways).get_concrete_function(*specs)
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    stateless = ("TensorScatter", "ScatterNd", "TensorList")
+    kinds = {node.op for node in nodes if not node.op.startswith(stateless)}
+    return None if any(effect in kind for kind in kinds for effect in _EFFECTS) else function
