@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Test modules must run no TensorFlow op when imported."""
 
+import gc
 import os
 import sys
 
@@ -23,6 +24,7 @@ def logical_cpus():
         cuts = [tf.config.LogicalDeviceConfiguration()] * LOGICAL_CPUS
         tf.config.set_logical_device_configuration(cpu, cuts)
         tf.config.list_logical_devices()
+        gc.freeze()  # or every collection during tracing walks all of TensorFlow's modules
 
 
 @pytest.fixture(params=["cpu", "rehearsal"])

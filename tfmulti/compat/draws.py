@@ -62,9 +62,8 @@ def replacing_draws(replace: Callable[[str, tf.Tensor, dict[str, Any]], Any]) ->
                 hooked = functools.partial(draw, find(f"{_ops}.{module}:{name}"), kind)
                 stack.enter_context(mock.patch.object(find(f"{_ops}.{module}"), name, hooked))
         # Eager ops take their seeds from this generator once `tf.random.set_seed` has made it.
-        seeds: random.Random | None = getattr(_context(), "_rng", None)
-        if seeds:
-            stack.callback(seeds.setstate, seeds.getstate())
+        # Each seed also has a kernel that counts its draws, so the trial gets other seeds.
+        stack.enter_context(mock.patch.object(_context(), "_rng", random.Random("trial"), create=True))
         yield
 
 

@@ -7,7 +7,6 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import parts, variables
-from tfmulti.compat.strategy import no_strategy
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.replica import Replica
 
@@ -19,7 +18,9 @@ def moments(
     replica = replicas.current()
     if replica is None:
         return original(layer, inputs, mask)  # type: ignore[no-any-return]
-    with no_strategy():
+    if mask is None:  # not through the layer, whose own synchronization weighs replicas alike
+        mean, variance = keras.ops.moments(inputs, parts.reduction_axes(layer))
+    else:
         mean, variance = original(layer, inputs, mask)
     if replica.run.whole:
         return mean, variance

@@ -13,6 +13,7 @@ from tfmulti.engine.rows import divide, has_rows, row_count, take_rows, window
 from tfmulti.errors import Error
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+_VALUES = (bool, int, float, str, bytes)  # other Python objects count by identity
 
 
 class Form:
@@ -23,7 +24,8 @@ class Form:
         self._places = [i for i, leaf in enumerate(flat) if is_tensor(leaf)]
         self._flat = [... if i in self._places else leaf for i, leaf in enumerate(flat)]
         self._structure = tf.nest.pack_sequence_as(element, self._flat)
-        self.key = repr(self._structure)
+        nesting = repr(tf.nest.pack_sequence_as(element, [None] * len(flat)))
+        self.key = (nesting, *(repr(v) if isinstance(v, _VALUES) else id(v) for v in self._flat))
 
     def tensors(self, element: Any) -> list[Any]:
         """The tensors of an element that has this form."""

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfmulti.compat import variables
 from tfmulti.engine import outputs
 from tfmulti.engine import replica as replicas
-from tfmulti.engine.pinned import Effects
+from tfmulti.engine.pinned import Effects, Write
 from tfmulti.engine.replica import Findings, Replica, Site
 
 Array = npt.NDArray[Any]
@@ -53,23 +53,30 @@ class Outcome:
         return cls(scalars, replica.gradients, named, replica.half)
 
     @property
-    def state(self) -> dict[int, tuple[Any, list[tf.Tensor]]]:
-        """The variables that were written, except for random generators."""
+    def state(self) -> dict[int, Write]:
+        """The writes, except to random generators and to variables whose copies may differ."""
         return {
-            key: (variable, values)
-            for key, (variable, values) in self.effects.written.items()
-            if not variable.name.split(":")[0].endswith(("seed_generator_state", "StateVar"))
+            key: write
+            for key, write in self.effects.written.items()
+            if not write.variable.name.split(":")[0].endswith(("seed_generator_state", "StateVar"))
+            and not _is_partial(write.variable)
         }
 
     @property
     def writes_state(self) -> bool:
         """Whether it wrote a variable that has a copy on each device."""
-        return any(variables.strategy_of(variable) for variable, _ in self.state.values())
+        return any(len(write.after) > 1 for write in self.state.values())
+
+    def idle_weights(self) -> set[str]:
+        """Weights whose gradient is 0 but for rounding, such as a bias before a batch norm."""
+        sizes = {name: _norm(gradient) for name, gradient in self.gradients}
+        floor = (1e-2 if self.half else 1e-5) * max(sizes.values(), default=0)
+        return {name for name, size in sizes.items() if size <= floor < np.inf}
 
     def diverged(self) -> str | None:
         """Name a variable whose copies no longer agree."""
-        for variable, values in self.state.values():
-            if not _is_partial(variable) and not all(_close(values[0], v, 1e-5) for v in values):
+        for variable, _, after in self.state.values():
+            if not all(_close(after[0], other, 1e-5) for other in after[1:]):
                 return f"the devices write different values to the variable {variable.name}"
         return None
 
@@ -135,21 +142,35 @@ class Comparison:
 
     def _state(self) -> str | None:
         split = self._split.state
-        for key, (variable, values) in self._whole.state.items():
-            if key in split and not _is_partial(variable):
-                if not _close(values[0], split[key][1][0], self._array):
-                    return f"the variable {variable.name} ends with another value"
+        for key, (variable, before, after) in self._whole.state.items():
+            # In half precision rounding can flip a prediction, and so a metric's count.
+            if key not in split or (self._whole.half and not variables.strategy_of(variable)):
+                continue
+            want, got = after[0], split[key].after[0]
+            floor = 1e-3 if self._whole.half else 1e-6
+            if before.dtype.is_floating and before.shape == want.shape == got.shape:
+                floor *= max(1.0, float(np.abs(np.nan_to_num(before, posinf=0, neginf=0)).max()))
+                want, got = want - before, got - before  # a small update hides in a large value
+            if not _close(want, got, self._array, floor):
+                return f"the variable {variable.name} ends with another value"
         return None
 
     def _outputs(self, findings: Findings) -> str | None:
-        pairs = zip(self._whole.outputs, self._split.outputs, strict=True)
-        for i, ((name, whole), (_, split)) in enumerate(pairs):
-            if not split:
+        if (index := self.differing_output(findings)) is None:
+            return None
+        name = self._whole.outputs[index][0]
+        return f"the result {name!r} differs" if name else "the result differs"
+
+    def differing_output(self, findings: Findings) -> int | None:
+        """The first output that no rule makes equal. Notes the rules for those before it."""
+        pairs = zip(self._whole.outputs, self._split.outputs, strict=False)
+        for i, ((_, whole), (_, split)) in enumerate(pairs):
+            if not split or not whole:
                 continue
-            want = next(iter(whole.values()))
+            want = whole["first"]
             fitting = [rule for rule, value in split.items() if _close(want, value, self._array)]
             if not fitting:
-                return f"the result {name!r} differs" if name else "the result differs"
+                return i
             exact = [rule for rule in fitting if _close(want, split[rule], 1e-5, 0)]
             counted = "sum" in exact and not want.dtype.is_floating  # a count that is 0 so far
             findings.outputs[i] = "sum" if counted else (exact or fitting)[0]
@@ -163,9 +184,10 @@ def _with_paths(result: Any) -> list[tuple[Any, Any]]:
 
 
 def _candidates(replica: Replica, value: Any) -> dict[str, Any]:
-    if not outputs.is_own(replica, value):
+    own = outputs.is_own(replica, value)
+    if not own and (replica.half or not isinstance(value, tf.Tensor)):
         return {}
-    if replica.run.whole:
+    if replica.run.whole or not own:
         return {"first": value}
     if not isinstance(value, tf.Tensor) or value.dtype == tf.string:
         rules = ["rows" if value.shape.rank else "first"]

@@ -30,9 +30,10 @@ def update(original: Callable[..., Any], metric: keras.Metric, *args: Any, **kwa
     ):
         args, kwargs = _with_batch_weight(replica, *args, **kwargs), {}
     arguments = (args, kwargs)
-    if not any(map(has_rows, tf.nest.flatten(arguments))):
+    rows = [has_rows(value) for value in tf.nest.flatten(arguments) if value is not None]
+    if not any(rows):
         _queue_scalars(replica, lambda a, k: original(metric, *a, **k), arguments)
-    elif _adds_up(replica, metric, args):
+    elif all(rows) and _adds_up(replica, metric, args):  # a scalar weight counts once a batch
         _queue_increments(replica, metric, lambda: original(metric, *args, **kwargs))
     else:
         args, kwargs = rowwise.gathered(replica, _PURPOSE, arguments)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
@@ -15,14 +15,39 @@ from tfmulti.engine import replica as replicas
 Mode = Literal["by_row", "alike", "free"]
 
 
+class Write(NamedTuple):
+    variable: Any
+    before: tf.Tensor
+    after: list[tf.Tensor]  # on each device
+
+
 class Effects:
     """What one run did."""
 
     def __init__(self) -> None:
         self.drew = False
-        self.written: dict[
-            int, tuple[Any, list[tf.Tensor]]
-        ] = {}  # a variable and its copies' values
+        self.written: dict[int, Write] = {}  # by the variable's id
+
+
+@contextlib.contextmanager
+def pinning(mode: Mode, effects: Effects) -> Iterator[None]:
+    """Replace the random draws of whatever is run or traced, and compute in full float32."""
+
+    def replace(kind: str, drawn: tf.Tensor, arguments: dict[str, Any]) -> Any:
+        if adoption.is_creating():  # initial weights must be the ones that one device gets
+            return drawn
+        effects.drew = True
+        if mode == "free":
+            return drawn
+        return tf.ensure_shape(_pinned(kind, drawn, arguments, mode), drawn.shape)
+
+    reduced = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        with draws.replacing_draws(replace):
+            yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(reduced)
 
 
 @contextlib.contextmanager
@@ -37,23 +62,14 @@ def without_trace(mode: Mode) -> Iterator[Effects]:
                 with tf.init_scope():
                     before[id(copy)] = (copy, tf.identity(copy.read_value()))
 
-    def replace(kind: str, drawn: tf.Tensor, arguments: dict[str, Any]) -> Any:
-        if adoption.is_creating():  # initial weights must be the ones that one device gets
-            return drawn
-        effects.drew = True
-        return drawn if mode == "free" else _pinned(kind, drawn, arguments, mode)
-
-    reduced = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
-        with draws.before_writes(notice), draws.replacing_draws(replace):
+        with draws.before_writes(notice), pinning(mode, effects):
             yield effects
     finally:
-        tf.config.experimental.enable_tensor_float_32_execution(reduced)
-        for copy, _ in before.values():
+        for copy, value in before.values():
             whole = variables.container(copy)
             after = [tf.identity(each.read_value()) for each in variables.copies(whole)]
-            effects.written.setdefault(id(whole), (whole, after))
+            effects.written.setdefault(id(whole), Write(whole, value, after))
         for copy, value in before.values():
             copy.assign(value)
 
@@ -83,7 +99,8 @@ def _unit(shape: tf.Tensor, mode: Mode) -> tf.Tensor:
             rows = tf.range(shape[0])
         else:
             own = tf.cast(tf.equal(shape[0], replica.share.size), tf.int32)
-            rows = own * (replica.share.offset * int(replica.share.real) + tf.range(shape[0]))
+            first = replica.share.offset * tf.cast(replica.share.real, tf.int32)
+            rows = own * (first + tf.range(shape[0]))
     places = tf.range(tf.reduce_prod(shape[1:]))
     angle = tf.cast(rows[:, None], tf.float64) * 12.9898 + tf.cast(places + 1, tf.float64) * 78.233
     return tf.reshape(tf.math.floormod(tf.sin(angle) * 43758.5453, 1.0), shape)

@@ -30,7 +30,7 @@ def run(group: Group, function: Callable[[Any], Any], name: str, batch: Batch) -
     failure: Exception | None = None
     # Some steps need pairs of rows or the full batch, and some barely fit in memory.
     for rows in dict.fromkeys((max(few, 2), batch.total, 2)):
-        trial = _Trial(group, function, Findings(batch.total))
+        trial = Trial(group, function, Findings(batch.total))
         try:
             sample = trial.sample(batch, rows)
             whole = trial.outcome(sample, "by_row", whole=True)
@@ -66,7 +66,9 @@ def verify(replica: Replica) -> None:
 
 
 @dataclasses.dataclass
-class _Trial:
+class Trial:
+    """Runs of one function, and what they have shown so far."""
+
     group: Group
     function: Callable[[Any], Any]
     findings: Findings

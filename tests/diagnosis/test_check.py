@@ -1,0 +1,83 @@
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import tfmulti
+from tests.engine.kit import LABELS, SPARSE, TARGETS, X, mlp, on
+from tests.engine.programs import Gan, Lazy
+
+
+def compiled(make, optimizer="adam", loss=SPARSE):
+    def build():
+        model = make()
+        model.compile(keras.optimizers.get(optimizer), loss)
+        return model
+
+    return build
+
+
+def checked(build, data=(X, LABELS), **settings):
+    with on(2, **settings)():
+        return tfmulti.check(build, data, batch_size=11, steps=2)
+
+
+@pytest.mark.core
+def test_random_layers_and_batch_norm_match(path):
+    noisy = lambda: mlp(layers.Dropout(0.5), layers.Dense(3), layers.BatchNormalization())  # noqa: E731
+    report = checked(compiled(noisy))
+    assert report and report.first_layer is None
+    assert report.largest_difference < 1e-5
+    assert "2 devices match one device" in str(report)
+
+
+def test_half_precision_matches():
+    assert checked(compiled(mlp), dtype="bf16")
+
+
+def test_lazy_models_and_datasets_match():
+    assert checked(compiled(Lazy, "sgd"), tf.data.Dataset.from_tensors((X, LABELS)))
+
+
+def test_a_gan_that_draws_its_noise_matches():
+    assert checked(compiled(lambda: Gan(draw=True), "sgd"), (X, TARGETS))
+
+
+@pytest.mark.parametrize("trial", [True, False])
+def test_names_the_layer_that_mixes_rows(trial):
+    def make():
+        centre = layers.Lambda(lambda x: x - ops.mean(x, axis=0), name="centre")
+        return mlp(layers.Dropout(0.2), centre)
+
+    report = checked(compiled(make), trial=trial)
+    assert not report
+    assert report.first_layer == "centre"
+    assert report.largest_difference > 1e-4
+    assert ("fit refuses" in str(report)) == trial
+    assert ">centre</td>" in report._repr_html_()
+
+
+def test_names_batch_norm_per_device():
+    build = compiled(lambda: mlp(layers.BatchNormalization()), "sgd")
+    report = checked(build, sync_batch_norm=False)
+    assert not report
+    assert "by design" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("build", "data", "message"),
+    [
+        (mlp, (X, LABELS), "must return a compiled model"),
+        (None, (X, LABELS), "takes a function"),
+        (compiled(mlp), (X, LABELS[:5]), "differ in length"),
+        (compiled(mlp), iter(()), "no batches"),
+    ],
+)
+def test_bad_arguments(build, data, message):
+    with pytest.raises(tfmulti.Error, match=message):
+        checked(build, data)
+
+
+def test_needs_several_devices():
+    with on(1)(), pytest.raises(tfmulti.Error, match="virtual_devices=2"):
+        tfmulti.check(compiled(mlp), (X, LABELS))

@@ -1,0 +1,51 @@
+import functools
+
+import pytest
+
+from tests.engine.cases import CASES
+from tests.engine.kit import assert_same, on, plain
+
+# One of each kind. These also run on the other device counts, and on the oldest versions.
+CORE = {
+    "accumulation",
+    "add_loss_sum",
+    "batch_norm_masked",
+    "compiled_after_the_block",
+    "dataset",
+    "gan",
+    "generator",
+    "masks_and_weights",
+    "metric_objects",
+    "on_batch",
+    "overflow_on_one_replica",
+    "own_loop",
+    "regularizers",
+    "saved_and_resumed",
+    "sparse_gradients",
+    "steps_per_execution",
+    "strings_of_any_length",
+    "two_outputs",
+    "uneven",
+}
+EVERYWHERE = [(2, "cpu"), (3, "rehearsal")]
+ALSO = [(1, "cpu"), (3, "cpu"), (2, "rehearsal")]
+
+
+@functools.cache
+def on_one_device(name):
+    return CASES[name](plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "path"),
+    [
+        pytest.param(
+            name, *setup, marks=[pytest.mark.core] * (name in CORE and setup not in ALSO[1:])
+        )
+        for name in CASES
+        for setup in EVERYWHERE + ALSO * (name in CORE)
+    ],
+    indirect=["path"],
+)
+def test_matches_one_device(name, devices, path):
+    assert_same(CASES[name](on(devices)), on_one_device(name))

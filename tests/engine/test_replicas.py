@@ -1,0 +1,205 @@
+"""What a comparison with one device cannot show: seeds, copies, rows and placement."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import tfmulti
+from tests.engine.kit import (
+    FIT,
+    LABELS,
+    SPARSE,
+    TARGETS,
+    TOKENS,
+    X,
+    assert_copies_equal,
+    assert_same,
+    built,
+    embedded,
+    mlp,
+    net,
+    on,
+    plain,
+    trained,
+)
+from tests.engine.programs import contrastive
+
+DRAWS = {
+    "dropout": lambda: layers.Dropout(0.5),
+    "seeded_dropout": lambda: layers.Dropout(0.5, seed=1),
+    "tf_random": lambda: layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))),
+    "tf_random_seeded": lambda: layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1)),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_replicas_draw_apart_and_a_seeded_run_repeats(name, path):
+    def run():
+        keras.utils.set_random_seed(5)
+        with on(3)():
+            inputs = keras.Input((64,))
+            model = keras.Model(inputs, DRAWS[name]()(inputs, training=True))
+        return model.predict(np.ones((12, 64)), batch_size=6, verbose=0)
+
+    first = run()
+    assert len(np.unique(first, axis=0)) == 12
+    np.testing.assert_array_equal(run(), first)
+
+
+def test_every_row_is_seen_once_and_no_slice_is_empty(path):
+    slices = []
+
+    def spy(x):
+        seen = tf.numpy_function(lambda rows: slices.append(rows.copy()) or rows, [x], x.dtype)
+        return tf.ensure_shape(seen, x.shape)
+
+    built(on(3, trial=False), lambda: net(layers.Lambda(spy))).fit(X, LABELS, **FIT | {"epochs": 1})
+    assert sorted(map(len, slices)) == [1, 1, 1, 3, 3, 4, 4, 4, 4]
+    assert sorted(np.concatenate(slices)[:, 0]) == sorted([*X[:, 0], X[-1, 0], X[-1, 0]])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("synchronized", [True, False])
+def test_the_saved_model_is_the_live_one(synchronized, path, tmp_path):
+    model = built(on(3, sync_batch_norm=synchronized), lambda: mlp(layers.BatchNormalization()))
+    model.fit(X, LABELS, **FIT)
+    assert_copies_equal([*model.weights, *model.optimizer.variables])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.layers[1].synchronized is False
+    assert not np.allclose(loaded.layers[1].moving_mean.numpy(), 0)
+    np.testing.assert_allclose(model.predict(X, verbose=0), loaded(X), 1e-5, equal_nan=False)
+
+
+def test_batch_norm_keeps_its_digits_far_from_zero():
+    def variance(scope):
+        model = built(scope, lambda: net(layers.BatchNormalization(momentum=0.0)))
+        model.train_on_batch(X + 3000, LABELS)
+        return model.layers[0].moving_variance.numpy()
+
+    np.testing.assert_allclose(variance(on(3)), X.var(axis=0), rtol=1e-3)
+
+
+def partitions(model, x, y):
+    """The graphs that the devices run for one training step."""
+    model.train_on_batch(x, y)
+    from tensorflow.python.eager import context
+
+    context.enable_run_metadata()
+    try:
+        model.train_on_batch(x, y)
+        graphs = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    return [node for graph in graphs for part in graph.partition_graphs for node in part.node]
+
+
+def between_replicas(nodes):
+    sends = [node for node in nodes if node.op == "_Send"]
+    return [node.name for node in sends if b"CPU:0" not in node.attr["send_device"].s]
+
+
+@pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
+class TestWhatCardsWouldRun:
+    def test_replicas_meet_only_in_collectives_and_the_host_computes_nothing(self, path):
+        nodes = partitions(built(on(2), metrics=["accuracy"]), X, LABELS)
+        assert between_replicas(nodes) == []
+        assert {node.device[-5:] for node in nodes if "MatMul" in node.op} == {"CPU:1", "CPU:2"}
+        # On each device, one for the gradients and one for the metrics.
+        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * 2
+
+    def test_batch_norm_reduces_once_forward_and_once_backward(self, path):
+        model = built(on(2), lambda: mlp(layers.BatchNormalization(), layers.BatchNormalization()))
+        nodes = partitions(model, X, LABELS)
+        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * (2 + 2 * 2)
+
+    @pytest.mark.parametrize(
+        ("loss", "gathers"),
+        [("mse", False), (lambda y, p: ops.sum(abs(y - p), axis=1), False), (contrastive, True)],
+    )
+    def test_outputs_cross_devices_only_for_losses_that_need_them(self, path, loss, gathers):
+        model = built(on(2), loss=loss, metrics=["mae", lambda y, p: p[:, 0]])
+        assert bool(between_replicas(partitions(model, X, TARGETS))) == gathers
+
+    def test_no_collective_is_inside_a_branch(self, path):
+        def optimizer():
+            inner = keras.optimizers.Adam(gradient_accumulation_steps=2)
+            return keras.optimizers.LossScaleOptimizer(inner)
+
+        model = built(on(2), lambda: embedded(mask_zero=True), optimizer)
+        model.train_on_batch(TOKENS, TOKENS % 3)
+        graph = model.train_function.program.functions[0].graph.as_graph_def()
+        assert any("Collective" in node.op for node in graph.node)
+        inner = [node.op for function in graph.library.function for node in function.node_def]
+        assert inner and not any("Collective" in op for op in inner)
+
+    def test_every_op_of_a_replica_has_a_gpu_kernel(self, path):
+        from tensorflow.python.framework import kernels
+
+        def on_gpu(op):
+            found = kernels.get_registered_kernels_for_op(op).kernel
+            return any(kernel.device_type in ("GPU", "DEFAULT") for kernel in found)
+
+        if not on_gpu("MatMul"):
+            pytest.skip("this TensorFlow was built without GPU kernels")
+        model = built(on(2), lambda: embedded(layers.BatchNormalization(), mask_zero=True))
+        model.fit(TOKENS, TOKENS % 3, **FIT)
+        ops_used = {
+            op.type
+            for function in model.train_function.program.functions
+            for op in function.graph.get_operations()
+            if op.device.endswith(("CPU:1", "CPU:2"))
+        }
+        assert "CollectiveReduceV2" in ops_used
+        assert [op for op in ops_used if not on_gpu(op)] == []
+
+    def test_xla_compiles_each_replica_and_leaves_collectives_out(self, path):
+        def build():
+            return mlp(layers.BatchNormalization())
+
+        nodes = partitions(built(on(2, xla=True), build), X, LABELS)
+        assert {node.device[-5:] for node in nodes if node.op == "_XlaRun"} == {"CPU:1", "CPU:2"}
+        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * 4
+        assert_same(trained(on(2, xla=True), build=build), trained(plain, build=build))
+
+
+@pytest.mark.parametrize("all_reduce", ["nccl", "ring", "one_device"])
+def test_every_reduction_counts_the_last_of_three_replicas(all_reduce):
+    with on(3, all_reduce=all_reduce)():
+        weight = tf.Variable(0.0)
+
+    @tfmulti.step
+    def slope(x):
+        with tf.GradientTape() as tape:
+            total = weight * x
+        return tape.gradient(total, weight)
+
+    assert slope(np.float32([1, 10, 100])) == 111
+
+
+def test_a_strategy_run_loop_still_sums_gradients(path):
+    with on(2)() as strategy:
+        model = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="zeros")])
+        optimizer, seen = keras.optimizers.SGD(1.0), keras.metrics.Sum()
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.compute_average_loss(model(x)[:, 0], global_batch_size=4)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        seen.update_state(x)
+
+    data = tf.data.Dataset.from_tensors([[1.0], [2.0], [3.0], [6.0]])
+    for batch in strategy.experimental_distribute_dataset(data):
+        tf.function(lambda x: strategy.run(step, (x,)))(batch)
+    assert model.get_weights()[0] == -3
+    assert seen.result() == 12
+
+
+def test_fit_takes_a_dataset_that_the_user_distributed():
+    data = tf.data.Dataset.from_tensor_slices((X, LABELS)).batch(11)
+    model = built(on(3))
+    spread = model.distribute_strategy.experimental_distribute_dataset(data)
+    history = model.fit(spread, epochs=2, shuffle=False, verbose=0).history
+    np.testing.assert_allclose(history["loss"], trained(plain, loss=SPARSE)["loss"], 1e-5)
