@@ -141,6 +141,7 @@ EXACT = {
     "pad": lambda x, a: tf.pad(x, [[1, 2], [0, 1], [0, 0]], "REFLECT"),
     "resize": lambda x, a: tf.image.resize(x, (3, 5)),
     "turn": lambda x, a: tf.image.rot90(x, whole(a)),
+    "grey": lambda x, a: tf.image.rgb_to_grayscale(unit(x)),
     "standardize": lambda x, a: unit(x) - tf.reduce_mean(unit(x)),
 }
 

@@ -56,6 +56,7 @@ def test_order_is_new_each_epoch_and_repeats_for_a_seed(source, cache):
     first = epochs(0)
     assert all(sorted(order) == ROWS for order in first)
     assert len({tuple(order) for order in [*first, ROWS]}) == 4
+    tf.random.set_seed(9)
     assert epochs(0) == first != epochs(1)
 
 

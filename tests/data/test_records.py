@@ -33,7 +33,9 @@ def test_a_path_a_glob_and_a_list_give_the_records_in_order(tmp_path):
 
 def test_order_is_new_each_epoch_and_repeats_for_a_seed(tmp_path):
     paths = write_files(tmp_path, [40, 9, 3])
-    one, other = (numbers(paths, shuffle=True, seed=2) for _ in "ab")
+    one = numbers(paths, shuffle=True, seed=2)
+    tf.random.set_seed(0)  # the one global seed with which `shuffle` refuses a tensor for a seed
+    other = numbers(paths, shuffle=True, seed=2)
     first, second = flat(epoch(one)), flat(epoch(one))
     assert first != second and sorted(first) == sorted(second) == [*range(52)]
     iter(other)

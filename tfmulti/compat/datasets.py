@@ -18,7 +18,7 @@ tensor_specs = find("tensorflow.python.data.util.structure:get_flat_tensor_specs
 from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tensor_list")
 
 _RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
-    "prefetch": lambda old, new: new.prefetch(old._buffer_size),
+    "prefetch": lambda old, new: new.prefetch(int(tf.get_static_value(old._buffer_size))),
     "options": lambda old, new: new.with_options(old.options()),
     "take": lambda old, new: new.take(old._count),
     "skip": lambda old, new: new.skip(old._count),
@@ -26,7 +26,9 @@ _RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
     "assertcardinality": lambda old, new: new.apply(
         tf.data.experimental.assert_cardinality(old._expected_cardinality)
     ),
-    "batch": lambda old, new: new.batch(old._batch_size, old._drop_remainder),
+    "batch": lambda old, new: new.batch(
+        old._batch_size, old._drop_remainder, getattr(old, "_num_parallel_calls", None)
+    ),
 }
 
 

@@ -28,11 +28,20 @@ Rule = Callable[[tf.Operation, list[tf.Tensor], list[bool]], tf.Tensor | None]
 def subgraphs(op: tf.Operation) -> dict[str, list[Any]]:
     """The graphs that `op` runs, by the attribute that names them."""
     found = {}
-    for key, attr in op.node_def.attr.items():
-        names = [attr.func.name] if attr.HasField("func") else [f.name for f in attr.list.func]
-        if names:
-            found[key] = [_subgraph(op, name) for name in names]
+    for attr in op.op_def.attr:
+        if attr.type in ("func", "list(func)"):
+            value = op.node_def.attr[attr.name]
+            functions = [value.func] if attr.type == "func" else value.list.func
+            found[attr.name] = [_subgraph(op, function.name) for function in functions]
     return found
+
+
+def create_op(
+    op_type: str, inputs: list[Any], dtypes: list[tf.DType], attrs: dict[str, Any], name: str
+) -> tf.Operation:
+    """Add an op to the current graph. The public `create_op` is slowed by a deprecation check."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op_type, inputs, dtypes, name=name, attrs=attrs)
 
 
 def _subgraph(op: tf.Operation, name: str) -> Any:

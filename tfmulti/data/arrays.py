@@ -71,10 +71,12 @@ def _rows(array: Any, numbers: tf.Tensor) -> Any:
         dtype = tf.as_dtype(native)
 
     # TensorFlow keeps `take` for ever, so it is the dataset that keeps the array alive.
-    lent = weakref.proxy(array)
+    lent = weakref.ref(array)
 
     def take(numbers: Any) -> Any:
-        rows = lent[numbers].astype(native, copy=False)
+        if (whole := lent()) is None:
+            raise Error("Keep the result of tfmulti.dataset in a variable while it is being read.")
+        rows = whole[numbers].astype(native, copy=False)
         return np.char.encode(rows, "utf-8") if native.kind == "U" else rows
 
     rows = tf.numpy_function(take, [numbers], dtype, stateful=False)
@@ -85,13 +87,16 @@ def _rows(array: Any, numbers: tf.Tensor) -> Any:
 def arrays(source: Any) -> Indexed:
     found: dict[str, Any] = {}
     nest = _nest(source, "source", found)
-    lengths = {name: array.shape[0] for name, array in found.items()}
-    if len(set(lengths.values())) > 1:
-        listed = "\n".join(f"  {name} has {rows} rows" for name, rows in lengths.items())
+    lengths: dict[int, str] = {}
+    for name, array in found.items():
+        lengths.setdefault(array.shape[0], name)
+    if len(lengths) > 1:
+        listed = "\n".join(f"  {name} has {rows} rows" for rows, name in lengths.items())
         raise Error(
-            f"The arrays are of unequal length:\n{listed}\nEach needs one row for each example."
+            f"The arrays are of unequal length:\n{listed}\nEach needs one row for each example. "
+            "A list of arrays counts as several inputs; np.stack makes it one."
         )
-    size = max(lengths.values(), default=0)
+    size = max(lengths, default=0)
     if not size:
         raise Error("The source has no rows.")
 
@@ -99,4 +104,8 @@ def arrays(source: Any) -> Indexed:
     def gather(numbers: tf.Tensor) -> Any:
         return tf.nest.map_structure(lambda array: _rows(array, numbers), nest)
 
-    return Indexed(size, lambda batches, _: batches.map(gather, tf.data.AUTOTUNE))
+    together = 1
+    if all(isinstance(array, np.ndarray) for array in found.values()):
+        row_bytes = sum(array[:1].nbytes for array in found.values())
+        together = min(2**20 // max(row_bytes, 1), 4096)
+    return Indexed(size, lambda batches, _: batches.map(gather, tf.data.AUTOTUNE), together)

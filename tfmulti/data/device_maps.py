@@ -140,8 +140,8 @@ def map_on_device(
     if traced is None:
         whole = dataset.map(layers.as_function(fn, per_example))  # raises if `fn` is at fault
         logger.warning(
-            "`%s` stays on the host, because it is written for one batch size and a device gets a "
-            "slice. Take the size from tf.shape(x)[0].",
+            "`%s` stays on the host, because a device gets a slice and its results do not follow "
+            "the number of rows. In place of a fixed batch size, use tf.shape(x)[0].",
             layers.name_of(fn),
         )
         return whole
@@ -175,6 +175,9 @@ def _on_host(dataset: tf.data.Dataset, program: Program, per_example: bool) -> t
         if per_example:
             gives = datasets.batch_spec(program.gives)
             return datasets.from_tensors(gives, vectorize.looped(program, tensors))
+        if dataset.element_spec == program.takes:
+            return datasets.from_tensors(program.gives, program.function(*tensors))
+        # Playing it again carries a fixed batch size through to the result.
         return datasets.from_tensors(program.gives, program.play(Replay(), tensors))
 
     # Parallel calls would race for a generator's seed, and could draw the same numbers.

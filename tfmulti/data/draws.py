@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.data import programs
 from tfmulti.data.programs import Program, Replay
 
 _FRESH = "fresh_seed"
@@ -86,6 +87,9 @@ def without_generators(program: Program) -> Program:
                     # Another dataset made with the same layer must not repeat these draws.
                     state[1] += 1
                     copy.assign(state)
+    ops = programs.operations(program.function.graph)
+    if not generators and not any(op.type in programs.CALLS for op in ops):
+        return program
     captured = [generators.get(id(each), each) for each in program.function.captured_inputs]
     return program.retraced(
         lambda tensors: _WithoutGenerators().run(program.function.graph, [*tensors, *captured])

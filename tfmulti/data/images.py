@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfmulti.data.sources import Indexed
@@ -65,7 +64,7 @@ def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
 def _decode(path: Any, size: tuple[int, int]) -> tf.Tensor:
     image = tf.io.decode_image(tf.io.read_file(path), channels=3, expand_animations=False)
     image.set_shape([None, None, 3])
-    return tf.saturate_cast(tf.round(tf.image.resize(image, size)), tf.uint8)
+    return tf.cast(tf.image.resize(image, size) + 0.5, tf.uint8)  # rounds, and stays below 256
 
 
 def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
@@ -73,36 +72,36 @@ def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
     names, paths, labels = _index(Path(folder))
     all_paths, all_labels = tf.constant([os.fsencode(path) for path in paths]), tf.constant(labels)
 
-    def explain(wanted: Any, got: Any) -> None:
-        path = paths[wanted[~np.isin(wanted, got)][0]]
-        try:
-            _decode(os.fsencode(path), size)
-            cause = "It failed once, and can now be read."
-        except tf.errors.OpError as error:
-            cause = error.message.rpartition("}} ")[2]
-        raise Error(
-            f"Cannot decode {path}, which is truncated, unreadable or not an image. {cause}"
-        )
+    def explain(numbers: Any) -> None:
+        suspects = [paths[number] for number in numbers]
+        for path in suspects:
+            try:
+                _decode(os.fsencode(path), size)
+            except tf.errors.OpError as error:
+                raise Error(
+                    f"Cannot decode {path}, which is truncated, unreadable or not an image. "
+                    + error.message.rpartition("}} ")[2]
+                ) from None
+        raise Error(f"One of these could not be read, though all can be now: {_some(suspects)}.")
 
     def checked(wanted: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[Any, Any]:
         got, pixels = batch
-        same = tf.reduce_all(
-            tf.pad(got, [[0, tf.size(wanted) - tf.size(got)]], constant_values=-1) == wanted
-        )
         fine = tf.cond(
-            same, lambda: True, lambda: tf.numpy_function(explain, [wanted, got], tf.bool)
+            (tf.size(got) == tf.size(wanted)) & (got[0] == wanted[0]) & (got[-1] == wanted[-1]),
+            lambda: True,
+            lambda: tf.numpy_function(explain, [wanted], tf.bool),
         )
         with tf.control_dependencies([fine]):
-            return tf.identity(pixels), tf.gather(all_labels, got)
+            return tf.identity(pixels), tf.gather(all_labels, wanted)
 
     def load(batches: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
-        # TensorFlow's error would not name the file, so let it drop the row and see which is gone.
-        decoded = batches.unbatch().map(
-            lambda number: (number, _decode(tf.gather(all_paths, number), size)), tf.data.AUTOTUNE
+        # TensorFlow's error would not name the file, so let it drop the batch, and miss that.
+        files = batches.map(lambda numbers: (numbers, tf.gather(all_paths, numbers))).unbatch()
+        decoded = files.map(lambda number, path: (number, _decode(path, size)), tf.data.AUTOTUNE)
+        end = tf.data.Dataset.from_tensors(
+            (tf.constant([-1], tf.int64), tf.zeros([0, *size, 3], tf.uint8))
         )
-        nothing = (tf.zeros([0], tf.int64), tf.zeros([0, *size, 3], tf.uint8))
-        arrived = decoded.ignore_errors().batch(batch_size)
-        padded = arrived.concatenate(tf.data.Dataset.from_tensors(nothing))
-        return tf.data.Dataset.zip(batches, padded).map(checked)
+        arrived = decoded.batch(batch_size).ignore_errors().concatenate(end)
+        return tf.data.Dataset.zip(batches, arrived).map(checked)
 
     return Indexed(len(paths), load), names

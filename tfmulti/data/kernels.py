@@ -17,11 +17,12 @@ class _Widened(Replay):
         dtype = op.get_attr(key) if op.type in op_kinds.MOVES | op_kinds.RESIZES else None
         if dtype not in SMALL or graphs.has_gpu_kernel(op):
             return super().emit(op, inputs)
-        new = tf.compat.v1.get_default_graph().create_op(
+        new = graphs.create_op(
             op.type,
             [tf.cast(each, tf.float32) if each.dtype == dtype else each for each in inputs],
             [tf.float32] * len(op.outputs),
-            attrs={**self.attrs(op), key: tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)},
+            {**self.attrs(op), key: tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)},
+            op.type,
         )
         return [tf.cast(wide, old.dtype) for wide, old in zip(new.outputs, op.outputs, strict=True)]
 
@@ -31,15 +32,23 @@ def widened(program: Program) -> Program:
 
     GPUs have no kernel to crop, gather or resize uint8, and float32 holds every such value exactly.
     """
+    if not missing(program):
+        return program
     return program.retraced(lambda tensors: program.play(_Widened(), tensors))
+
+
+def _is_bookkeeping(op: tf.Operation) -> bool:
+    """Whether `op` handles only what is on the host anyway: a shape, or a check's message."""
+    shapes = (out.dtype == tf.int32 and out.shape.is_fully_defined() for out in op.outputs)
+    return op.type in ("Const", "Identity", "NoOp") or (op.type in op_kinds.MOVES and all(shapes))
 
 
 def missing(program: Program) -> list[str]:
     """The ops of a program that a GPU cannot run."""
-    found = set()
-    for op in programs.operations(program.function.graph):
-        # These also hold the text of a check's message, which never leaves the host.
-        inert = op.type in ("Const", "Identity", "NoOp")
-        if op.type in op_kinds.PYTHON or not (inert or graphs.has_gpu_kernel(op)):
-            found.add(op.type)
-    return sorted(found)
+    return sorted(
+        {
+            op.type
+            for op in programs.operations(program.function.graph)
+            if op.type in op_kinds.PYTHON or not (graphs.has_gpu_kernel(op) or _is_bookkeeping(op))
+        }
+    )

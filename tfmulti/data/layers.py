@@ -33,19 +33,21 @@ def _stages(fn: Any) -> Iterator[Any]:
 
 def _mix(layer: Any, element: Any) -> Any:
     name = type(layer).__name__
-    if isinstance(element, tuple) and len(element) > 2:
-        raise Error(f"{name} cannot mix sample weights. Give it (images, labels).")
-    if not isinstance(element, tuple) or len(element) < 2:
-        return layer(element[0] if isinstance(element, tuple) else element)
-    images, labels = element
-    if labels.shape.rank != 2 or (labels.dtype.is_integer and labels.shape[1] == 1):
+    if isinstance(element, tuple):
+        if len(element) != 2:
+            raise Error(f"{name} takes (images, labels), but a batch has {len(element)} parts.")
+        mixed = _mix(layer, {"images": element[0], "labels": element[1]})
+        return mixed["images"], mixed["labels"]
+    labels = element.get("labels") if isinstance(element, dict) else None
+    if labels is not None and (
+        labels.shape.rank != 2 or (labels.dtype.is_integer and labels.shape[1] == 1)
+    ):
         raise Error(
             f"{name} mixes labels, so they must be one-hot, but they are {labels.dtype.name} of "
             f"shape {labels.shape}.\nPut `lambda x, y: (x, tf.one_hot(y, classes))` before it in "
             "the list, and use a loss for one-hot labels."
         )
-    mixed = layer({"images": images, "labels": labels})
-    return mixed["images"], mixed["labels"]
+    return layer(element)
 
 
 def _apply(stage: Any, element: Any) -> Any:

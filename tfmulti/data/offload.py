@@ -76,33 +76,31 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
         `map_on_device`.
     """
     device_maps.require_dataset(dataset, "offload")
-    source = dataset
-    kept: list[tf.data.Dataset] = []
+    link = source = dataset  # `source` is the input of the earliest map that moves
+    passed: list[tf.data.Dataset] = []
+    redo: list[tf.data.Dataset] = []  # the other links after that map, the last one first
     moved: list[Program] = []
-    batched = False
-    while True:
-        kind = datasets.kind(source)
-        if datasets.has_note(source):
-            reason = None  # tfmulti's own pipeline starts here
-            break
+    reason = None
+    while not (reason or datasets.has_note(link)):  # at a note, tfmulti's own pipeline ends
+        kind = datasets.kind(link)
+        per_example = "batch" in map(datasets.kind, passed)
         if kind == "map":
             try:
-                moved.insert(0, _for_slices(source, per_example=batched))
+                moved.insert(0, _for_slices(link, per_example))
+                link = source = datasets.inputs(link)[0]
+                redo = list(passed)
             except _Stays as stays:
                 reason = str(stays)
-                break
-        elif kind in device_maps.BLIND or (kind == "batch" and not batched):
-            batched |= kind == "batch"
-            kept.append(source)
+        elif kind in device_maps.BLIND or (kind == "batch" and not per_example):
+            passed.append(link)
+            link = datasets.inputs(link)[0]
         else:
             reason = _BARRIERS.get(kind, f"a later {kind} needs its results")
-            break
-        source = datasets.inputs(source)[0]
-    _report(moved, source, reason)
+    _report(moved, link, reason)
     if not moved:
         return dataset
-    for link in reversed(kept):
-        source = datasets.relink(link, source)
+    for later in reversed(redo):
+        source = datasets.relink(later, source)
     return device_maps.defer(dataset, source, moved)
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfmulti.compat import datasets
 from tfmulti.data import arrays, draws, images, records, streams
 from tfmulti.data.sharding import Part, Recipe
-from tfmulti.data.sources import Indexed, Order, Streamed
+from tfmulti.data.sources import Indexed, Order, Streamed, shuffle_rows
 from tfmulti.errors import Error
 
 
@@ -51,9 +51,7 @@ class _Plan:
         if self.cache:
             rows = rows.cache()
             if self.order:
-                rows = rows.shuffle(
-                    tf.data.UNKNOWN_CARDINALITY, draws.mix(self.order.seed, part.index)
-                )
+                rows = shuffle_rows(rows, tf.data.UNKNOWN_CARDINALITY, self.order.seed, part)
         return rows.batch(part.size)
 
 

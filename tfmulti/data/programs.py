@@ -84,17 +84,12 @@ class Replay:
         if op.type in IFS | CASES:
             arms = [functools.partial(self.run, arm, inputs[1:]) for arm in branches(op)]
             if op.type in IFS:
-                return tf.nest.flatten(tf.cond(inputs[0], *arms))
-            return tf.nest.flatten(tf.switch_case(inputs[0], arms))
+                return list(tf.nest.flatten(tf.cond(inputs[0], *arms)))
+            return list(tf.nest.flatten(tf.switch_case(inputs[0], arms)))
         if op.type in WHILES:
             return self._loop(op, inputs)
-        new = tf.compat.v1.get_default_graph().create_op(
-            op.type,
-            inputs,
-            [tensor.dtype for tensor in op.outputs],
-            name=op.name.rpartition("/")[2],
-            attrs=self.attrs(op),
-        )
+        dtypes = [tensor.dtype for tensor in op.outputs]
+        new = graphs.create_op(op.type, inputs, dtypes, self.attrs(op), op.name.rpartition("/")[2])
         return list(new.outputs) or [new]
 
     def _loop(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
@@ -140,7 +135,7 @@ class Program:
 
     @property
     def arguments(self) -> list[tf.TensorSpec]:
-        return datasets.tensor_specs(self.takes)
+        return list(datasets.tensor_specs(self.takes))
 
     def play(self, replay: Replay, tensors: Sequence[Any]) -> list[Any]:
         """Add the ops to the current graph, from an element's flat tensors to the result's."""

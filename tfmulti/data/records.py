@@ -17,12 +17,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.data.sharding import Part
-from tfmulti.data.sources import Order, Streamed, buffer_rows, permutation
+from tfmulti.data.sources import Order, Streamed, buffer_rows, permutation, shuffle_rows
 from tfmulti.errors import Error
 
 _FRAME = 16  # bytes around each record: its length and two checksums
 _CHUNK = 32  # records that travel together until the files are merged
 _OPEN_FILES = 16
+_BAD_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
 def _matches(pattern: str) -> list[str]:
@@ -68,7 +69,7 @@ def _verify(path: str, expected: int, records: int, read: int) -> None:
                 with gzip.GzipFile(fileobj=file) as plain:
                     if file.size() and plain.seek(0, os.SEEK_END) == read:
                         return
-            except (EOFError, OSError, zlib.error) as error:
+            except _BAD_GZIP as error:
                 raise Error(f"{path} is truncated or is not valid gzip: {error}") from None
         elif file.read(2) == b"\x1f\x8b" and not records:
             raise Error(f"{path} is compressed with gzip. Rename it to end in .gz.")
@@ -113,13 +114,14 @@ def _read(paths: Sequence[str], numbers: tf.data.Dataset, at_once: int) -> tf.da
     ).unbatch()
 
 
-def _first_record_bytes(path: str) -> int:
-    try:
-        for record in tf.data.TFRecordDataset(path, "GZIP" if _is_gzip(path) else "").take(1):
-            return len(record.numpy())
-    except tf.errors.OpError:
-        pass  # reading the file will say what is wrong with it
-    return 0
+def _buffer(path: str) -> Any:
+    """How many records to shuffle at a time, judging by the length of the file's first."""
+    with tf.io.gfile.GFile(path, "rb") as file:
+        try:
+            header = (gzip.GzipFile(fileobj=file) if _is_gzip(path) else file).read(8)
+        except _BAD_GZIP:
+            header = b""  # reading the file will say what is wrong with it
+    return np.int64(min(10_000, buffer_rows(int.from_bytes(header, "little"))))
 
 
 def records(patterns: Sequence[str]) -> Streamed:
@@ -142,9 +144,10 @@ def records(patterns: Sequence[str]) -> Streamed:
                 numbers = tf.data.Dataset.from_tensor_slices(permutation(len(files), seed))
             return _read(files, numbers, at_once)
 
-        if order is None:
-            return read(None)
-        buffer = min(10_000, buffer_rows(_first_record_bytes(files[0])))
-        return order.epochs(lambda seed: read(seed).shuffle(buffer, seed[0] + part.index))
+        def shuffled(seed: tf.Tensor) -> tf.data.Dataset:
+            buffer = tf.numpy_function(lambda: _buffer(files[0]), [], tf.int64)
+            return shuffle_rows(read(seed), buffer, seed[0], part)
+
+        return order.epochs(shuffled) if order else read(None)
 
     return rows

@@ -32,7 +32,7 @@ class _Size:
 
     @property
     def leads(self) -> bool:
-        return self.counts.ndim == 1 and self.counts[0] == self.counts.sum() == 1
+        return bool(self.counts.ndim == 1 and self.counts[0] == self.counts.sum() == 1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,16 @@
-"""What the sources of `tfmulti.dataset` have in common, and the order of an epoch."""
+"""What the sources of `tfmulti.dataset` have in common, and the order of an epoch.
+
+Random datasets are made from raw ops. Their `Dataset` methods would mix in TensorFlow's global
+seed, which workers need not share.
+"""
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.compat import datasets
 from tfmulti.data.sharding import Part
 
 
@@ -16,21 +22,41 @@ class Order:
     shared: bool
 
     def epochs(self, read: Callable[[tf.Tensor], tf.data.Dataset]) -> tf.data.Dataset:
-        """The dataset `read(seed)`, with a new pair of numbers as the seed for each iterator.
-
-        `Dataset.random` would mix in TensorFlow's global seed, which workers need not share.
-        """
-        spec = tf.TensorSpec([], tf.int64)
-        numbers = tf.raw_ops.RandomDatasetV2(
+        """The dataset `read(seed)`, with a new pair of numbers as the seed for each iterator."""
+        numbers = _seeded(
+            tf.raw_ops.RandomDatasetV2,
+            tf.TensorSpec([], tf.int64),
             seed=self.seed,
             seed2=1,
-            seed_generator=tf.raw_ops.DummySeedGenerator(),
-            output_types=[spec.dtype],
-            output_shapes=[spec.shape],
             rerandomize_each_iteration=True,
         )
-        seeds = tf.data.experimental.from_variant(numbers, spec).batch(2, True).take(1)
+        seeds = numbers.batch(2, True).take(1)
         return seeds.flat_map(tf.autograph.experimental.do_not_convert(read))
+
+
+def _seeded(op: Callable[..., Any], spec: Any, **arguments: Any) -> tf.data.Dataset:
+    flat = datasets.tensor_specs(spec)
+    variant = op(
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        output_types=[part.dtype for part in flat],
+        output_shapes=[part.shape for part in flat],
+        **arguments,
+    )
+    return tf.data.experimental.from_variant(variant, spec)
+
+
+def shuffle_rows(rows: tf.data.Dataset, buffer: Any, seed: Any, part: Part) -> tf.data.Dataset:
+    """`rows.shuffle(buffer, seed)`, in another order for each worker."""
+    result = _seeded(
+        tf.raw_ops.ShuffleDatasetV3,
+        rows.element_spec,
+        input_dataset=tf.data.experimental.to_variant(rows),
+        buffer_size=buffer,
+        seed=seed,
+        seed2=part.index + 1,
+    )
+    result.source = rows  # keeps alive what its functions read, as `shuffle` would
+    return result
 
 
 def permutation(size: int, seed: tf.Tensor) -> tf.Tensor:
@@ -42,16 +68,19 @@ class Indexed:
     """A source whose rows can be read in any order.
 
     `load` takes a dataset of batches of row numbers and the size of a full one, and gives the
-    batches of those rows.
+    batches of those rows. Where each call costs more than a small batch does, `together` says how
+    many rows to load at once.
     """
 
     size: int
     load: Callable[[tf.data.Dataset, int], tf.data.Dataset]
+    together: int = 1
 
     def batches(self, part: Part, order: Order | None) -> tf.data.Dataset:
         """A worker's part of each batch of an epoch."""
         rows = part.rows_of(self.size)
         count = -(-rows // part.size)
+        step = max(self.together // part.size, 1) * part.size
 
         def places(own: tf.Tensor) -> tf.Tensor:
             """Where the worker's rows with these numbers are in the whole epoch."""
@@ -59,9 +88,10 @@ class Indexed:
 
         def read(numbers: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dataset:
             def batch(start: tf.Tensor) -> tf.Tensor:
-                return numbers(tf.range(start, tf.minimum(start + part.size, rows)))
+                return numbers(tf.range(start, tf.minimum(start + step, rows)))
 
-            return self.load(tf.data.Dataset.range(0, rows, part.size).map(batch), part.size)
+            loaded = self.load(tf.data.Dataset.range(0, rows, step).map(batch), step)
+            return loaded.rebatch(part.size) if step > part.size else loaded
 
         def shuffled(seed: tf.Tensor) -> tf.data.Dataset:
             if order and order.shared:

@@ -7,10 +7,15 @@ import tensorflow as tf
 from tfmulti.compat import datasets
 from tfmulti.data import draws, op_kinds, programs
 from tfmulti.data.sharding import Part
-from tfmulti.data.sources import Order, Streamed, buffer_rows
+from tfmulti.data.sources import Order, Streamed, buffer_rows, shuffle_rows
 
-# These links draw numbers, or hide what they do.
+# These links, and these ops inside a function, draw numbers or hide what they do.
 _UNKNOWABLE = frozenset({"random", "variant", "directedinterleave", "dataservice"})
+_UNKNOWABLE_OPS = ("GeneratorDataset", "RandomDataset", "RandomShuffle", "ShuffleDataset")
+# With these, a function decides which rows there are.
+_CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
+# These choose or group rows by their place, so another order gives other rows.
+_BY_PLACE = frozenset({"batch", "scan", "shard", "skip", "take", "takewhile", "window", "zip"})
 
 
 def _by_content(rows: tf.data.Dataset, part: Part) -> tf.data.Dataset:
@@ -29,24 +34,19 @@ def _own_rows(rows: tf.data.Dataset, part: Part) -> tf.data.Dataset | None:
         return rows
     links = list(datasets.links(rows))
     kinds = {datasets.kind(link) for link in links}
-    traced = [each.function.graph for link in links for each in datasets.functions(link)]
-    ops = [op for graph in traced for op in programs.operations(graph)]
-    reordered = "shuffle" in kinds or not all(map(datasets.keeps_order, links))
-    random = any(graph.variables for graph in traced) or any(map(draws.is_draw, ops))
-    python = any(op.type in op_kinds.PYTHON for op in ops)
-    nested = any("Shuffle" in op.type and "Dataset" in op.type for op in ops)
-    # These choose or group rows by their place, and a filter may draw lots.
-    selects = bool(kinds & {"take", "skip", "shard", "zip", "batch", "window", "scan"})
-    if (
-        kinds & _UNKNOWABLE
-        or nested
-        or (python and "flatmap" in kinds)
-        or (random and "filter" in kinds)
-    ):
+    functions = [each.function for link in links for each in datasets.functions(link)]
+    ops = [op for function in functions for op in programs.operations(function.graph)]
+    types = {op.type for op in ops}
+    captured = {tensor.dtype for function in functions for tensor in function.captured_inputs}
+    random = any(function.graph.variables for function in functions) or any(map(draws.is_draw, ops))
+    nested = tf.variant in captured or any(name.startswith(_UNKNOWABLE_OPS) for name in types)
+    if nested or kinds & _UNKNOWABLE or (random and kinds & _CHOOSING):
         return None
-    if not reordered:
+    if "shuffle" not in kinds and all(map(datasets.keeps_order, links)):
         return part.by_position(rows)
-    return None if random or python or selects else _by_content(rows, part)
+    if random or types & op_kinds.PYTHON or kinds & _BY_PLACE:
+        return None
+    return _by_content(rows, part)
 
 
 def _buffer(spec: Any) -> int:
@@ -63,6 +63,6 @@ def stream(source: tf.data.Dataset) -> Streamed:
         own = _own_rows(source, part)
         if own is None or order is None:
             return own
-        return own.shuffle(_buffer(source.element_spec), draws.mix(order.seed, part.index))
+        return shuffle_rows(own, _buffer(source.element_spec), order.seed, part)
 
     return rows
