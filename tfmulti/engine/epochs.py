@@ -37,8 +37,7 @@ class Epochs(compat.Epochs):
                 self._dataset = self._order.dataset(*compat.arrays(self))
             else:
                 self._dataset = self.data_adapter.get_tf_dataset()
-        self._meter = meter.of(model) if training else meter.Meter()
-        self._feed = Feed(group, self._dataset, transform, self._meter)
+        self._feed = Feed(group, self._dataset, transform, meter.of(model) if training else None)
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
         self._leave_to_keras = group.replicas == 1 and in_graph and not transform
@@ -50,7 +49,7 @@ class Epochs(compat.Epochs):
                 return iter(self._dataset if self._is_dataset else ())
             if self._order:
                 self._order.advance()
-            if self._leave_to_keras and not self._meter.wanted:
+            if self._leave_to_keras:
                 return iter(self._dataset)
         return iter(self._feed)
 

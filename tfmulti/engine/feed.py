@@ -9,6 +9,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,7 +41,7 @@ class Feed:
         self._group = group
         self._dataset = dataset
         self._transform = transform
-        self._meter = meter or Meter()
+        self._meter = meter
         # None stands for a part that is missing, however the dataset carries it.
         spec = tf.nest.map_structure(
             lambda leaf: leaf if isinstance(leaf, _SPECS) else None, dataset.element_spec
@@ -55,16 +56,15 @@ class Feed:
         source = self._on_host()
         if self._group.prefetch and self._specs and all(map(_can_travel, self._specs)):
             source = _ahead(map(self._sent, source))
-        meter = self._meter
-        while True:
-            began = time.perf_counter()
-            batch = next(source, None)
-            if batch is None:
-                return
-            meter.waited += time.perf_counter() - began
-            meter.batches += 1
-            meter.rows += batch.total
+        # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
+        yield from itertools.islice(source, 1)
+        began = time.perf_counter()
+        for batch in source:
+            arrived = time.perf_counter()
             yield batch
+            waited, began = arrived - began, time.perf_counter()
+            if self._meter:
+                self._meter.record(waited, began - arrived)
 
     def _on_host(self) -> Iterator[Batch]:
         if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it

@@ -1,19 +1,46 @@
-"""How many rows a model's training was fed, and how long it waited for them."""
+"""Notice when a model's training spends its time waiting for input, and say so once."""
 
-import dataclasses
 import weakref
 
 import keras
 
+from tfmulti.log import logger
 
-@dataclasses.dataclass
+# A stretch is judged once it has this many steps and seconds.
+_STEPS, _SECONDS = 8, 0.4
+_STARVED = 0.5  # of the stretch's time
+_SLOW = 0.004  # seconds; a batch that is ready arrives far sooner, even on a busy machine
+_SLOW_STEPS = 3  # one stall, such as a shuffle buffer that fills, is not starvation
+
+
 class Meter:
-    """Running totals over the life of a model."""
+    """The waits of one model's `fit`, in stretches."""
 
-    batches: int = 0
-    rows: int = 0
-    waited: float = 0.0  # seconds
-    wanted: bool = False  # on one device, feed every batch through the meter even at a cost
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._waits: list[float] = []
+        self._seconds = 0.0
+        self._warned = False
+
+    def record(self, waited: float, worked: float) -> None:
+        """Note the seconds that one batch took to arrive, and then to train on."""
+        if self._warned:
+            return
+        self._waits.append(waited)
+        self._seconds += waited + worked
+        if len(self._waits) < _STEPS or self._seconds < _SECONDS:
+            return
+        slow = sorted(wait for wait in self._waits if wait > _SLOW)
+        if len(slow) >= _SLOW_STEPS and sum(slow[:-1]) > _STARVED * (self._seconds - slow[-1]):
+            self._warned = True
+            logger.warning(
+                "The devices are starved: %s waits for input %.0f%% of the time, so more of them "
+                "will not help. Give `map` num_parallel_calls=tf.data.AUTOTUNE, add .cache() and "
+                ".prefetch(), or try tfmulti.offload(dataset). tfmulti.Monitor() tells more.",
+                self._name,
+                100 * sum(self._waits) / self._seconds,
+            )
+        self._waits, self._seconds = [], 0.0
 
 
 _meters: weakref.WeakKeyDictionary[keras.Model, Meter] = weakref.WeakKeyDictionary()
@@ -21,4 +48,4 @@ _meters: weakref.WeakKeyDictionary[keras.Model, Meter] = weakref.WeakKeyDictiona
 
 def of(model: keras.Model) -> Meter:
     """The meter that `fit` feeds for `model`."""
-    return _meters.setdefault(model, Meter())
+    return _meters.setdefault(model, Meter(model.name))

@@ -11,7 +11,7 @@ from tfmulti.engine import group as groups
 from tfmulti.engine.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
-from tfmulti.runtime import strategy
+from tfmulti.runtime import overview, strategy
 from tfmulti.runtime.placement import Placement, place
 
 _announced: str | None = None
@@ -90,7 +90,7 @@ def open_group(**arguments: Any) -> Group:
         group = strategy.group_for(placement, settings)
     wiring.connect(group)
     line = _describe(placement, group)
-    if line != _announced:
+    if not overview.show(placement, line) and line != _announced:
         logger.info("%s", _announced := line)
     return group
 

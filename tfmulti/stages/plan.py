@@ -6,12 +6,10 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
-from rich.text import Text
 
 from tfmulti.errors import RequestError
+from tfmulti.tables import Table, Tabular
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,32 +42,25 @@ class Stage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(Tabular):
     """The stages of a split model. Prints as a table."""
 
     stages: tuple[Stage, ...]
     batch_size: int
     micro_batches: int
 
-    def __str__(self) -> str:
-        table = Table("Device", "Layers", box=None, pad_edge=False)
-        for heading in ("Count", "Parameters", "Weights", "Optimizer", "Activations", "Total"):
-            table.add_column(heading, justify="right")
+    def table(self) -> Table:
+        right = ("Count", "Parameters", "Weights", "Optimizer", "Activations", "Total")
+        rows = []
         for stage in self.stages:
-            ends = stage.layers[:1] + stage.layers[1:][-1:]
+            ends = " to ".join(stage.layers[:1] + stage.layers[1:][-1:])
             sizes = (stage.weight_bytes, stage.optimizer_bytes, stage.activation_bytes, stage.bytes)
-            table.add_row(
-                stage.device.removeprefix("/device:"),
-                Text(" to ".join(ends)),
-                str(len(stage.layers)),
-                f"{stage.parameters:,}",
-                *map(decimal, sizes),
+            counts = (len(stage.layers), f"{stage.parameters:,}")
+            rows.append(
+                (stage.device.removeprefix("/device:"), ends, *counts, *map(decimal, sizes))
             )
-        console = Console(width=1000, color_system=None, force_jupyter=False)
-        with console.capture() as capture:
-            console.print(table)
         note = f"Estimated for batch_size={self.batch_size}, micro_batches={self.micro_batches}."
-        return capture.get() + note
+        return Table(("Device", "Layers", *right), rows, right, notes=[note])
 
 
 def balanced_cuts(units: Sequence[Unit], devices: int) -> list[int]:
