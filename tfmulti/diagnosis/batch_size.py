@@ -35,7 +35,9 @@ def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int
             The rows of its first batch are repeated to make larger ones.
     """
     if not isinstance(model, keras.Model) or not model.compiled:
-        raise RequestError("find_batch_size takes a compiled Keras model. Call model.compile first.")
+        raise RequestError(
+            "find_batch_size takes a compiled Keras model. Call model.compile first."
+        )
     group = groups.owner(model)
     if group and group.workers > 1:
         raise RequestError(

@@ -50,7 +50,9 @@ class Gauges:
     def use(self, since: int = 0) -> tuple[CardUse, ...]:
         """Each card over the readings from number `since` on."""
         found = []
-        for card, column in zip(self._cards, zip(*self.readings[since:], strict=True), strict=False):
+        for card, column in zip(
+            self._cards, zip(*self.readings[since:], strict=True), strict=False
+        ):
             loads = [load for load, _ in column if load is not None]
             memory = max((used for _, used in column if used is not None), default=None)
             load = statistics.fmean(loads) if loads else None

@@ -11,7 +11,7 @@ from tfmulti.compat import callbacks, parts
 from tfmulti.diagnosis import timings
 from tfmulti.diagnosis.gauges import Gauges
 from tfmulti.diagnosis.tap import Tap, Totals
-from tfmulti.diagnosis.verdict import Report
+from tfmulti.diagnosis.verdict import COMPUTING, Report
 from tfmulti.engine import group as groups
 from tfmulti.hardware import survey
 from tfmulti.hardware.cards import GIB, Card
@@ -134,6 +134,9 @@ def _report(model: keras.Model, totals: Totals, tap: Tap, gauges: Gauges) -> Rep
         fixed = timings.dispatch(model, len(names) or 1)
         timed = timings.passes(model, tap.sample, rows)
         computing = (timed[1] - timed[0]) / step if timed else 1 - talking - fixed / step
+        if shared and talking > fixed / step and computing < COMPUTING:
+            # On one processor the copies are also updated in turn, and all but one are extra.
+            talking += max(1 - talking - computing - fixed / step, 0.0) * (1 - 1 / devices)
         if timed and group and group.workers > 1:
             # A reduction needs every worker, and not all may have a monitor. So it is the rest.
             talking = max(1 - (timed[1] + fixed) / step, 0.0)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -56,7 +57,8 @@ class Tap:
         self._function: Any = None
         self._in_graph = model.steps_per_execution > 1 or not FETCHES_EAGERLY
         self._call = Totals()
-        self._timed = Totals()  # the calls whose fetches were seen
+        self._waits: collections.deque[float] = collections.deque(maxlen=9)  # the last seen
+        self._usual_wait = 0.0
         self._sizes: set[int] = set()
         self._began = self._due = 0.0
         self._ended: float | None = None
@@ -76,16 +78,18 @@ class Tap:
 
     def end(self) -> tuple[Totals, bool]:
         """The call that just ended, and whether it was steady: it had nothing to trace."""
-        now, call, timed = time.perf_counter(), self._call, self._timed
+        now, call = time.perf_counter(), self._call
         call.stepping = now - self._began
         call.between = self._began - (self._ended or self._began)
         self._ended = now
         if not call.batches:
             call.batches = self._model.steps_per_execution
             call.rows = self.rows * call.batches
-            call.waited = timed.waited / timed.batches * call.batches if timed.batches else 0.0
+            call.waited = min(self._usual_wait * call.batches, call.stepping)
         elif not self._tracing:
-            timed.add(call)
+            if self._in_graph:  # the median, or one stall would count for all the unseen calls
+                self._waits.append(call.waited / call.batches)
+                self._usual_wait = statistics.median_low(self._waits)
             self.busy.append((call.stepping - call.waited) / call.batches)
             self._due = now + _SAMPLE_SECONDS * call.batches - call.stepping
         return call, not self._tracing

@@ -9,7 +9,8 @@ from tfmulti.tables import Table, Tabular
 
 Bottleneck = Literal["input", "compute", "communication", "overhead"]
 
-STARVED = 0.3
+STARVED = 0.3  # of the time
+COMPUTING, COMMUNICATING = 0.4, 0.25  # of a step
 FEW_STEPS = 5
 
 
@@ -36,11 +37,9 @@ class Report(Tabular):
         if self.input_wait >= STARVED:
             return "input"
         step = (self.compute + self.communication + self.overhead) or 1.0
-        computing = self.compute >= 0.4 * step
-        # Whatever takes long to sum takes longer still to apply, once on every device.
-        if self.communication >= (0.3 if computing else 0.1) * step:
+        if self.communication >= COMMUNICATING * step:
             return "communication"
-        return "compute" if computing else "overhead"
+        return "compute" if self.compute >= COMPUTING * step else "overhead"
 
     @property
     def advice(self) -> str:
@@ -56,7 +55,7 @@ class Report(Tabular):
             )
         if self.bottleneck == "communication":
             return (
-                "The gradients are large for so few rows, and summing them over the devices takes "
+                "The gradients are large for so few rows, and keeping the devices in step takes "
                 f"{self.communication:.0%} of the time. {larger} Or use fewer devices."
             )
         if self.bottleneck == "compute":

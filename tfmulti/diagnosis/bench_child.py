@@ -1,0 +1,100 @@
+"""Run a user's script up to its first `fit`, and measure that in its place. Runs as a child."""
+
+import contextlib
+import dataclasses
+import gc
+import json
+import os
+import runpy
+import sys
+import traceback
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti import settings
+from tfmulti.compat import parts
+from tfmulti.diagnosis import bench_fit
+from tfmulti.diagnosis.child import tell
+from tfmulti.engine import group as groups
+from tfmulti.errors import RequestError
+from tfmulti.hardware import survey
+from tfmulti.runtime import mirror, placement, scope
+
+_CHOICE = ("devices", "num_gpus", "max_gpus", "virtual_devices", "distribution_strategy")
+_WRITERS = (
+    (keras.Model, ("save", "save_weights", "export")),
+    (keras.saving, ("save_model", "save_weights")),
+    (keras.models, ("save_model",)),
+    (tf.train.Checkpoint, ("save", "write")),
+    (tf.train.CheckpointManager, ("save",)),
+    (tf.saved_model, ("save",)),
+)
+
+
+def main(request: dict[str, Any], argv: list[str]) -> None:
+    _steer_scopes(request["settings"], request["count"])
+    for owner, names in _WRITERS:
+        for name in names:
+            setattr(owner, name, lambda *args, **kwargs: None)
+
+    def fit(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        # The process ends here, so that no `finally` or `except` of the script's saves anything.
+        status = 0
+        try:
+            _take_over(model, request["count"])
+            bench_fit.measure(model, args, kwargs, request)
+        except BaseException as error:
+            traceback.print_exc()
+            tell(error=" ".join(str(error).split())[:400])
+            status = 1
+        gc.collect()  # an iterator removes the half-written files of a `cache` as it goes
+        tell(done=not status)
+        os._exit(status)
+
+    keras.Model.fit = fit
+    sys.argv[:] = argv
+    sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
+    tell(started=True)
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+def _steer_scopes(asked: dict[str, Any], count: int) -> None:
+    """Every scope gets the first `count` of the devices that bench, or else the script, asks for."""
+    resolve, fence = settings.resolve, os.environ.get(survey.FENCE)
+    choice = settings.combine(asked, {}, {})
+    forced = {name: getattr(choice, name) for name in _CHOICE} if asked else {}
+    if set(asked) == {"virtual_devices"}:  # it says how to cut, and leaves open what
+        forced = {"virtual_devices": choice.virtual_devices}
+
+    def place(chosen: settings.Settings) -> placement.Placement:
+        # CUDA has read the variable by now, so a script's own value could only confuse.
+        os.environ.pop(survey.FENCE, None)
+        os.environ.update({} if fence is None else {survey.FENCE: fence})
+        found = placement.place(chosen)
+        pool = {"count": len(found.devices), "shared": found.shared}
+        tell(pool={**pool, "cards": len(found.plan.cards), "uuids": found.plan.uuids})
+        return dataclasses.replace(found, devices=found.devices[:count])
+
+    vars(settings)["resolve"] = lambda **given: dataclasses.replace(resolve(**given), **forced)
+    vars(scope)["place"] = place
+    # A script with no scope starts TensorFlow itself. One with a scope may yet ask for less.
+    with contextlib.suppress(*(() if asked else (RequestError,))):
+        place(settings.resolve())
+
+
+def _take_over(model: keras.Model, count: int) -> None:
+    if hasattr(model, "split_plan"):
+        return
+    if not groups.owner(model):
+        tell(unscoped=True)
+        parts.forget_strategy(model)
+        mirror.mirror(model)
+    group = groups.owner(model)
+    if group and group.replicas < count:  # as `multi_gpu_model(model, 2)` leaves it
+        mirror.mirror(model)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), sys.argv[2:])
