@@ -99,7 +99,7 @@ def draining(data: tf.data.Dataset) -> Callable[[], object]:
 def pipelines(x: np.ndarray, y: np.ndarray, folder: Path) -> None:
     size = FLAGS.batch_size
     pattern = augment.write_records(folder / "race", x, y, files=8)
-    for row, (image, label) in enumerate(zip(x[: len(x) // 4], y, strict=False)):
+    for row, (image, label) in enumerate(zip(x, y, strict=True)):
         tf.io.write_file(f"{folder}/images/{label}/{row}.jpg", tf.io.encode_jpeg(image))
     paths = glob.glob(f"{folder}/images/*/*.jpg")
 
