@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tfmulti
 from tests.data.kit import epoch, flat, worker_epochs
-from tfmulti.data.sharding import Part, for_worker
+from tfmulti.data.sharding import Part, for_worker, hidden_rows
 
 ROWS = list(range(23))
 SOURCES = {
@@ -123,6 +123,12 @@ def test_there_is_no_part_of_what_cannot_be_told_apart():
         assert for_worker(tfmulti.dataset(rows, batch_size=4), 0, 2) is None
     assert for_worker(tf.data.Dataset.range(9).batch(4), 0, 2) is None
     assert for_worker(tfmulti.dataset(np.arange(9), batch_size=4).take(1), 0, 2) is None
+
+
+def test_workers_can_compare_arrays_that_the_graph_does_not_show():
+    (rows,) = hidden_rows(tfmulti.dataset(np.arange(1000) + 5, batch_size=4, shuffle=True))
+    assert rows.numpy().tolist() == [*range(5, 1005, 4)]
+    assert not hidden_rows(tf.data.Dataset.range(3))
 
 
 def test_nests_keep_their_structure_and_rows_stay_together():

@@ -43,6 +43,12 @@ def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
 
+def reading(dataset: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+    """Record the input of a dataset made from a raw op, which also keeps that input alive."""
+    dataset._inputs = lambda: [source]
+    return dataset
+
+
 def links(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """Every link of a pipeline, from the last to the first."""
     yield dataset

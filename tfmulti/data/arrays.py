@@ -108,4 +108,9 @@ def arrays(source: Any) -> Indexed:
     if all(isinstance(array, np.ndarray) for array in found.values()):
         row_bytes = sum(array[:1].nbytes for array in found.values())
         together = min(2**20 // max(row_bytes, 1), 4096)
-    return Indexed(size, lambda batches, _: batches.map(gather, tf.data.AUTOTUNE), together)
+    return Indexed(
+        size,
+        lambda batches, _: batches.map(gather, tf.data.AUTOTUNE),
+        together,
+        lambda: gather(tf.range(0, size, -(-size // 256), dtype=tf.int64)),
+    )

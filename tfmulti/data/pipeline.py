@@ -135,7 +135,8 @@ def dataset(
         order = Order(draws.mix(chosen), shared=seed is not None)
     # One pipeline for each worker, so that its count of epochs carries over from `fit` to `fit`.
     build = functools.cache(_Plan(opened, int(batch_size), order, parse, bool(cache)).build)
-    result = datasets.with_note(build(0, 1), Recipe(build))
+    sample = opened.sample if isinstance(opened, Indexed) else tuple
+    result = datasets.with_note(build(0, 1), Recipe(build, sample))
     if class_names is not None:
         result.class_names = class_names
     return result

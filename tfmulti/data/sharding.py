@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -67,6 +68,13 @@ class Recipe:
     """How to build a worker's pipeline from its index and the number of workers."""
 
     build: Callable[[int, int], tf.data.Dataset | None]
+    sample: Callable[[], Any] = tuple
+
+
+def hidden_rows(link: tf.data.Dataset) -> list[Any]:
+    """Some rows of the arrays that `link` reads outside its graph, for workers to compare."""
+    found = datasets.find_note(link, Recipe, frozenset())
+    return list(tf.nest.flatten(found[0].sample())) if found else []
 
 
 def for_worker(dataset: tf.data.Dataset, index: int, count: int) -> tf.data.Dataset | None:

@@ -55,8 +55,7 @@ def shuffle_rows(rows: tf.data.Dataset, buffer: Any, seed: Any, part: Part) -> t
         seed=seed,
         seed2=part.index + 1,
     )
-    result.source = rows  # keeps alive what its functions read, as `shuffle` would
-    return result
+    return datasets.reading(result, rows)
 
 
 def permutation(size: int, seed: tf.Tensor) -> tf.Tensor:
@@ -75,6 +74,7 @@ class Indexed:
     size: int
     load: Callable[[tf.data.Dataset, int], tf.data.Dataset]
     together: int = 1
+    sample: Callable[[], Any] = tuple  # rows that tell this source from another of its size
 
     def batches(self, part: Part, order: Order | None) -> tf.data.Dataset:
         """A worker's part of each batch of an epoch."""
