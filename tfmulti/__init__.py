@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tfmulti.flags import define_flags as define_flags
     from tfmulti.diagnosis.check import check as check
     from tfmulti.engine.step import step as step
+    from tfmulti.hardware.cluster import is_chief as is_chief
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
     from tfmulti.runtime.scope import scope as scope
@@ -32,6 +33,7 @@ _HOMES = {
     "find_batch_size": "diagnosis.batch_size",
     "scaled_learning_rate": "diagnosis.learning_rate",
     "define_flags": "flags",
+    "is_chief": "hardware.cluster",
     "mirror": "runtime.mirror",
     "multi_gpu_model": "runtime.mirror",
     "scope": "runtime.scope",

@@ -39,7 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise RequestError("A list of devices that has spaces needs quotes: --devices '0, 2'.")
     flags = {name: getattr(arguments, name) for name in ("devices", "num_gpus", "wait")}
     variables = {name: os.environ.get(f"TFMULTI_{name.upper()}") for name in ("devices", "wait")}
-    status = single.run(command, settings.combine({}, flags, variables))
+    return exit_code(single.run(command, settings.combine({}, flags, variables)))
+
+
+def exit_code(status: int) -> int:
+    """What a shell would report for a command that ended with `Popen`'s `status`."""
     if status == -signal.SIGINT:  # a shell's loop stops only if its command dies of the signal
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

@@ -27,6 +27,9 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
         _Plain.__init__(self, **arguments)
         self._stepped = False
 
+    def before_epoch(self) -> None:
+        """Called when an epoch's first step is asked for."""
+
     def start_pass(self, *, spare: bool) -> Iterator[Any]:
         """A new iterator over the data. Keras starts a `spare` one and never reads it."""
         raise NotImplementedError
@@ -35,10 +38,51 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
         return self.start_pass(spare=self._stepped and self.steps_per_epoch is None)
 
     def _enumerate_iterator(self) -> Iterator[Any]:
+        self.before_epoch()
+        yield from self.steps()
+
+    def steps(self) -> Iterator[Any]:
+        """One epoch's steps, each of which ends with the iterator that it reads."""
         self._stepped = False
         for step in super()._enumerate_iterator():
             self._stepped = True
             yield step
+
+
+class _Recounted:
+    """A data adapter with another length."""
+
+    def __init__(self, adapter: Any, count: Callable[[], int | None], begin: Any) -> None:
+        self._adapter, self._count, self._begin = adapter, count, begin
+
+    def __getattr__(self, name: str) -> Any:
+        return self._count() if name == "num_batches" else getattr(self._adapter, name)
+
+    def on_epoch_begin(self) -> None:
+        self._adapter.on_epoch_begin()
+        begin, self._begin = self._begin, None
+        if begin:
+            begin()
+
+
+def recount(epochs: Epochs, count: Callable[[], int | None], peek: Callable[[], None]) -> None:
+    """Make a pass `count()` steps long. That is asked again after `peek`, in the first epoch."""
+
+    def begin() -> None:
+        peek()
+        epochs._num_batches = count()
+
+    epochs.data_adapter = _Recounted(epochs.data_adapter, count, begin)
+    epochs._num_batches = count()
+
+
+def given_as(epochs: Epochs) -> str:
+    """Whether the data is "arrays", a "dataset", a PyDataset's "items", or else a "generator"."""
+    kinds = {"Array": "arrays", "TFDataset": "dataset", "PyDataset": "items"}
+    return kinds.get(
+        type(epochs.data_adapter).__name__.replace("DataAdapter", "").removesuffix("Adapter"),
+        "generator",
+    )
 
 
 def holds_arrays(epochs: Epochs) -> bool:

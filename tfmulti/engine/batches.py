@@ -102,6 +102,16 @@ def of(element: Any, transform: Callable[[Any], Any] | None = None) -> Batch:
     return Batch(form, [tensors], rows, 0, rows, transform)
 
 
+def of_part(element: Any) -> Batch:
+    """`of`, for this worker's part of a distributed dataset's batch, which may have no rows."""
+    with tf.device(HOST):
+        element = tf.nest.map_structure(_as_tensor, element)
+    form = Form(element, lambda leaf: isinstance(leaf, _TENSORS))
+    if any(has_rows(tensor) and row_count(tensor) for tensor in form.tensors(element)):
+        return of(element)
+    return Batch(form, (), 0, 0, 0)
+
+
 def _as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, _TENSORS):
         return leaf

@@ -69,6 +69,14 @@ def _join_workers(group: Group, values: Sequence[Any]) -> list[Any]:
             "Return a dense numeric tensor, or run this call on one machine."
         )
     joined = _received(group, compat.all_gather(group.strategy, _sent(group, values)), like)
+    if group.prefetch and len(values) > 1:
+        # TensorFlow lines a machine's cards up by their links, and not by their numbers.
+        first = group.worker * len(values)
+        owners = [tf.fill(tf.shape(v)[:1], float(first + i)) for i, v in enumerate(values)]
+        places = compat.all_gather(group.strategy, _sent(group, owners))
+        for i, device in enumerate(group.devices):
+            with tf.device(device):
+                joined[i] = tf.gather(joined[i], tf.argsort(places[i], stable=True))
     for tensor in joined:
         tensor.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
     return joined

@@ -65,7 +65,7 @@ class Outcome:
     @property
     def writes_state(self) -> bool:
         """Whether it wrote a variable that has a copy on each device."""
-        return any(len(write.after) > 1 for write in self.state.values())
+        return any(variables.strategy_of(write.variable) for write in self.state.values())
 
     def idle_weights(self) -> set[str]:
         """Weights whose gradient is 0 but for rounding, such as a bias before a batch norm."""

@@ -19,6 +19,7 @@ import tensorflow as tf
 from tfmulti.compat import epochs, tracing
 from tfmulti.engine import batches
 from tfmulti.engine.batches import Batch, Form
+from tfmulti.engine.dealing import Dealer
 from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.meter import Meter
 from tfmulti.engine.rows import has_rows, row_count, window
@@ -37,11 +38,13 @@ class Feed:
         dataset: Any,
         transform: Callable[[Any], Any] | None = None,
         meter: Meter | None = None,
+        dealer: Dealer | None = None,
     ) -> None:
         self._group = group
-        self._dataset = dataset
+        self._dealer = dealer or (Dealer(group, dataset) if group.workers > 1 else None)
+        self._dataset = self._dealer.dataset if self._dealer else dataset
         self._transform = transform
-        self._meter = meter
+        self.meter = meter
         # None stands for a part that is missing, however the dataset carries it.
         spec = tf.nest.map_structure(
             lambda leaf: leaf if isinstance(leaf, _SPECS) else None, dataset.element_spec
@@ -53,9 +56,12 @@ class Feed:
         )
 
     def __iter__(self) -> Iterator[Batch]:
-        source = self._on_host()
-        if self._group.prefetch and self._specs and all(map(_can_travel, self._specs)):
-            source = _ahead(map(self._sent, source))
+        travels = self._group.prefetch and self._specs and all(map(_can_travel, self._specs))
+        if self._dealer:
+            blank = Batch(self._form, (), 0, 0, 0, self._transform, self._varies)
+            source = self._dealer.batches(self._on_host, blank, self._sent if travels else None)
+        else:
+            source = _ahead(map(self._sent, self._on_host())) if travels else self._on_host()
         # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
         yield from itertools.islice(source, 1)
         began = time.perf_counter()
@@ -63,12 +69,12 @@ class Feed:
             arrived = time.perf_counter()
             yield batch
             waited, began = arrived - began, time.perf_counter()
-            if self._meter:
-                self._meter.record(waited, began - arrived)
+            if self.meter:
+                self.meter.record(waited, began - arrived)
 
     def _on_host(self) -> Iterator[Batch]:
         if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
-            yield from map(batches.of, self._dataset)
+            yield from map(batches.of_part if self._dealer else batches.of, self._dataset)
             return
         with tf.device(HOST):
             iterator = iter(self._dataset)

@@ -1,6 +1,5 @@
 """A function written for one device, made into a traced step over a group's replicas."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import tracing, variables
-from tfmulti.engine import execute, outputs, trial
+from tfmulti.engine import execute, outputs, peers, trial, xla
 from tfmulti.engine.batches import Batch
 from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.replica import Findings, Replica, Run
@@ -33,7 +32,7 @@ class Program:
         *,
         doubted: Callable[[], bool],
         eager: bool = False,
-        xla: bool = False,
+        compiled: xla.Reach = None,
         predicting: bool = False,
     ) -> None:
         self._group = group
@@ -41,7 +40,8 @@ class Program:
         self._name = name
         self._doubted = doubted
         self._eager = eager
-        self._xla = xla
+        self._compiled = compiled
+        self._options = tracing.clustering_options() if compiled == "all" else None
         self._predicting = predicting
         self._findings: dict[Any, Findings] = {}
         # For each kind of batch: a trace for the first shapes seen, then one for all others.
@@ -66,7 +66,8 @@ class Program:
             self._try(kind, batch)
         extent = (batch.rows, batch.start, batch.total)
         if self._eager or tf.config.functions_run_eagerly():
-            return self._run(Run(self._group, self._findings[kind]), batch, batch.parts, extent)
+            with peers.waiting(self._group):
+                return self._run(Run(self._group, self._findings[kind]), batch, batch.parts, extent)
 
         if self._replacements != variables.replacements:
             self._drop_stale_traces()
@@ -76,7 +77,9 @@ class Program:
         if trace.general:
             with tf.device(HOST):
                 tensors.append(tf.constant(extent))
-        return tracing.call(trace.function, tf.nest.flatten(tensors, expand_composites=True))
+        with peers.waiting(self._group):
+            flat = tf.nest.flatten(tensors, expand_composites=True)
+        return tracing.call(trace.function, flat, self._options)
 
     def _try(self, kind: Any, batch: Batch) -> None:
         findings = Findings()
@@ -121,7 +124,7 @@ class Program:
         def step(parts: Any, extent: tf.Tensor | None = None) -> Any:
             with tf.device(HOST):
                 numbers = fixed if extent is None else tf.unstack(extent)
-            with execute.compiling() if self._xla else contextlib.nullcontext():
+            with xla.marking(self._compiled):
                 return self._run(run, empty, parts, numbers)
 
         signature = [specs, tf.TensorSpec([3], tf.int32)] if general else [specs]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfmulti.compat import tracing
 from tfmulti.data.device_maps import detach
-from tfmulti.engine import batches
+from tfmulti.engine import batches, dealing, xla
 from tfmulti.engine import group as groups
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.feed import Feed
@@ -32,7 +32,7 @@ class Step:
         if instance is None:
             return self
         bound = vars(instance)[self._name] = Step(self._function.__get__(instance))
-        bound._xla = self._xla  # noqa: SLF001
+        bound._xla = self._xla
         return bound
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ class Step:
             run = self._runner(group, keywords=True)
             if group.replicas == 1:
                 return run((args, kwargs))
-            return run(batches.of((args, kwargs)).for_worker(group))
+            return run(dealing.of_call(group, batches.of((args, kwargs))))
 
     def over(self, dataset: tf.data.Dataset) -> Iterator[Any]:
         """Yield the step's result for each global batch, while later ones travel to the devices.
@@ -102,12 +102,12 @@ class Step:
             plain = tf.executing_eagerly()
             return (self._function if plain else tracing.converted(self._function))(*args, **kwargs)
 
-        xla = self._xla if group is None or group.settings.xla == "auto" else group.settings.xla
+        compiled = xla.reach(group, on_one_card=self._xla) if group else self._xla and "all"
         if group and group.replicas > 1:
             name = f"The step {self._name}"
-            return Program(group, call, name, doubted=lambda: True, xla=bool(xla))
+            return Program(group, call, name, doubted=lambda: True, compiled=compiled or None)
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-        inner = traced(call, jit_compile=True) if xla else call
+        inner = traced(call, jit_compile=True) if compiled == "all" else call
         return traced(lambda element, first=None: inner(first(element) if first else element))
 
 

@@ -10,16 +10,10 @@ import tensorflow as tf
 
 from tfmulti.compat import parts
 from tfmulti.compat.hooks import is_library
-from tfmulti.engine import batches, collectives, doubts, optimizers
+from tfmulti.engine import batches, collectives, dealing, doubts, optimizers, xla
 from tfmulti.engine.batches import Batch
 from tfmulti.engine.group import Group
 from tfmulti.engine.program import Program
-
-
-def uses_xla(group: Group, model: keras.Model) -> bool:
-    """Whether to compile: as the scope says, or else wherever Keras would on one card."""
-    xla = group.settings.xla
-    return bool(model.jit_compile if xla == "auto" else xla and parts.supports_xla(model))
 
 
 class Mirrored:
@@ -30,6 +24,9 @@ class Mirrored:
         step = getattr(model, f"{kind}_step")
         if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
             optimizers.build(group, model.optimizer, model.trainable_weights)
+        compiled = xla.reach(
+            group, on_one_card=model.jit_compile, possible=parts.supports_xla(model)
+        )
         self._group = group
         self._model = model
         self._kind = kind
@@ -39,7 +36,7 @@ class Mirrored:
             f"The {kind}_step of {model.name}",
             doubted=lambda: doubts.is_doubted(model, kind),
             eager=model.run_eagerly,
-            xla=uses_xla(group, model),
+            compiled=compiled if compiled == "all" or kind == "train" else None,
             predicting=kind == "predict",
         )
 
@@ -50,9 +47,10 @@ class Mirrored:
         return results[0] if len(results) == 1 else tf.nest.map_structure(_joined, *results)
 
     def _run(self, batch: Any) -> Any:
-        if not isinstance(batch, Batch):  # from one of the `*_on_batch` calls
-            batch = batches.of(batch).for_worker(self._group)
-        return self.program(batch)
+        if not isinstance(batch, Batch | dealing.Turns):  # from one of the `*_on_batch` calls
+            predicting = self._kind == "predict"
+            batch = dealing.of_call(self._group, batches.of(batch), predicting=predicting)
+        return self.program(batch) if isinstance(batch, Batch) else batch.answer(self.program)
 
 
 class Alone:

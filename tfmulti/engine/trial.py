@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.engine import batches, execute, pinned
+from tfmulti.engine import agreement, batches, dealing, execute, peers, pinned
 from tfmulti.engine.batches import Batch
 from tfmulti.engine.comparison import Comparison, Outcome
 from tfmulti.engine.group import Group
@@ -75,7 +75,7 @@ class Trial:
 
     def sample(self, batch: Batch, rows: int) -> Batch:
         """The rows to try, already through any on-device map."""
-        element = batch.form.fill(batch.head(rows))
+        element = batch.form.fill(dealing.sample(self.group, batch, rows))
         if batch.transform:
             alone = Run(self.group, self.findings, whole=True, trial=True)
             head = batches.of(element)
@@ -96,7 +96,7 @@ class Trial:
         sample = sample if whole else sample.for_worker(self.group)
         extent = (sample.rows, sample.start, sample.total)
         step = Run(self.group, self.findings, whole=whole, trial=True)
-        with pinned.without_trace(mode) as effects:
+        with pinned.without_trace(mode) as effects, peers.waiting(self.group):
             each = execute.on_replicas(step, body, sample.form, sample.parts, extent)
         return dataclasses.replace(each[0], effects=effects)
 
@@ -108,7 +108,8 @@ class Trial:
                 alike = self.outcome(sample, "alike", whole=True)
                 difference = self._difference(sample, "alike", alike) and difference
             if not difference and whole.effects.drew and whole.writes_state:
-                difference = self.outcome(sample, "free").diverged()
+                free = self.outcome(sample, "free")
+                difference = agreement.verdict(self.group, free.diverged(), free, self.findings)
         except Error:
             raise
         except Exception as error:
@@ -140,10 +141,11 @@ class Trial:
     def _difference(self, sample: Batch, mode: pinned.Mode, whole: Outcome) -> str | None:
         # A scalar that turns out to be a sum changes those computed from it, so go round again.
         for _ in range(len(whole.scalars) + 1):
-            comparison = Comparison(whole, self.outcome(sample, mode))
+            comparison = Comparison(whole, split := self.outcome(sample, mode))
             if not comparison.learn_sums(self.findings):
                 break
-        return comparison.difference(self.findings)
+        difference = comparison.difference(self.findings)
+        return agreement.verdict(self.group, difference, split, self.findings)
 
 
 def _headline(error: BaseException | None) -> str:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, variables
 from tfmulti.compat.strategy import no_strategy
-from tfmulti.engine import adoption, trainer
+from tfmulti.engine import adoption, agreement, trainer
 from tfmulti.engine import group as groups
 from tfmulti.engine.epochs import Epochs
 from tfmulti.engine.group import Group
@@ -61,6 +61,7 @@ def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> A
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:
             adoption.adopt_model(group, model)
+            agreement.begin(group, model, original.__name__)
         return original(model, *args, **kwargs)
 
 

@@ -11,7 +11,7 @@ from tfmulti.engine import group as groups
 from tfmulti.engine.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
-from tfmulti.runtime import overview, strategy
+from tfmulti.runtime import overview, strategy, workers
 from tfmulti.runtime.placement import Placement, place
 
 _announced: str | None = None
@@ -86,8 +86,9 @@ def open_group(**arguments: Any) -> Group:
 
     settings = settings_module.resolve(**arguments)
     with groups.aside():
+        cluster, settings = workers.discover(settings)
         placement = place(settings)
-        group = strategy.group_for(placement, settings)
+        group = strategy.group_for(placement, settings, cluster)
     wiring.connect(group)
     line = _describe(placement, group)
     if not overview.show(placement, line) and line != _announced:
@@ -98,8 +99,10 @@ def open_group(**arguments: Any) -> Group:
 def _describe(placement: Placement, group: Group) -> str:
     settings = group.settings
     notes = [settings.dtype] if settings.dtype else []
+    if group.workers > 1:
+        notes.append(f"worker {group.worker} of {group.workers}")
     if group.replicas > 1:
-        how = strategy.all_reduce(settings, placement.cards)
+        how = strategy.all_reduce(settings, placement.cards, across_workers=group.workers > 1)
         # TensorFlow falls back to the ring on logical devices, which NCCL does not know.
         how = "ring" if how == "nccl" and placement.shared else how
         notes.append(f"all_reduce={how}")

@@ -3,7 +3,19 @@
 import functools
 
 from tfmulti.compat import points
-from tfmulti.engine import batch_norm, gradients, layers, losses, metrics, optimizers, seeds
+from tfmulti.compat import saving as saving_points
+from tfmulti.engine import (
+    agreement,
+    batch_norm,
+    gradients,
+    layers,
+    losses,
+    metrics,
+    optimizers,
+    resuming,
+    saving,
+    seeds,
+)
 from tfmulti.engine.group import Group
 from tfmulti.runtime import models
 
@@ -13,6 +25,8 @@ def connect(group: Group) -> None:
     _connect_models()
     if group.replicas > 1:
         _connect_step()
+    if group.workers > 1:
+        _connect_workers()
 
 
 @functools.cache
@@ -33,6 +47,32 @@ def _connect_models() -> None:
             "make_predict_function": models.make_function("predict"),
             "epoch_iterator": models.epoch_iterator,
             "auto_jit": models.auto_jit,
+        }
+    )
+    saving_points.install(
+        {
+            **dict.fromkeys(("save_model", "save_weights", "save_h5"), saving.save),
+            "back_up": resuming.back_up,
+            "restore": resuming.restore,
+            "drop_backup": resuming.drop,
+            "callbacks": resuming.arrange,
+        }
+    )
+
+
+@functools.cache
+def _connect_workers() -> None:
+    saving_points.install(
+        {
+            "export": saving.by_chief,
+            "checkpoint": saving.checkpoint,
+            "csv": saving.csv,
+            "tensorboard": saving.tensorboard,
+            **dict.fromkeys(("print", "ask"), saving.show),
+            **dict.fromkeys(("load_weights", "set_weights"), agreement.forget),
+            "train_begin": agreement.train_begin,
+            **dict.fromkeys(("epoch_begin", "epoch_end", "train_end"), agreement.epoch_edge),
+            "batch_end": agreement.batch_end,
         }
     )
 

@@ -1,0 +1,277 @@
+"""Make one sequence of global batches from the workers' data, and give each worker its rows."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.data import sharding
+from tfmulti.engine import likeness, marks, peers
+from tfmulti.engine.batches import Batch
+from tfmulti.engine.group import HOST, Group
+from tfmulti.engine.likeness import Likeness
+from tfmulti.engine.peers import Peers
+from tfmulti.engine.rows import divide, has_rows, take_rows
+from tfmulti.log import logger
+
+_NEXT = "the next batch"
+_OWN_DATA = (
+    "The workers were given different rows, so their batches take turns and an epoch covers "
+    "them all. If they should have the same data, seed what draws or splits it."
+)
+_CHIEFS_DATA = (
+    "The workers' %s differ, so only worker 0's are used, as one process would have. That is "
+    "right for a random order or augmentation. If each worker has its own part of the data, pass "
+    "a tf.data.Dataset that ends in .shard(workers, index), or is built from the worker's own "
+    "arrays or files, to `fit` or to a step's `over`."
+)
+
+# One thread for all feeds, so that every worker reads ahead in the order that the program asked.
+_reader = concurrent.futures.ThreadPoolExecutor(1, "tfmulti-deal")
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """The different batches that workers want predicted. Each keeps the answer for its own."""
+
+    batches: Sequence[Batch]
+    own: int | None
+
+    @property
+    def total(self) -> int:
+        """Rows over all workers."""
+        return sum(batch.total for batch in self.batches)
+
+    def answer(self, run: Callable[[Batch], Any]) -> Any:
+        """Run them all. A worker whose data has ended gets an answer of no rows."""
+        results = [run(batch) for batch in self.batches]
+        if self.own is not None:
+            return results[self.own]
+        return tf.nest.map_structure(lambda r: take_rows(r, 0, 0) if has_rows(r) else r, results[0])
+
+
+def of_call(group: Group, batch: Batch, *, predicting: bool = False) -> Any:
+    """This worker's rows of the batch that each worker passed to the same call."""
+    if group.workers == 1:
+        return batch
+    line = peers.program()
+    seen = line.exchange("a call with one batch", _mark(batch))
+    if predicting:
+        return _to_predict(group, line, batch, batch, seen)
+    if seen.count(seen[0]) == len(seen):
+        return batch.for_worker(group)
+    _warn(group, _CHIEFS_DATA % "batches for one call")
+    return _from(0, group, line, batch, seen[0][0])
+
+
+class Dealer:
+    """The workers' agreement on how to read one dataset, over all its passes."""
+
+    def __init__(
+        self,
+        group: Group,
+        dataset: Any,
+        count: int | None = None,
+        *,
+        given_as: str = "dataset",
+        predicting: bool = False,
+    ) -> None:
+        """`count` is in batches. The user gave "arrays", a "dataset", a "generator" or "items"."""
+        self.dataset = dataset  # what this worker reads
+        self._group = group
+        self._given_as = given_as
+        self._predicting = predicting
+        self._first_pass = True
+        self._counts = peers.program().exchange("the start of a dataset", count)
+        self._deal = self._choose()
+
+    @property
+    def count(self) -> int | None:
+        """Steps in a pass, the same on all workers. Its first batch can still raise it."""
+        if None in self._counts:
+            return None
+        return int((sum if self._deal == self._in_turns else max)(self._counts))
+
+    def batches(
+        self,
+        read: Callable[[], Iterator[Batch]],
+        blank: Batch,
+        send: Callable[[Batch], Batch] | None,
+    ) -> Iterator[Any]:
+        """One pass. `read` starts on this worker's data, whose batches are like `blank`."""
+
+        def deal() -> Iterator[Any]:  # only the reader's thread knows in time how to
+            for batch in self._deal(read, blank):
+                yield send(batch) if send and isinstance(batch, Batch) else batch
+
+        dealt = deal()
+        # A PyDataset's threads stop between epochs, and tf.distribute's iterators communicate.
+        eager = self._given_as != "items" and isinstance(self.dataset, tf.data.Dataset)
+        coming = collections.deque(_reader.submit(next, dealt, None) for _ in range(2 * eager))
+        while True:  # what was asked for is never cancelled, since other workers wait for it
+            coming.append(_reader.submit(next, dealt, None))
+            if (batch := coming.popleft().result()) is None:
+                return
+            yield batch
+
+    def _choose(self) -> Callable[..., Iterator[Any]]:
+        if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it
+            return self._as_parts
+        found = likeness.of_pipelines(self.dataset, self._counts)
+        if found is Likeness.IDENTICAL and self._given_as == "arrays":
+            return self._cut
+        if self._predicting:
+            return self._each_its_own
+        if found is Likeness.IDENTICAL:
+            part = sharding.for_worker(self.dataset, self._group.worker, self._group.workers)
+            length = None if part is None else int(part.cardinality())
+            lengths = peers.program().exchange("a worker's part of a dataset", length)
+            if None not in lengths:
+                self.dataset, self._counts = part, [n if n >= 0 else None for n in lengths]
+                return self._as_parts
+        if found is not Likeness.DISTINCT or (
+            self._given_as == "dataset"
+            and len(set(self._counts)) == 1
+            and likeness.start_alike(self.dataset)
+        ):
+            return self._compared
+        _warn(self._group, _OWN_DATA)
+        return self._in_turns
+
+    def _cut(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """Equal arrays in one order need no word between the workers."""
+        return (batch.for_worker(self._group) for batch in read())
+
+    def _compared(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """All read, and as long as their batches are equal nothing is sent."""
+        line, source = peers.feed(), read()
+        for batch, seen in _rounds(source, _mark):
+            first, self._first_pass = self._first_pass, False
+            live = [each for each in seen if each]
+            if live.count(live[0]) == len(seen):
+                yield (batch or blank).for_worker(self._group)
+            elif not first and live.count(live[0]) == len(live):  # some have more of the same
+                yield _from(seen.index(live[0]), self._group, line, batch or blank, live[0][0])
+            else:
+                rest = itertools.chain([batch] if batch else [], source)
+                if first:
+                    rest = self._settle(rest, read)
+                else:
+                    self._deal = self._chiefs
+                yield from self._deal(functools.partial(iter, rest), blank)
+                return
+
+    def _settle(
+        self, source: Iterator[Batch], read: Callable[[], Iterator[Batch]]
+    ) -> Iterator[Batch]:
+        again = functools.partial(iter, ()) if self._given_as == "generator" else read
+        found, source = likeness.of_streams(source, again)
+        self._deal = self._in_turns if found is Likeness.DISTINCT else self._chiefs
+        if found is Likeness.DISTINCT:
+            _warn(self._group, _OWN_DATA)
+        elif found is Likeness.UNKNOWN and marks.runs_python(self.dataset):
+            _warn(self._group, _CHIEFS_DATA % "batches from Python code")
+        return source
+
+    def _chiefs(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """The chief alone reads, and sends the others their rows."""
+        return self._in_turns(functools.partial(iter, ()) if self._group.worker else read, blank)
+
+    def _in_turns(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """Each worker's batches are global batches. One that has run out skips its turn."""
+        for batch, totals in _rounds(read(), lambda batch: batch.total):
+            for owner, total in enumerate(totals):
+                if total:
+                    yield _from(owner, self._group, peers.feed(), batch or blank, total)
+
+    def _each_its_own(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Any]:
+        for batch, seen in _rounds(read(), _mark):
+            yield _to_predict(self._group, peers.feed(), batch, blank, seen)
+
+    def _as_parts(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """The workers' batches side by side are one global batch."""
+        line, last, filled = peers.feed(), blank, False
+        for batch, counts in _rounds(read(), lambda batch: batch.rows):
+            rows = [count or 0 for count in counts]
+            own = rows[line.worker]
+            if batch and (own or not last.parts):
+                last = batch
+            if not filled and not all(rows):  # a worker with no rows runs on a copy of one
+                owner = rows.index(max(rows))
+                row = line.share_tensors(_NEXT, last.head(1) if own else [], owner)
+                last = last if own else dataclasses.replace(last, parts=[row], rows=1)
+            filled = True
+            yield dataclasses.replace(
+                last,
+                parts=last.parts if own else [last.head(1)],
+                rows=own,
+                start=sum(rows[: line.worker]),
+                total=sum(rows),
+                varies=True,  # workers that traced for different shapes could pack sums differently
+            )
+
+
+def sample(group: Group, batch: Batch, count: int) -> list[Any]:
+    """`batch.head(count)` of the global batch, the same on all workers."""
+    if group.workers == 1:
+        return batch.head(count)
+    line, parts = peers.program(), list[list[Any]]()
+    rows = 0
+    for owner, has in enumerate(line.exchange("a trial", batch.rows)):
+        if wanted := min(has, count - rows):
+            part = line.share_tensors("a trial", batch.head(wanted), owner)
+            if not parts or _row_shapes(part) == _row_shapes(parts[0]):  # else padded otherwise
+                parts.append(part)
+                rows += wanted
+    return Batch(batch.form, parts, rows, 0, rows).head(count)
+
+
+def _row_shapes(tensors: Sequence[Any]) -> list[Any]:
+    return [t.shape[1:] for t in tensors if isinstance(t, tf.Tensor) and has_rows(t)]
+
+
+def _rounds(
+    source: Iterator[Batch], describe: Callable[[Batch], Any]
+) -> Iterator[tuple[Batch | None, list[Any]]]:
+    """This worker's next batch and a word on everyone's, until all have run out."""
+    while True:
+        batch = next(source, None)
+        seen = peers.feed().exchange(_NEXT, describe(batch) if batch else None)
+        if not any(seen):
+            return
+        yield batch, seen
+
+
+def _mark(batch: Batch) -> tuple[int, str]:
+    return batch.total, marks.exact(batch.parts[0])
+
+
+def _from(owner: int, group: Group, line: Peers, batch: Batch, total: int) -> Batch:
+    """This worker's rows of the batch that `owner` holds."""
+    everyone = range(group.workers) if group.worker == owner else ()
+    with tf.device(HOST):
+        cuts = [batch.for_worker(dataclasses.replace(group, worker=i)).parts[0] for i in everyone]
+    start, rows = divide(total, group.workers, group.worker)
+    tensors = line.scatter(_NEXT, cuts, owner)
+    return dataclasses.replace(batch, parts=[tensors], rows=rows, start=start, total=total)
+
+
+def _to_predict(
+    group: Group, line: Peers, batch: Batch | None, blank: Batch, seen: list[Any]
+) -> Batch | Turns:
+    if batch and seen.count(seen[0]) == len(seen):
+        return batch.for_worker(group)
+    owners = [owner for owner, each in enumerate(seen) if each]
+    turns = [_from(owner, group, line, batch or blank, seen[owner][0]) for owner in owners]
+    return Turns(turns, owners.index(group.worker) if batch else None)
+
+
+@functools.cache
+def _warn(group: Group, message: str) -> None:
+    if not group.worker:
+        logger.warning("%s", message)

@@ -1,0 +1,93 @@
+"""Fingerprints, by which workers compare their data and weights without sending them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfmulti.compat import datasets, origins
+from tfmulti.data import op_kinds, programs, sharding
+from tfmulti.engine.group import HOST
+from tfmulti.engine.rows import has_rows, row_count
+
+Marks = np.ndarray[Any, Any]
+
+# The functions of these links decide which rows there are.
+_CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
+
+
+def of_rows(tensor: Any) -> Marks:
+    """One number for each row of a dense, ragged or sparse tensor."""
+    if isinstance(tensor, tf.RaggedTensor):
+        rows = tensor.value_rowids().numpy()
+        places = np.arange(len(rows)) - tensor.row_starts().numpy()[rows]
+        values = of_rows(tensor.values) * (2 * places + 1).astype(np.uint64)
+    elif isinstance(tensor, tf.SparseTensor):
+        rows = tensor.indices[:, 0].numpy()
+        values = of_rows(tensor.values) * (of_rows(tensor.indices[:, 1:]) | np.uint64(1))
+    else:
+        with tf.device(HOST):
+            tensor = tensor if has_rows(tensor) else tensor[None]
+            if not tensor.shape.num_elements():
+                return np.zeros(tensor.shape[0], np.uint64)
+            return tf.fingerprint(tensor).numpy().view(np.uint64)[:, 0]  # type: ignore[no-any-return]
+    marks = np.zeros(int(row_count(tensor)), np.uint64)
+    np.add.at(marks, rows, values)
+    return marks
+
+
+def exact(tensors: Iterable[Any]) -> str:
+    """Equal for equal tensors."""
+    return _digest(map(of_rows, tensors))
+
+
+def of_contents(tensors: Sequence[Any]) -> int:
+    """Adds up over batches, to a total that is the same for the same rows in any order."""
+    return sum(int(of_rows(tensor).sum()) for tensor in tensors if has_rows(tensor)) % 2**64
+
+
+def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
+    """Two marks of what a pipeline reads, neither of which heeds its seeds.
+
+    The first is of all its tensors. The second is only of those that choose its rows, in any order.
+    """
+    everything, choosing = [], []
+    for link in datasets.links(dataset):
+        given = [of_rows(tensor) for tensor in origins.tensors(link) if _is_data(tensor)]
+        given += map(of_rows, sharding.hidden_rows(link))
+        used = [of_rows(tensor) for tensor in _used(link) if _is_data(tensor)]
+        everything += given + used
+        choosing += given + used * (datasets.kind(link) in _CHOOSING)
+    return _digest(everything), _digest(marks.sum(keepdims=True) for marks in choosing)
+
+
+def runs_python(dataset: tf.data.Dataset) -> bool:
+    """Whether a pipeline's rows come from code that its graph does not show."""
+    types = {op.type for link in datasets.links(dataset) for op in _operations(link)}
+    return bool(types & {*op_kinds.PYTHON, "GeneratorDataset"})
+
+
+def _operations(link: tf.data.Dataset) -> Iterator[tf.Operation]:
+    for each in datasets.functions(link):
+        yield from programs.operations(each.function.graph)
+
+
+def _used(link: tf.data.Dataset) -> Iterator[Any]:
+    for each in datasets.functions(link):
+        yield from each.function.captured_inputs
+    for op in _operations(link):
+        if op.type == "Const" and "seed" not in op.name:
+            yield tf.constant(tf.make_ndarray(op.get_attr("value")))
+
+
+def _is_data(tensor: Any) -> bool:
+    return tf.is_tensor(tensor) and tensor.dtype not in (tf.resource, tf.variant)
+
+
+def _digest(marks: Iterable[Marks]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for each in marks:
+        digest.update(each.tobytes())
+    return digest.hexdigest()

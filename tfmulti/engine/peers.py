@@ -1,0 +1,94 @@
+"""What the workers tell each other outside a step."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tfmulti.engine import wire
+from tfmulti.engine.group import Group
+from tfmulti.engine.watch import Watch
+from tfmulti.errors import Error
+from tfmulti.hardware.cluster import Cluster
+
+
+class Peers:
+    """One thread's line to the other workers. Each call names its `purpose`, as "fit" would."""
+
+    def __init__(self, cluster: Cluster, watch: Watch, key: int) -> None:
+        self.worker = cluster.worker
+        self.count = len(cluster.addresses)
+        self.watch = watch
+        self._channel = wire.Channel(key, self.worker, self.count)
+        self._in_order = key == wire.PROGRAM
+
+    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
+        """Every worker's `value`, as JSON gives it back."""
+        with self.watch.waiting(meeting=self._in_order):
+            sent = self._channel.exchange(json.dumps([purpose, value]).encode())
+        purposes, values = zip(*map(json.loads, sent), strict=True)
+        if other := next((i for i, each in enumerate(purposes) if each != purposes[0]), None):
+            raise Error(
+                f"The workers have taken different paths: {self.watch.names([0])} reached "
+                f"{purposes[0]}, and {self.watch.names([other])} reached {purposes[other]}. Every "
+                "worker must build the same models and make the same calls to train, evaluate and "
+                "predict. Keep those out of `if tfmulti.is_chief():`."
+            )
+        return list(values)
+
+    def share(self, purpose: str, data: bytes, source: int = 0) -> bytes:
+        """The bytes of `source`, on every worker."""
+        length = self.exchange(purpose, len(data))[source]
+        with self.watch.waiting(meeting=False):
+            return self._channel.send(data, length, source)
+
+    def share_tensors(self, purpose: str, tensors: Sequence[Any], source: int = 0) -> list[Any]:
+        """The tensors of `source`, on every worker."""
+        if self.worker == source:
+            self.share(purpose, wire.pack(tensors), source)
+            return list(tensors)
+        return wire.unpack(self.share(purpose, b"", source))
+
+    def scatter(self, purpose: str, parts: Sequence[Sequence[Any]], source: int) -> list[Any]:
+        """This worker's tensors, of the `parts` that `source` has for each worker."""
+        packed = [b"" if i == source else wire.pack(part) for i, part in enumerate(parts)]
+        lengths = self.exchange(purpose, [len(data) for data in packed])[source]
+        with self.watch.waiting(meeting=False):
+            if self.worker != source:
+                data = self._channel.send(b"", lengths[self.worker], source, self.worker)
+                return wire.unpack(data)
+            for target, data in enumerate(packed):
+                self._channel.send(data, len(data), source, target)
+        return list(parts[source])
+
+
+_lines: dict[int, Peers] = {}
+
+
+def connect(cluster: Cluster, timeout: float) -> None:
+    """Wait for the other workers, the first time. This worker's server must be up."""
+    if not _lines:
+        watch = Watch(cluster.addresses, cluster.worker, timeout)
+        watch.start()
+        _lines.update({key: Peers(cluster, watch, key) for key in (wire.PROGRAM, wire.FEED)})
+    program().watch.timeout = timeout
+
+
+def program() -> Peers:
+    """The line of the thread that runs the user's program."""
+    return _lines[wire.PROGRAM]
+
+
+def feed() -> Peers:
+    """The line of the thread that reads batches ahead."""
+    return _lines[wire.FEED]
+
+
+def waiting(group: Group) -> contextlib.AbstractContextManager[None]:
+    """Around a step, whose collectives wait for the group's other workers."""
+    return program().watch.waiting() if group.workers > 1 else contextlib.nullcontext()
+
+
+def chiefs(group: Group, purpose: str, value: Any) -> Any:
+    """The chief's `value`."""
+    return program().exchange(purpose, value)[0] if group.workers > 1 else value

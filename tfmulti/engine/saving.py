@@ -1,0 +1,139 @@
+"""Files are written whole or not at all, and only by the chief."""
+
+import atexit
+import contextlib
+import functools
+import glob
+import hashlib
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import psutil
+
+from tfmulti.compat import saving as compat
+from tfmulti.engine import group as groups
+from tfmulti.engine import peers
+from tfmulti.hardware.cluster import is_chief
+
+Original = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def whole(path: str) -> Iterator[str]:
+    """Yield another path to write. What is there when the block ends well replaces `path`."""
+    if compat.files.is_remote_path(path):  # a bucket shows an object only once it is complete
+        with tempfile.TemporaryDirectory() as folder:
+            yield (staged := os.path.join(folder, os.path.basename(path)))
+            compat.files.copy(staged, path)
+        return
+    given, target = Path(path), Path(path).resolve()  # a link stays a link
+    with _staging(target) as staging:
+        yield str(staging / given.name)
+        # The last file to arrive is the one that names the others, as a sharded save's index does.
+        written = sorted(
+            filter(Path.is_file, staging.rglob("*")), key=lambda p: p.suffix == ".json"
+        )
+        for file in written:
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())  # a full disk may show only here
+        for file in written:
+            first, *rest = file.relative_to(staging).parts
+            place = (target if first == given.name else given.parent / first).joinpath(*rest)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if place.is_file():
+                shutil.copymode(place, file)
+            os.replace(file, place)
+
+
+@contextlib.contextmanager
+def _staging(target: Path) -> Iterator[Path]:
+    """A hidden folder on the target's disk. Those that killed processes left there go first."""
+    host = hashlib.blake2b(socket.gethostname().encode(), digest_size=4).hexdigest()
+    for left in glob.glob(os.path.join(glob.escape(str(target.parent)), ".saving-*-*-*")):
+        _, its_host, process, _ = os.path.basename(left).split("-", 3)
+        ended = its_host == host and process.isdigit() and not psutil.pid_exists(int(process))
+        # A job that starts again in another container has another host name.
+        if ended or (its_host != host and os.path.lexists(os.path.join(left, target.name))):
+            shutil.rmtree(left, ignore_errors=True)
+    try:
+        folder = tempfile.mkdtemp(prefix=f".saving-{host}-{os.getpid()}-", dir=target.parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def leaves_to_chief(model: keras.Model | None) -> bool:
+    """Whether another process writes this model's files."""
+    group = groups.owner(model) if model else None
+    return bool(group and group.worker)
+
+
+def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """Any of Keras's functions that write a model or its weights."""
+
+    def safely(model: keras.Model, path: str, *args: Any, **kwargs: Any) -> None:
+        if "://" in path:  # Keras uploads these in one piece
+            original(model, path, *args, **kwargs)
+            return
+        if not kwargs.get("zipped", True):
+            os.makedirs(Path(path).resolve().parent, exist_ok=True)
+        with whole(path) as staged:
+            original(model, staged, *args, **kwargs)
+
+    ours = isinstance(model, keras.Model) and groups.is_assigned(model)
+    if not ours or not isinstance(filepath, str | os.PathLike):
+        return original(model, filepath, *args, **kwargs)
+    return by_chief(safely, model, os.fspath(filepath), *args, **kwargs)
+
+
+def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """The chief writes, and the others return once it has."""
+    result = None if leaves_to_chief(model) else original(model, *args, **kwargs)
+    group = groups.owner(model)
+    if group and group.workers > 1:
+        peers.program().watch.saved()
+    return result
+
+
+def checkpoint(original: Original, callback: Any, epoch: int, batch: Any, logs: Any) -> None:
+    """`ModelCheckpoint` keeps its score on every worker."""
+    act = compat.keep_score if leaves_to_chief(callback.model) else original
+    act(callback, epoch, batch, logs)
+
+
+def csv(original: Original, callback: Any, *args: Any, **kwargs: Any) -> None:
+    """The others' callbacks still run, since a subclass may do more than write."""
+    name = callback.filename
+    callback.filename = os.devnull if leaves_to_chief(compat.model_of(callback)) else name
+    try:
+        original(callback, *args, **kwargs)
+    finally:
+        callback.filename = name
+
+
+def tensorboard(original: Original, callback: Any, model: keras.Model) -> None:
+    """Likewise, into a folder that is thrown away."""
+    if leaves_to_chief(model):
+        callback.log_dir = _scratch()
+    original(callback, model)
+
+
+def show(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Keras's progress bars, messages and questions."""
+    return original(*args, **kwargs) if is_chief() else True
+
+
+@functools.cache
+def _scratch() -> str:
+    folder = tempfile.mkdtemp(prefix="tfmulti-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

@@ -1,0 +1,114 @@
+"""Bytes and tensors between the workers' hosts, over TensorFlow's collective ops."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfmulti.engine.group import HOST
+
+# Each thread that communicates has its own channel, since only one thread's order is certain.
+BEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))
+
+_INLINE = 31  # words of a message that travel with its length
+_CHUNK = 64 << 20  # bytes, well below what one gRPC message holds
+
+Words = np.ndarray[Any, Any]
+
+
+class Channel:
+    """All workers must make the same calls on it, in the same order."""
+
+    def __init__(self, key: int, worker: int, workers: int) -> None:
+        self._key = key
+        self._worker = worker
+        self._workers = workers
+
+    def gather(self, words: Words) -> Words:
+        """One row for each worker, of int64 rows that are equally long."""
+        row = np.concatenate([[self._worker], words])[None]
+        with tf.init_scope(), tf.device(HOST):
+            rows = tf.raw_ops.CollectiveGatherV2(
+                input=row,
+                group_size=self._workers,
+                group_key=self._key,
+                instance_key=len(words),  # TensorFlow keeps every key that it has seen
+                ordering_token=[],
+            ).numpy()
+        return rows[np.argsort(rows[:, 0]), 1:]  # type: ignore[no-any-return]
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        """Every worker's bytes."""
+        rows = self.gather(np.concatenate([[len(data)], _words(data[: _INLINE * 8], _INLINE)]))
+        lengths, rows = rows[:, 0].tolist(), rows[:, 1:]
+        if max(lengths) > _INLINE * 8:
+            rows = self.gather(_words(data, _padded(max(lengths))))
+        return [row.tobytes()[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def send(self, data: bytes, length: int, source: int, target: int | None = None) -> bytes:
+        """`source`'s `length` bytes, to one worker or to all. Only those take part."""
+        group = {"group_size": self._workers, "group_key": self._key + 1 + source}
+        if target is not None:
+            pair = (source + 1) * self._workers + target
+            group = {"group_size": 2, "group_key": self._key + 1 + pair}
+        chunks = []
+        with tf.init_scope(), tf.device(HOST):
+            for start in range(0, length, _CHUNK):
+                size = min(length - start, _CHUNK)
+                count = _padded(size)
+                if self._worker == source:
+                    words = _words(memoryview(data)[start : start + size], count)
+                    tf.raw_ops.CollectiveBcastSendV2(input=words, instance_key=count, **group)
+                else:
+                    received = tf.raw_ops.CollectiveBcastRecvV2(
+                        shape=[count], T=tf.int64, instance_key=count, **group
+                    )
+                    chunks.append(np.asarray(received).view(np.uint8)[:size].data)
+        return data if self._worker == source else b"".join(chunks)
+
+
+def _padded(length: int) -> int:
+    """Words for `length` bytes, rounded up by at most an eighth so that few sizes occur."""
+    words = max(-(-length // 8), _INLINE + 2)
+    unit = 1 << (words.bit_length() - 4)
+    return -(-words // unit) * unit
+
+
+def _words(data: bytes | memoryview, count: int) -> Words:
+    words = np.zeros(count, np.int64)
+    words.view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
+    return words
+
+
+def pack(tensors: Sequence[Any]) -> bytes:
+    """Dense, ragged and sparse tensors of any dtype. Not a pickle: the port is open to anyone."""
+    header, pieces = [], []
+    with tf.init_scope(), tf.device(HOST):
+        for tensor in tensors:
+            parts = tf.nest.flatten(tensor, expand_composites=True)
+            own = [tf.io.serialize_tensor(part).numpy() for part in parts]
+            layout = [(part.dtype.name, len(piece)) for part, piece in zip(parts, own, strict=True)]
+            header.append((isinstance(tensor, tf.SparseTensor), layout))
+            pieces += own
+    return b"".join([json.dumps(header).encode(), b"\n", *pieces])
+
+
+def unpack(data: bytes) -> list[Any]:
+    """The tensors that `pack` was given, on the host."""
+    at = data.index(b"\n") + 1
+    tensors = []
+    with tf.init_scope(), tf.device(HOST):
+        for sparse, layout in json.loads(data[:at]):
+            parts = []
+            for dtype, length in layout:
+                parts.append(tf.io.parse_tensor(data[at : at + length], dtype))
+                at += length
+            if sparse:
+                tensors.append(tf.SparseTensor(*parts))
+            else:  # with no splits this is the dense tensor itself
+                tensors.append(
+                    tf.RaggedTensor.from_nested_row_splits(parts[0], parts[1:], None, False)
+                )
+    return tensors

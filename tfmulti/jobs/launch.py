@@ -1,0 +1,163 @@
+"""Run a script as several workers on this machine, and end them all when one fails."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import IO, Any
+
+from tfmulti.errors import RequestError
+from tfmulti.hardware import survey
+from tfmulti.hardware.cards import count, numbers
+from tfmulti.hardware.reservation import Reservation, reserve
+from tfmulti.jobs.handover import as_flag, popen_options
+from tfmulti.jobs.trees import Process, Trees
+from tfmulti.log import logger
+from tfmulti.settings import Settings
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# These would put the workers in another cluster than ours.
+_REPLACED = ("TFMULTI_WORKER_HOSTS", "TFMULTI_TASK_INDEX", "TFMULTI_DISTRIBUTION_STRATEGY")
+
+_writing = threading.Lock()
+
+
+def run(command: Sequence[str], workers: int, max_restarts: int, settings: Settings) -> int:
+    """Returns 0, or the exit code of the last attempt's first failure, negative for a signal."""
+    reservation = reserve(settings, survey.survey, shlex.join(command), as_flag)
+    try:
+        shares = _divide(reservation, workers, settings)
+        with Trees() as trees, _noting_stops() as stops:
+            for restart in range(1, max_restarts + 1):
+                status = _attempt(trees, command, shares, stops)
+                if stops or not status:
+                    return -stops[0] if stops else 0
+                logger.warning(
+                    "Starting all workers again: restart %d of %d.", restart, max_restarts
+                )
+            return _attempt(trees, command, shares, stops)
+    finally:
+        reservation.release()
+
+
+def _divide(reservation: Reservation, workers: int, settings: Settings) -> list[Reservation]:
+    """As many cards for each worker. Cards that are left over are given back."""
+    plan = reservation.plan
+    for warning in plan.warnings:
+        logger.warning("%s", warning)
+    each, spare = divmod(len(plan.cards), workers)
+    named = settings.devices not in (None, "all") or (settings.num_gpus or 0) > 0
+    if plan.cards and (not each or (spare and named)):
+        raise RequestError(
+            f"{workers} workers cannot share {count(len(plan.cards))} evenly: {numbers(plan.cards)} "
+            f"({plan.reason}).\nPass --workers {len(plan.cards)}, or --num_gpus "
+            f"{max(each, 1) * workers}, or --devices cpu to run on the CPU."
+        )
+    if idle := plan.cards[each * workers :]:
+        logger.warning("Every worker needs as many cards, which leaves out %s.", numbers(idle))
+    shares = []
+    for worker in range(workers):
+        own = replace(plan, cards=plan.cards[worker * each : (worker + 1) * each])
+        claims = {uuid: claim for uuid, claim in reservation.claims.items() if uuid in own.uuids}
+        shares.append(Reservation(own, claims))
+    for card in idle:
+        if claim := reservation.claims.pop(card.uuid, None):
+            claim.release()
+    return shares
+
+
+def _attempt(
+    trees: Trees, command: Sequence[str], shares: Sequence[Reservation], stops: list[int]
+) -> int:
+    cluster = {"worker": _free_addresses(len(shares))}
+    processes: list[Process] = []
+    ended: list[tuple[int, int]] = []  # workers and their exit codes, in the order that they ended
+    threads = []
+
+    def start(function: Any, *args: Any) -> None:
+        threads.append(threading.Thread(target=function, args=args, daemon=True))
+        threads[-1].start()
+
+    try:
+        for worker, share in enumerate(shares):
+            options = popen_options(share)
+            environment = {k: v for k, v in options.pop("env").items() if k not in _REPLACED}
+            task = {"type": "worker", "index": worker}
+            environment["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+            environment.setdefault("PYTHONUNBUFFERED", "1")
+            pipes = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.PIPE,
+            }
+            process = trees.start(command, env=environment, bufsize=0, **pipes, **options)
+            processes.append(process)
+            prefix = f"[worker {worker}] ".encode()
+            start(_relay, process.stdout, sys.stdout.fileno(), prefix)
+            start(_relay, process.stderr, sys.stderr.fileno(), prefix)
+            start(lambda number, own: ended.append((number, own.wait())), worker, process)
+        while not stops and len(ended) < len(shares) and not any(code for _, code in ended):
+            time.sleep(0.05)
+        failure = next(((worker, code) for worker, code in ended if code), None)
+    finally:
+        trees.end(processes)
+        for thread in threads:
+            thread.join(2)
+    if stops or not failure:
+        return -stops[0] if stops else 0
+    worker, code = failure
+    how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
+    logger.error("Worker %d %s, so all were stopped.", worker, how)
+    return code
+
+
+def _free_addresses(wanted: int) -> list[str]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(wanted)]
+        for probe in probes:
+            probe.bind(("127.0.0.1", 0))
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+
+
+def _relay(source: IO[bytes], target: int, prefix: bytes) -> None:
+    """Copy whole lines, so that workers never write into each other's."""
+    pending = b""
+    with source:
+        while chunk := source.read(1 << 16):
+            *lines, pending = (pending + chunk).split(b"\n")
+            # A progress bar redraws its line again and again, and only its last state is kept.
+            pending = pending[pending.rfind(b"\r", 0, -1) + 1 :]
+            _write(target, prefix, lines)
+    _write(target, prefix, [pending] if pending else [])
+
+
+def _write(target: int, prefix: bytes, lines: Sequence[bytes]) -> None:
+    shown = (line.removesuffix(b"\r").rpartition(b"\r")[2] for line in lines)
+    text = memoryview(b"".join(prefix + line + b"\n" for line in shown))
+    with (
+        _writing,
+        contextlib.suppress(OSError),
+    ):  # a reader that has left must not stop the training
+        while text:
+            text = text[os.write(target, text) :]
+
+
+@contextlib.contextmanager
+def _noting_stops() -> Iterator[list[int]]:
+    """Collect the signals that ask us to stop, except those that `nohup` or `&` ignores."""
+    stops: list[int] = []
+    heeded = [number for number in _STOPS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {n: signal.signal(n, lambda number, _: stops.append(number)) for n in heeded}
+    try:
+        yield stops
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

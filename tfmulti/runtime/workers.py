@@ -1,0 +1,80 @@
+"""Join this process to its cluster."""
+
+import dataclasses
+import os
+
+import tensorflow as tf
+
+from tfmulti.compat import workers as compat
+from tfmulti.compat.devices import runtime_started
+from tfmulti.engine import peers
+from tfmulti.errors import RequestError
+from tfmulti.hardware import cluster as clusters
+from tfmulti.hardware.cluster import Cluster
+from tfmulti.settings import Settings
+
+
+def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
+    """This scope's cluster if it has one, and the settings with the cards that it was given."""
+    cluster = clusters.find(settings, os.environ)
+    if cluster is None:
+        return None, settings
+    if clusters.joined is None and runtime_started():
+        raise RequestError(
+            f"{cluster.source} makes this worker {cluster.worker} of {len(cluster.addresses)}, but "
+            "TensorFlow has already run an op, and can join a cluster only before its first. Move "
+            "`tfmulti.scope()` above the first tensor, dataset, layer or model. An empty "
+            "`with tfmulti.scope(): pass` at the top of the program is enough."
+        )
+    if clusters.joined not in (None, cluster):
+        raise RequestError(
+            f"{cluster.source} has changed since the first scope, and a process can join only one "
+            "cluster. Start the program again."
+        )
+    cards = len(tf.config.list_physical_devices("GPU"))
+    return cluster, clusters.with_given_cards(cluster, settings, cards)
+
+
+def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.distribute.Strategy:
+    """A strategy over these devices of every worker."""
+    # gRPC would send the workers' traffic to the web proxy that many clusters set.
+    hosts = dict.fromkeys(address.rpartition(":")[0].strip("[]") for address in cluster.addresses)
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *hosts]))  # noqa: SIM112
+    try:
+        strategy = compat.strategy(cluster.addresses, cluster.worker, devices, all_reduce, _initial)
+    except tf.errors.UnknownError as error:
+        raise RequestError(
+            f"Worker {cluster.worker} cannot listen at {cluster.addresses[cluster.worker]}, from "
+            f"{cluster.source}: {error.message}. End the program that has the port, which may be "
+            "a worker of an earlier run, or choose other ports with --worker_hosts."
+        ) from None
+    clusters.joined = cluster
+    return strategy
+
+
+def meet(cluster: Cluster, devices: tuple[str, ...], settings: Settings) -> None:
+    """Wait for the other workers, and refuse any that could not take the same steps."""
+    peers.connect(cluster, settings.peer_timeout)
+    line = peers.program()
+    kind = tf.DeviceSpec.from_string(devices[0]).device_type
+    own = {"devices": f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"}
+    for name, value in dataclasses.asdict(settings).items():
+        if name in ("dtype", "sync_batch_norm", "all_reduce", "trial", "loss_scale", "num_packs"):
+            own[name] = f"{name}={value}"
+    everyone = line.exchange("the start of a scope", own)
+    for name in own:
+        if any(each[name] != own[name] for each in everyone):
+            listing = "".join(
+                f"\n  {line.watch.names([i])} has {each[name]}" for i, each in enumerate(everyone)
+            )
+            remedy = "num_gpus, or ask the scheduler for equal nodes" if name == "devices" else name
+            raise RequestError(
+                f"The workers differ in their {name}:{listing}\nPass all of them the same {remedy}."
+            )
+
+
+def _initial(value: tf.Tensor) -> tf.Tensor:
+    """Every copy of a variable starts from the chief's value, whatever each worker drew."""
+    purpose = f"a new {value.dtype.name} variable of shape {tuple(value.shape)}"
+    return peers.program().share_tensors(purpose, [value])[0]
