@@ -9,6 +9,7 @@ from tfmulti.compat.hooks import find
 
 _record = find("tensorflow.python.eager.record:record_operation")
 _state = find("keras.src.backend.common.global_state")
+_context = find("tensorflow.python.eager.context")
 _autograph = find("tensorflow.python.autograph.impl.api")
 
 # True while Keras only works out shapes, in a scratch graph.
@@ -48,9 +49,27 @@ def record(
     _record("AcrossReplicas", list(outputs), list(inputs), backward)
 
 
-def call(function: Any, tensors: list[tf.Tensor]) -> Any:
+def clustering_options() -> Any:
+    """Options for `call` under which XLA also takes the ops that the graph optimizer makes.
+
+    Those lose the mark of the ops that they replace, and would break every stretch apart.
+    """
+    usual = _context.context().function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
+    config.graph_options.optimizer_options.global_jit_level = tf.compat.v1.OptimizerOptions.ON_1
+    config.graph_options.optimizer_options.cpu_global_jit = True
+    return _context.FunctionCallOptions(usual.executor_type, config)
+
+
+def call(function: Any, tensors: list[tf.Tensor], options: Any = None) -> Any:
     """Call a concrete function without matching its signature, which costs as much as a step."""
-    return function._call_flat(tensors, function.captured_inputs)
+    context = _context.context()
+    usual = context.function_call_options
+    context.function_call_options = options or usual
+    try:
+        return function._call_flat(tensors, function.captured_inputs)
+    finally:
+        context.function_call_options = usual
 
 
 def converted(function: Callable[..., Any]) -> Any:

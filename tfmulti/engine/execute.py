@@ -1,6 +1,5 @@
 """Run a function once on every replica, each on its slice of a batch."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +34,7 @@ def on_replicas(
     extent: Sequence[Number],
     transform: Callable[[Any], Any] | None = None,
 ) -> list[Any]:
-    """Each local replica's `body(replica, slice)`. `extent` is a `Batch`'s rows, start and total."""
+    """Each local replica's `body(replica, slice)`. `extent` is the rows, start and total."""
     group = run.group
     count = 1 if run.whole else len(group.devices)
     with tf.device(HOST):
@@ -60,7 +59,10 @@ def on_replicas(
         if run.whole:
             with tf.device(group.devices[0]):
                 return [work(0).value]
-        with quiet(), creating_variables(_creator(group)):  # for metrics, which are updated in between
+        with (
+            quiet(),
+            creating_variables(_creator(group)),
+        ):  # metrics make theirs here
             held = group.strategy.run(work, args=(per_replica(list(range(count))),))
         return [each.value for each in group.strategy.experimental_local_results(held)]
     except Exception:
@@ -76,16 +78,6 @@ def finish(replica: Replica) -> None:
     if replica.updates:
         metrics.once(replica, lambda: None)
     batch_norm.reconcile(replica)
-
-
-def compiling() -> contextlib.AbstractContextManager[Any]:
-    """Mark the replicas' own ops for XLA, which compiles the stretches between their meetings."""
-
-    def is_compiled(_: Any) -> bool:
-        replica = replicas.computing()
-        return replica is not None and replica.in_model
-
-    return tf.xla.experimental.jit_scope(is_compiled)  # type: ignore[no-any-return]
 
 
 def _transformed(replica: Replica, transform: Callable[[Any], Any], element: Any) -> Any:
