@@ -34,6 +34,12 @@ def copies(variable: Any) -> Sequence[tf.Variable]:
     return tuple(stored._values) if isinstance(stored, _Distributed) else (stored,)
 
 
+def allow_numbers() -> None:
+    """Let `int(optimizer.iterations)` and `float(rate)` work on mirrored variables too."""
+    _Distributed.__int__ = lambda variable: int(variable.numpy())
+    _Distributed.__float__ = lambda variable: float(variable.numpy())
+
+
 def container(copy: tf.Variable) -> Any:
     """The distributed variable that `copy` belongs to, or `copy`."""
     return _container(copy)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfmulti.hardware import cluster
 from tfmulti.jobs.trees import Trees
 
 _CHANNEL = "TFMULTI_EVENTS"
@@ -53,7 +54,7 @@ def run(
         with events.open("w+b") as channel, log.open("w+b") as output, Trees(grace=0) as trees:
             process = trees.start(
                 [sys.executable, "-u", "-m", module, *arguments],
-                env={**env, _CHANNEL: str(events)},
+                env={**cluster.alone(env), _CHANNEL: str(events)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -57,7 +57,7 @@ def join(group: Group, values: Sequence[Any], *, on_host: bool = False) -> list[
 def concat(values: Sequence[Any]) -> Any:
     """Dense, ragged or sparse rows, one after another."""
     if isinstance(values[0], tf.SparseTensor):
-        return tf.sparse.concat(0, values, expand_nonconcat_dims=True)
+        return tf.sparse.concat(0, list(values), expand_nonconcat_dims=True)
     return tf.concat(values, 0)
 
 

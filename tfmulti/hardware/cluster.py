@@ -57,6 +57,12 @@ def find(settings: Settings, environment: Mapping[str, str]) -> Cluster | None:
     return cluster if cluster and len(cluster.addresses) > 1 else None
 
 
+def alone(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables for a child that must not join this process's cluster."""
+    naming = ("TF_CONFIG", "TFMULTI_WORKER_HOSTS", "TFMULTI_TASK_INDEX", "SLURM_STEP_NUM_TASKS")
+    return {name: value for name, value in environment.items() if name not in naming}
+
+
 def with_given_cards(cluster: Cluster, settings: Settings, cards: int) -> Settings:
     """Ask for this task's part of the `cards` that Slurm shows it, whatever their load."""
     chosen = (settings.devices, settings.num_gpus, settings.max_gpus, settings.virtual_devices)

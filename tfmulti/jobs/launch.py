@@ -17,6 +17,7 @@ from typing import IO, Any
 from tfmulti.errors import RequestError
 from tfmulti.hardware import survey
 from tfmulti.hardware.cards import count, numbers
+from tfmulti.hardware.cluster import alone
 from tfmulti.hardware.reservation import Reservation, reserve
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.trees import Process, Trees
@@ -24,8 +25,6 @@ from tfmulti.log import logger
 from tfmulti.settings import Settings
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# These would put the workers in another cluster than ours.
-_REPLACED = ("TFMULTI_WORKER_HOSTS", "TFMULTI_TASK_INDEX", "TFMULTI_DISTRIBUTION_STRATEGY")
 
 _writing = threading.Lock()
 
@@ -57,9 +56,9 @@ def _divide(reservation: Reservation, workers: int, settings: Settings) -> list[
     named = settings.devices not in (None, "all") or (settings.num_gpus or 0) > 0
     if plan.cards and (not each or (spare and named)):
         raise RequestError(
-            f"{workers} workers cannot share {count(len(plan.cards))} evenly: {numbers(plan.cards)} "
-            f"({plan.reason}).\nPass --workers {len(plan.cards)}, or --num_gpus "
-            f"{max(each, 1) * workers}, or --devices cpu to run on the CPU."
+            f"{workers} workers cannot share {count(len(plan.cards))} evenly: "
+            f"{numbers(plan.cards)} ({plan.reason}).\nPass --workers {len(plan.cards)}, or "
+            f"--num_gpus {max(each, 1) * workers}, or --devices cpu to run on the CPU."
         )
     if idle := plan.cards[each * workers :]:
         logger.warning("Every worker needs as many cards, which leaves out %s.", numbers(idle))
@@ -89,7 +88,8 @@ def _attempt(
     try:
         for worker, share in enumerate(shares):
             options = popen_options(share)
-            environment = {k: v for k, v in options.pop("env").items() if k not in _REPLACED}
+            environment = alone(options.pop("env"))
+            environment.pop("TFMULTI_DISTRIBUTION_STRATEGY", None)  # or each might train by itself
             task = {"type": "worker", "index": worker}
             environment["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
             environment.setdefault("PYTHONUNBUFFERED", "1")

@@ -2,7 +2,7 @@
 
 import functools
 
-from tfmulti.compat import points
+from tfmulti.compat import points, variables
 from tfmulti.compat import saving as saving_points
 from tfmulti.engine import (
     agreement,
@@ -79,6 +79,7 @@ def _connect_workers() -> None:
 
 @functools.cache
 def _connect_step() -> None:
+    variables.allow_numbers()
     points.install(
         {
             "loss": losses.call,
