@@ -134,7 +134,7 @@ def _report(model: keras.Model, totals: Totals, tap: Tap, gauges: Gauges) -> Rep
         fixed = timings.dispatch(model, len(names) or 1)
         timed = timings.passes(model, tap.sample, rows)
         computing = (timed[1] - timed[0]) / step if timed else 1 - talking - fixed / step
-        if shared and talking > fixed / step and computing < COMPUTING:
+        if shared and 4 * talking > fixed / step and computing < COMPUTING:
             # On one processor the copies are also updated in turn, and all but one are extra.
             talking += max(1 - talking - computing - fixed / step, 0.0) * (1 - 1 / devices)
         if timed and group and group.workers > 1:

@@ -74,7 +74,7 @@ class Tap:
         """Take the next call. The model has its function back before that runs, or can fail."""
         self._function = self._model.train_function
         vars(self._model)["train_function"] = self._run
-        self._began = time.perf_counter()
+        self._call, self._tracing, self._began = Totals(), False, time.perf_counter()
 
     def end(self) -> tuple[Totals, bool]:
         """The call that just ended, and whether it was steady: it had nothing to trace."""
@@ -96,7 +96,7 @@ class Tap:
 
     def _run(self, iterator: Iterator[Any]) -> Any:
         vars(self._model)["train_function"] = self._function
-        self._call, self._tracing = Totals(), False
+        self._began = time.perf_counter()  # again, now that the other callbacks have run
         if self._in_graph and self._began < self._due and isinstance(iterator, tf.data.Iterator):
             self._tracing, self._has_run_in_graph = not self._has_run_in_graph, True
             return self._function(iterator)

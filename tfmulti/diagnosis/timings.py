@@ -95,7 +95,7 @@ def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | 
 
 def dispatch(model: keras.Model, devices: int) -> float:
     """An estimate of the seconds that a step takes with no rows, from the cost of an empty call."""
-    return fastest(_empty()) * devices * (5 + len(model.trainable_weights))
+    return fastest(_empty()) * (3 + devices * (1 + len(model.trainable_weights) / 10))
 
 
 @functools.cache

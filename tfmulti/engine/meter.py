@@ -31,6 +31,8 @@ class Meter:
         if len(self._waits) < _STEPS or self._seconds < _SECONDS:
             return
         slow = sorted(wait for wait in self._waits if wait > _SLOW)
+        if 0 < len(slow) < _SLOW_STEPS and len(self._waits) < _SLOW_STEPS * _STEPS:
+            return  # a loader's workers may deliver in bursts
         if len(slow) >= _SLOW_STEPS and sum(slow[:-1]) > _STARVED * (self._seconds - slow[-1]):
             self._warned = True
             logger.warning(

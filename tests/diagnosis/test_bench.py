@@ -1,0 +1,202 @@
+import json
+import textwrap
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfmulti
+from tests.diagnosis.kit import arrays, net, repeated, scope
+from tests.standin import Gpu, command
+from tfmulti.diagnosis import bench, bench_fit, plot
+from tfmulti.diagnosis.scaling import Point, Scaling
+
+QUICK = ("--steps=2", "--repeats=2")
+PARTS = """
+import time, keras, numpy as np, tensorflow as tf
+x = np.ones((64, 8), "float32")
+def build():
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
+    model.compile("sgd", "mse")
+    return model
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Bench a script that imports a module beside it."""
+
+    def run(text, *arguments):
+        (tmp_path / "parts.py").write_text(PARTS)
+        (tmp_path / "my train.py").write_text("from parts import *\n" + textwrap.dedent(text))
+        (tmp_path / "work").mkdir()
+        arguments = [tmp_path / "my train.py" if word == "SCRIPT" else word for word in arguments]
+        return command("bench", *QUICK, *arguments, cwd=tmp_path / "work", timeout=900)
+
+    return run
+
+
+def test_a_starved_script_with_flags_writes_nothing(run, tmp_path):
+    script = """
+    import tfmulti
+    from absl import app, flags
+    def main(_):
+        print("noise")
+        with tfmulti.scope():
+            model = build()
+        slow = lambda a, b: (tf.ensure_shape(
+            tf.numpy_function(lambda a: time.sleep(0.1) or a, [a], tf.float32), a.shape), b)
+        data = tf.data.Dataset.from_tensor_slices((x, x)).repeat(99).batch(flags.FLAGS.rows)
+        model.save("first.keras")
+        saver = keras.callbacks.ModelCheckpoint("step.keras", save_freq=1)
+        try:
+            model.fit(data.map(slow).cache("cache"), epochs=10**6, callbacks=[saver])
+        finally:
+            open("last", "w").close()
+    flags.DEFINE_integer("rows", 1, "")
+    tfmulti.define_flags()
+    app.run(main)
+    """
+    own = ("--rows=7", "--devices=cpu", "--virtual_devices=3")
+    result = run(script, "--json", "--batch_sizes=7", "--plot=../plot.png", "SCRIPT", *own)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    speeds = {(r["devices"], r["input"]): r["examples_per_second"] for r in report["results"]}
+    for devices in (1, 2, 3):
+        assert speeds[devices, "real"] < 100 < speeds[devices, "replayed"]
+    assert report["recommendation"]["input_bound"]
+    assert (report["batch_size"], report["shared_processor"]) == (7, True)
+    assert list((tmp_path / "work").iterdir()) == []
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.core
+def test_a_script_with_no_scope(run):
+    result = run(
+        "build().fit(x, x, 24, validation_split=0.1)",
+        "--devices=cpu",
+        "--virtual-devices=2",
+        "SCRIPT",
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [line.split()[:3] for line in result.stdout.splitlines()[2:10]]
+    assert rows == [[b, n, i] for b in ("24", "48") for n in "12" for i in ("real", "replayed")]
+    assert "logical CPU devices sharing one processor" in result.stdout
+    assert "batch 96 on 1 device: the data has fewer rows" in result.stdout
+    assert "Recommendation: Use " in result.stdout
+
+
+def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
+    script = """
+    import tfmulti
+    with tfmulti.scope(devices="cpu", virtual_devices=1) as strategy:
+        model = build()
+    assert strategy.num_replicas_in_sync == 1, f"has {strategy.num_replicas_in_sync}"
+    model.fit(x, x)
+    """
+    result = run(script, "--batch_sizes=8", "SCRIPT")
+    assert result.returncode == 1
+    assert "on 2 devices: the script exited with code 1: AssertionError: has 2" in result.stdout
+
+
+def test_a_script_that_never_fits(run):
+    result = run("print('all done')", "SCRIPT")
+    assert result.returncode == 1
+    assert "without calling model.fit" in result.stderr
+    assert "all done" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ((), "No script"),
+        (("absent.py",), "no script 'absent.py'"),
+        (("--plot=a.pdf", __file__), ".png or .svg"),
+        (("--plot=absent/a.svg", __file__), "Cannot write"),
+        (("--batch_sizes=8,x", __file__), "whole number"),
+        (("--virtual_devices=0", __file__), "Cannot use --virtual_devices"),
+    ],
+)
+def test_mistakes_are_refused_at_once(arguments, said):
+    result = command("bench", *arguments)
+    assert result.returncode
+    assert said in result.stderr
+
+
+def test_a_script_on_one_card_is_tried_on_the_free_ones(driver_here):
+    driver_here.set(Gpu(), Gpu(load=99), Gpu(load=99), Gpu())
+    own, uuids = driver_here.uuids[1], driver_here.uuids
+    pool = {"count": 1, "cards": 1, "uuids": [own], "shared": False}
+    assert bench._pool(pool, is_final=False) == (3, [own, uuids[0], uuids[3]], False)
+    assert bench._pool(pool, is_final=True) == (1, [own], False)
+
+
+def padded():
+    rows = tf.data.Dataset.range(1, 9).map(lambda n: (tf.ones((n, 8)), [1.0]))
+    return rows.padded_batch(3)
+
+
+class Loader(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return arrays(3 if index < 2 else 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        padded,
+        Loader,
+        lambda: (arrays(3) for _ in range(999)),
+        lambda: tf.data.Dataset.from_tensor_slices(({"a": tf.ragged.range(range(8))},)).batch(3),
+        lambda: tfmulti.map_on_device(repeated(3, 2), lambda x, y: (x * np.float32(2), y)),
+    ],
+)
+def test_any_input_gives_endless_full_batches(make):
+    with scope(2):
+        model = net(8)
+    unused = dict.fromkeys(("y", "sample_weight", "batch_size", "validation_split", "shuffle"))
+    source = bench_fit._Input(model, {**unused, "x": make()})
+    assert source.batch_size == 3
+    for size in (3, 7):
+        rows = [tf.nest.flatten(batch)[0].shape[0] for batch in source.real(size).take(6)]
+        assert rows == [size] * 6
+
+
+def scaling(*speeds, spread=0.01, replayed=1, **options):
+    """`speeds` are for 1, 2, ... devices at batch 32, and batch 64 doubles them."""
+    points = []
+    for factor in (1, 2):
+        for devices, speed in enumerate(speeds, 1):
+            samples = [factor * speed * (1 + sign * spread) for sign in (-1, 0, 1)]
+            points.append(Point(devices, 32 * factor, samples, [replayed * s for s in samples]))
+    return Scaling("<a>$b$.py", 32, tuple(points), **options)
+
+
+@pytest.mark.parametrize(
+    ("result", "devices", "said"),
+    [
+        (scaling(100, 190, 280), 3, "2.80 times as fast"),
+        (scaling(100, 150, 155, 120), 2, "Batch 64 on 2 devices is 2.0 times"),
+        (scaling(100, 80), 1, "not clearly faster"),
+        (scaling(100, 130, spread=0.3), 1, "not clearly faster"),
+        (scaling(100, 101, replayed=5), 1, "input is the bottleneck"),
+        (scaling(100, 190, scoped=False), 2, "tfmulti.scope()"),
+    ],
+)
+def test_the_recommendation(result, devices, said):
+    recommendation = result.record()["recommendation"]
+    assert recommendation["devices"] == devices
+    assert said in recommendation["text"]
+
+
+def test_the_figures_and_that_names_stay_text(tmp_path):
+    result = scaling(100, 150, spread=0.1)
+    row = " ".join(str(result).splitlines()[4].split())
+    assert row == "32 2 real 150 +/- 15 1.50 +/- 0.21 75% +/- 11%"
+    assert "&lt;a&gt;$b$.py" in result._repr_html_()
+    plot.draw(result, tmp_path / "plot.svg")
+    assert "ideal" in (tmp_path / "plot.svg").read_text()

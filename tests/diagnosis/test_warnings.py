@@ -1,0 +1,45 @@
+import pytest
+
+from tests.diagnosis.kit import fit, net, repeated, scope
+from tfmulti.engine.meter import Meter
+
+pytestmark = pytest.mark.core
+
+
+def test_a_plain_fit_warns_once_of_starvation(path, caplog):
+    with scope(2):
+        model = net(8)
+    slow = repeated(5, 11, delay=0.08)
+    model.evaluate(slow, verbose=0)
+    assert "starved" not in caplog.text
+    fit(model, slow, epochs=2)
+    assert caplog.text.count("starved") == 1
+
+
+@pytest.mark.parametrize(
+    ("waits", "worked", "warns"),
+    [
+        ([0.05] * 30, 0.01, True),
+        ([0, 0, 0, 0.3] * 8, 0.02, True),  # a loader whose workers deliver together
+        ([0.001] * 3000, 0.0005, False),  # tiny steps
+        ([0.01] * 30, 0.1, False),
+        ([0.005] * 4 + [9] + [0.005] * 30, 0.05, False),  # one stall
+    ],
+)
+def test_what_counts_as_starved(waits, worked, warns, caplog):
+    meter = Meter("model")
+    for waited in waits:
+        meter.record(waited, worked)
+    assert caplog.text.count("starved") == warns
+
+
+def test_a_model_built_outside_the_scope_is_warned_of_once(caplog):
+    outside = net(8)
+    with scope(2):
+        inside = net(8)
+        fit(inside, repeated(4, 1))
+        assert "built outside" not in caplog.text
+        fit(outside, repeated(4, 1))
+    fit(outside, repeated(4, 1))
+    assert caplog.text.count(f"{outside.name} was built outside") == 1
+    assert "tfmulti.mirror(model)" in caplog.text
