@@ -58,6 +58,8 @@ def clustering_options() -> Any:
     config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
     config.graph_options.optimizer_options.global_jit_level = tf.compat.v1.OptimizerOptions.ON_1
     config.graph_options.optimizer_options.cpu_global_jit = True
+    rewrites = config.graph_options.rewrite_options
+    rewrites.remapping = rewrites.OFF  # it makes fused ops that XLA has no kernels for
     return _context.FunctionCallOptions(usual.executor_type, config)
 
 

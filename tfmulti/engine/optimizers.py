@@ -47,15 +47,12 @@ def apply(
         pairs = zip(weights, grads, strict=True)
         replica.gradients += [(_name(weight), g) for weight, g in pairs if g is not None]
         return None
-    replica.updating = True
     with (
         replicas.acting_as(None),
         no_strategy(),
         variables.one_copy(optimizer, weights, replica.local) as pick,
     ):
-        result = original(optimizer, grads, [pick(w) for w in weights] if named else None)
-    replica.updating = False
-    return result
+        return original(optimizer, grads, [pick(w) for w in weights] if named else None)
 
 
 def _name(weight: Any) -> str:

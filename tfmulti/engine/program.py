@@ -1,5 +1,6 @@
 """A function written for one device, made into a traced step over a group's replicas."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ class Program:
         *,
         doubted: Callable[[], bool],
         eager: bool = False,
-        compiled: xla.Reach = None,
+        compiled: bool = False,
         predicting: bool = False,
     ) -> None:
         self._group = group
@@ -41,7 +42,7 @@ class Program:
         self._doubted = doubted
         self._eager = eager
         self._compiled = compiled
-        self._options = tracing.clustering_options() if compiled == "all" else None
+        self._options = tracing.clustering_options() if compiled else None
         self._predicting = predicting
         self._findings: dict[Any, Findings] = {}
         # For each kind of batch: a trace for the first shapes seen, then one for all others.
@@ -124,7 +125,7 @@ class Program:
         def step(parts: Any, extent: tf.Tensor | None = None) -> Any:
             with tf.device(HOST):
                 numbers = fixed if extent is None else tf.unstack(extent)
-            with xla.marking(self._compiled):
+            with xla.marking() if self._compiled else contextlib.nullcontext():
                 return self._run(run, empty, parts, numbers)
 
         signature = [specs, tf.TensorSpec([3], tf.int32)] if general else [specs]

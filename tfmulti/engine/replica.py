@@ -101,7 +101,6 @@ class Replica:
         self.count = 1 if run.whole else run.group.replicas
         self.share = share
         self.in_model = True  # False while an on-device map runs
-        self.updating = False  # True while an optimizer runs
         self.losses: dict[int, list[tf.Tensor]] = {}  # from `add_loss`, by the layer's id
         self.attributes: dict[tuple[int, str], tuple[Any, Any]] = {}  # left on layers by a call
         self.updates: list[tuple[list[tf.Tensor], Callable[..., None]]] = []  # of metrics

@@ -102,12 +102,12 @@ class Step:
             plain = tf.executing_eagerly()
             return (self._function if plain else tracing.converted(self._function))(*args, **kwargs)
 
-        compiled = xla.reach(group, on_one_card=self._xla) if group else self._xla and "all"
+        compiled = xla.is_wanted(group, on_one_card=self._xla) if group else self._xla
         if group and group.replicas > 1:
             name = f"The step {self._name}"
-            return Program(group, call, name, doubted=lambda: True, compiled=compiled or None)
+            return Program(group, call, name, doubted=lambda: True, compiled=compiled)
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-        inner = traced(call, jit_compile=True) if compiled == "all" else call
+        inner = traced(call, jit_compile=True) if compiled else call
         return traced(lambda element, first=None: inner(first(element) if first else element))
 
 

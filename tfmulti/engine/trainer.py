@@ -24,9 +24,7 @@ class Mirrored:
         step = getattr(model, f"{kind}_step")
         if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
             optimizers.build(group, model.optimizer, model.trainable_weights)
-        compiled = xla.reach(
-            group, on_one_card=model.jit_compile, possible=parts.supports_xla(model)
-        )
+        compiled = xla.is_wanted(group, on_one_card=model.jit_compile)
         self._group = group
         self._model = model
         self._kind = kind
@@ -36,7 +34,7 @@ class Mirrored:
             f"The {kind}_step of {model.name}",
             doubted=lambda: doubts.is_doubted(model, kind),
             eager=model.run_eagerly,
-            compiled=compiled if compiled == "all" or kind == "train" else None,
+            compiled=compiled and parts.supports_xla(model),
             predicting=kind == "predict",
         )
 
