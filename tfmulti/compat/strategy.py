@@ -41,7 +41,8 @@ def quiet() -> Iterator[None]:
 
     def is_kept(record: logging.LogRecord) -> bool:
         about_ours = f"{os.sep}distribute{os.sep}" in record.pathname
-        return not about_ours or (record.levelno > logging.INFO and "eagerly" not in record.msg)
+        is_advice = any(words in str(record.msg) for words in ("eagerly", "not packing", "no GPUs"))
+        return not about_ours or (record.levelno > logging.INFO and not is_advice)
 
     tf.get_logger().addFilter(is_kept)
     try:

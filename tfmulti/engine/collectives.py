@@ -1,5 +1,6 @@
 """Sums and concatenations over replicas. Called once for all of this worker's replicas."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -68,6 +69,8 @@ def _join_workers(group: Group, values: Sequence[Any]) -> list[Any]:
             f"Only dense numbers can be gathered across machines, and this is {like!r}. "
             "Return a dense numeric tensor, or run this call on one machine."
         )
+    if tf.executing_eagerly():  # TensorFlow would trace a function for each call
+        return list(_joining(group, like.dtype, like.shape.rank)(*values))
     joined = _received(group, compat.all_gather(group.strategy, _sent(group, values)), like)
     if group.prefetch and len(values) > 1:
         # TensorFlow lines a machine's cards up by their links, and not by their numbers.
@@ -80,6 +83,12 @@ def _join_workers(group: Group, values: Sequence[Any]) -> list[Any]:
     for tensor in joined:
         tensor.set_shape(tf.TensorShape([None]).concatenate(like.shape[1:]))
     return joined
+
+
+@functools.cache
+def _joining(group: Group, dtype: tf.DType, rank: int) -> Any:
+    join = tf.function(lambda *values: _join_workers(group, values), autograph=False)
+    return join.get_concrete_function(*[tf.TensorSpec([None] * rank, dtype)] * len(group.devices))
 
 
 def _carrier(dtype: tf.DType) -> tf.DType:

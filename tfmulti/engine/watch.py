@@ -106,7 +106,7 @@ class Watch:
                 if self._heard[0][2:] >= self._position:
                     break
                 time.sleep(0.02)
-        if self._verdict:
+        if self._verdict and self._worker:  # the chief may still save what it has
             raise Error(self._verdict)
 
     def _beat(self) -> None:
@@ -172,7 +172,7 @@ class Watch:
         """Let the others finish with us, and have no thread inside TensorFlow when Python ends."""
         if process != os.getpid():
             return
-        for self._leaving in (1, 2):  # noqa: B020
+        for self._leaving in (1, 2):
             self._beats.join(_FAREWELL)
         self._left.set()
         if self._beats.is_alive():

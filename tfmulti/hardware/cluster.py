@@ -13,6 +13,7 @@ from tfmulti.hardware import slurm
 from tfmulti.settings import Settings
 
 _TRAINING = ("chief", "master", "worker")  # in the order that they are numbered
+_SCHEDULED = ("CUDA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
@@ -63,10 +64,13 @@ def alone(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name not in naming}
 
 
-def with_given_cards(cluster: Cluster, settings: Settings, cards: int) -> Settings:
-    """Ask for this task's part of the `cards` that Slurm shows it, whatever their load."""
+def with_given_cards(
+    cluster: Cluster, settings: Settings, cards: int, environment: Mapping[str, str]
+) -> Settings:
+    """Ask for this worker's part of the `cards` that a scheduler shows it, whatever their load."""
+    given = cluster.source == "Slurm" or any(name in environment for name in _SCHEDULED)
     chosen = (settings.devices, settings.num_gpus, settings.max_gpus, settings.virtual_devices)
-    if cluster.source != "Slurm" or not cards or any(each is not None for each in chosen):
+    if not given or not cards or any(each is not None for each in chosen):
         return settings
     place, sharers = cluster.sharers
     if sharers == 1 or cards == 1:

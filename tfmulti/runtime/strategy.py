@@ -29,7 +29,7 @@ def group_for(placement: Placement, settings: Settings, cluster: Cluster | None 
     if key not in _built:
         with no_strategy():
             _built[key] = workers.start(cluster, placement.devices, how)
-    workers.meet(cluster, placement.devices, settings)
+    workers.meet(cluster, placement, settings, how)
     group = dataclasses.replace(
         group,
         strategy=_built[key],

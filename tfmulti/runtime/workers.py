@@ -11,6 +11,7 @@ from tfmulti.engine import peers
 from tfmulti.errors import RequestError
 from tfmulti.hardware import cluster as clusters
 from tfmulti.hardware.cluster import Cluster
+from tfmulti.runtime.placement import Placement
 from tfmulti.settings import Settings
 
 
@@ -32,7 +33,7 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
             "cluster. Start the program again."
         )
     cards = len(tf.config.list_physical_devices("GPU"))
-    return cluster, clusters.with_given_cards(cluster, settings, cards)
+    return cluster, clusters.with_given_cards(cluster, settings, cards, os.environ)
 
 
 def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.distribute.Strategy:
@@ -53,10 +54,10 @@ def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.dis
     return strategy
 
 
-def meet(cluster: Cluster, devices: tuple[str, ...], settings: Settings) -> None:
+def meet(cluster: Cluster, placement: Placement, settings: Settings, all_reduce: str) -> None:
     """Wait for the other workers, and refuse any that could not take the same steps."""
     peers.connect(cluster, settings.peer_timeout)
-    line = peers.program()
+    line, devices = peers.program(), placement.devices
     kind = tf.DeviceSpec.from_string(devices[0]).device_type
     own = {"devices": f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"}
     for name, value in dataclasses.asdict(settings).items():
@@ -72,6 +73,17 @@ def meet(cluster: Cluster, devices: tuple[str, ...], settings: Settings) -> None
             raise RequestError(
                 f"The workers differ in their {name}:{listing}\nPass all of them the same {remedy}."
             )
+    whole = all_reduce == "nccl" and not placement.shared
+    held = line.exchange("the workers' cards", placement.plan.uuids if whole else ())
+    if sharing := [i for i, mine in enumerate(held) if _overlaps(mine, held)]:
+        raise RequestError(
+            f"One card was given to {line.watch.names(sharing)}, which NCCL cannot do. Start "
+            "fewer workers on that machine, or pass all_reduce='ring'."
+        )
+
+
+def _overlaps(uuids: list[str], held: list[list[str]]) -> bool:
+    return sum(not set(uuids).isdisjoint(each) for each in held) > 1
 
 
 def _initial(value: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,111 @@
+"""`tfmulti launch`, with workers that do not load TensorFlow."""
+
+import json
+import signal
+
+import pytest
+
+from tests.jobs.test_trees import gone
+from tests.standin import command, eventually
+
+HEAD = """
+import json, os, pathlib, signal, subprocess, sys, time
+config = json.loads(os.environ["TF_CONFIG"])
+index = config["task"]["index"]
+"""
+# Ignores every polite request, and has a child in another session.
+STUBBORN = """
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+print(os.getpid(), child.pid)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def script(tmp_path, driver):
+    def write(text):
+        (tmp_path / "my script.py").write_text(HEAD + text)
+        return str(tmp_path / "my script.py")
+
+    return write
+
+
+def said(output):
+    return [json.loads(line.partition("] ")[2]) for line in sorted(output.splitlines())]
+
+
+@pytest.mark.core
+def test_workers_get_their_cards_their_place_and_the_arguments(script, driver):
+    arguments = ["two words", 'it\'s "so"', "$HOME", "", "--workers", "--", "*"]
+    path = script('print(json.dumps([config, os.environ["CUDA_VISIBLE_DEVICES"], sys.argv[1:]]))')
+    result = command("launch", "--workers", "2", path, *arguments)
+    assert result.returncode == 0
+    configs, cards, given = zip(*said(result.stdout), strict=True)
+    assert given == (arguments, arguments)
+    assert cards == (",".join(driver.uuids[:2]), ",".join(driver.uuids[2:]))
+    assert [config["task"]["index"] for config in configs] == [0, 1]
+    assert configs[0]["cluster"] == configs[1]["cluster"]
+    assert len(set(configs[0]["cluster"]["worker"])) == 2
+
+
+def test_lines_are_prefixed_and_a_progress_bar_keeps_its_last_state(script):
+    path = script(r"""sys.stdout.write("\r1/2\b\b\r2/2\nend"); print("bad", file=sys.stderr)""")
+    result = command("launch", "--workers=1", path)
+    assert result.stdout == "[worker 0] 2/2\n[worker 0] end\n"
+    assert result.stderr == "[worker 0] bad\n"
+
+
+@pytest.mark.parametrize(("end", "code"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])
+def test_the_exit_code_is_the_first_failures(script, end, code):
+    result = command("launch", "--workers=2", script(f"{end} if index else time.sleep(600)"))
+    assert result.returncode == code
+    assert "Worker 1" in result.stderr
+
+
+@pytest.mark.parametrize(("restarts", "code"), [(1, 3), (2, 0)])
+def test_restarts(script, tmp_path, restarts, code):
+    path = script("""
+if index:
+    with open(sys.argv[1], "a") as attempts:
+        attempts.write("x")
+        sys.exit(3 * (attempts.tell() < 3))
+""")
+    result = command(
+        "launch", "--workers=2", f"--max_restarts={restarts}", path, str(tmp_path / "n")
+    )
+    assert (result.returncode, (tmp_path / "n").read_text()) == (code, "x" * (restarts + 1))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_launcher(script, spawn, number):
+    heed = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = spawn("launch", "--workers=2", "--max_restarts=3", script(STUBBORN), **heed)
+    pids = [int(pid) for _ in range(2) for pid in process.stdout.readline().split()[2:]]
+    process.send_signal(number)
+    assert process.wait(60) == -number
+    eventually(lambda: all(map(gone, pids)))
+    assert (len(pids), process.stdout.read()) == (4, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--workers=5"], "5 workers cannot share 4 GPUs"),
+        (["--workers=2", "--devices=0-2"], "2 workers cannot share 3 GPUs"),
+        (["--workers=0"], "--workers is 0"),
+        (["--workers=2", "--max_restarts=-1"], "--max_restarts is -1"),
+        (["--workers=2", "python"], "There is no file 'python'"),
+    ],
+)
+def test_refusals(script, flags, words):
+    result = command("launch", *flags, script("print('started')"))
+    assert (result.returncode, result.stdout) == (1, "")
+    assert words in result.stderr
+
+
+def test_a_card_that_does_not_divide_is_left_out(script, driver):
+    path = script('print(json.dumps(os.environ["CUDA_VISIBLE_DEVICES"]))')
+    result = command("launch", "--workers=3", path)
+    assert said(result.stdout) == list(driver.uuids[:3])
+    assert "leaves out 3" in result.stderr

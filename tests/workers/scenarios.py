@@ -1,0 +1,375 @@
+"""What the workers of the tests run: `python -m tests.workers.scenarios FOLDER NAME...`."""
+
+import functools
+import importlib.util
+import os
+import pickle
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import callbacks, layers
+
+import tfmulti
+from tests.engine.cases import CASES
+from tests.engine.kit import FIT, LABELS, SPARSE, X, built, mlp, on, sgd
+from tfmulti import settings
+from tfmulti.hardware import cluster
+
+ROWS = 23
+IDS = np.arange(ROWS)
+SCENARIOS = {}
+scope = on(1, peer_timeout=240)
+Dataset = tf.data.Dataset
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def place():
+    found = cluster.find(settings.resolve(), os.environ)
+    return found.worker, len(found.addresses)
+
+
+def unseed():
+    """Give each worker its own random numbers, as a script that sets no seed has."""
+    keras.utils.set_random_seed(os.getpid())
+    tf.random.set_seed(None)
+
+
+def refusal(action):
+    try:
+        action()
+    except tfmulti.Error as error:
+        return str(error)
+    return "not refused"
+
+
+class Tally(keras.metrics.Metric):
+    """How often each row came. A row's label is its number."""
+
+    def __init__(self):
+        super().__init__(name="tally")
+        self.counts = self.add_variable((ROWS,), "zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        ids = tf.cast(tf.reshape(y_true, [-1]), tf.int32)
+        self.counts.assign_add(tf.reduce_sum(tf.one_hot(ids, ROWS), 0))
+
+    def result(self):
+        return tf.reduce_sum(self.counts)
+
+
+@functools.cache
+def tallying():
+    tally = Tally()
+    model = built(
+        scope,
+        lambda: keras.Sequential([keras.Input((4,)), layers.Dense(ROWS, "softmax")]),
+        metrics=[tally],
+    )
+    return model, tally
+
+
+def tallies(data, epochs=2, **options):
+    """The tally of each epoch, and then of `evaluate`."""
+    model, tally = tallying()
+    unseed()
+    seen = []
+    note = callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(tally.counts.numpy()))
+    model.fit(*data(), epochs=epochs, verbose=0, callbacks=[note], **options)
+    model.evaluate(*data(), verbose=0)
+    return [*seen, tally.counts.numpy()]
+
+
+def rows(ids=IDS):
+    return Dataset.from_tensor_slices((X[ids], ids))
+
+
+def own_ids():
+    """Parts of very unequal length."""
+    worker, workers = place()
+    return np.split(IDS, [2, 9][: workers - 1])[worker]
+
+
+def pieces(ids):
+    return ((X[ids[i : i + 5]], ids[i : i + 5]) for i in range(0, len(ids), 5))
+
+
+class Items(keras.utils.PyDataset):
+    def __init__(self, ids, noise=0.0):
+        super().__init__()
+        self.ids, self.noise = np.random.permutation(ids), noise
+
+    def __len__(self):
+        return -(-len(self.ids) // 5)
+
+    def __getitem__(self, index):
+        x, y = list(pieces(self.ids))[index]
+        return x + np.float32(self.noise * np.random.rand()), y
+
+
+def from_generator(ids):
+    spec = (tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64))
+    return Dataset.from_generator(lambda: pieces(ids()), output_signature=spec)
+
+
+def own_file():
+    path = f"part-{place()[0]}.txt"
+    np.savetxt(path, own_ids(), "%d")
+    ids = tf.data.TextLineDataset(path).map(lambda line: tf.strings.to_number(line, tf.int64))
+    return ids.map(lambda i: (tf.gather(X, i), i)).shuffle(9).batch(5)
+
+
+def distributed():
+    with scope() as strategy:
+        return strategy.distribute_datasets_from_function(lambda _: rows(own_ids()).batch(3))
+
+
+def permuted():
+    ids = np.random.permutation(IDS)
+    return X[ids], ids
+
+
+# Each has every row once, over all workers or on each of them.
+SOURCES = {
+    "arrays": lambda: (X, IDS),
+    "permuted_arrays": permuted,
+    "unequal_arrays": lambda: (X[own_ids()], own_ids()),
+    "unseeded_shuffle": lambda: [rows().shuffle(ROWS).batch(11)],
+    "shard": lambda: [rows().shard(*place()[::-1]).shuffle(9).batch(6)],
+    "filter": lambda: [rows().filter(lambda _, i: i % place()[1] == place()[0]).batch(6)],
+    "own_files": lambda: [own_file()],
+    "random_generator": lambda: [from_generator(lambda: np.random.permutation(IDS))],
+    "unequal_generators": lambda: [from_generator(own_ids)],
+    "longer_on_the_last": lambda: [
+        from_generator(lambda: IDS[: 10 if tfmulti.is_chief() else ROWS])
+    ],
+    "augmented_items": lambda: [Items(IDS, noise=0.1)],
+    "sharded_items": lambda: [Items(IDS[place()[0] :: place()[1]])],
+    "ours": lambda: [tfmulti.dataset((X, IDS), batch_size=11, shuffle=True)],
+    "ours_one_row_a_batch": lambda: [tfmulti.dataset((X, IDS), batch_size=1)],
+    "ours_from_a_stream": lambda: [tfmulti.dataset(rows().shuffle(ROWS), batch_size=11)],
+    "ours_from_own_arrays": lambda: [tfmulti.dataset((X[own_ids()], own_ids()), batch_size=4)],
+    "distributed": lambda: [distributed()],
+}
+SCENARIOS.update({name: functools.partial(tallies, data) for name, data in SOURCES.items()})
+
+
+@scenario
+def shuffled_before_shard():
+    return refusal(lambda: tallies(lambda: [rows().shuffle(9).shard(*place()[::-1]).batch(6)]))
+
+
+@scenario
+def own_predictions():
+    model, _ = tallying()
+    x = X[own_ids()]
+    got = [model.predict(x, batch_size=4, verbose=0), model.predict_on_batch(x)]
+    got.append(model.predict(Dataset.from_tensor_slices(x).batch(3), verbose=0))
+    return got, model(x).numpy()
+
+
+@scenario
+def chiefs_text_and_ragged():
+    """Only the chief's batches count here, so they have to travel."""
+    words = tf.constant(["é" * i for i in range(ROWS)])
+    ragged = tf.ragged.range(IDS)
+    data = Dataset.from_tensor_slices((words, ragged, ragged.to_sparse())).shuffle(ROWS).batch(11)
+    unseed()
+    with scope():
+
+        @tfmulti.step
+        def lengths(words, ragged, sparse):
+            ones = tf.sparse.to_dense(sparse.with_values(tf.ones_like(sparse.values)))
+            counts = [
+                tf.strings.length(words, unit="UTF8_CHAR"),
+                ragged.row_lengths(),
+                tf.reduce_sum(ones, 1),
+            ]
+            return tf.stack([tf.cast(count, tf.float32) for count in counts], 1)
+
+    return np.concatenate(list(lengths.over(data))), np.concatenate([lengths(*b) for b in data])
+
+
+@scenario
+def unseeded_weights():
+    unseed()
+    outside = mlp(layers.Dropout(0.3))
+    with scope():
+        lazy = keras.Sequential([layers.Dense(4), layers.Dropout(0.3), layers.Dense(3, "softmax")])
+        assigned = mlp()
+        models = [lazy, assigned, tfmulti.mirror(outside)]
+    assigned.set_weights([np.random.normal(size=w.shape) for w in assigned.weights])
+    for model in models:
+        model.compile(sgd(), SPARSE)
+        model.fit(X, LABELS, batch_size=12, verbose=0)
+    return np.concatenate([np.ravel(v.numpy()) for model in models for v in model.variables])
+
+
+@scenario
+def decisions():
+    worker, _ = place()
+
+    class Stop(callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = int(self.model.optimizer.iterations) == 5
+
+    model = built(scope)
+    rates = callbacks.LearningRateScheduler(lambda epoch: 0.25 / (1 + epoch + worker))
+    model.fit(X, LABELS, **{**FIT, "epochs": 9}, callbacks=[rates, *[Stop()] * worker])
+    optimizer = model.optimizer
+    return int(optimizer.iterations), float(optimizer.learning_rate), model.get_weights()[0]
+
+
+@scenario
+def drifting_state():
+    class Remember(layers.Layer):
+        def build(self, shape):
+            self.last = self.add_weight(shape=shape[1:], initializer="zeros", trainable=False)
+
+        def call(self, x):
+            self.last.assign(x[0])
+            return x
+
+    return refusal(lambda: built(scope, lambda: mlp(Remember())).fit(X, LABELS, **FIT))
+
+
+@scenario
+def different_paths():
+    model, _ = tallying()
+    if tfmulti.is_chief():
+        return refusal(lambda: model.evaluate(X, IDS, verbose=0))
+    return refusal(lambda: model.predict(X, verbose=0))
+
+
+@scenario
+def unequal_devices():
+    return refusal(on(1 + tfmulti.is_chief())().__enter__)
+
+
+@scenario
+def files():
+    """Each worker has its own folder, as on machines that share no disk."""
+    own = Path(f"files-{place()[0]}")
+    own.mkdir()
+    model = built(scope)
+    best = callbacks.ModelCheckpoint(own / "best/{epoch}.keras", "loss", save_best_only=True)
+    others = [
+        callbacks.CSVLogger(own / "log.csv"),
+        callbacks.BackupAndRestore(own / "backup", delete_checkpoint=False),
+    ]
+    if importlib.util.find_spec("tensorboard"):
+        others.append(callbacks.TensorBoard(own / "board"))
+    model.fit(X, LABELS, **{**FIT, "verbose": 2}, callbacks=[best, *others])
+    model.save(own / "model.keras")
+    model.save_weights(own / "model.weights.h5")
+    if tfmulti.is_chief():
+        model.save(own / "alone.keras")
+    model.evaluate(X, LABELS, verbose=0)
+    model.save("shared.keras")
+    loaded = keras.saving.load_model("shared.keras")
+    return tfmulti.is_chief(), best.best, loaded.get_weights()[0], model.get_weights()[0]
+
+
+def once(name):
+    """True in the first attempt that asks."""
+    first = not Path(name).exists()
+    Path(name).touch()
+    return first
+
+
+def training(name, faults=()):
+    model = built(scope, lambda: mlp(layers.Dropout(0.3)), lambda: keras.optimizers.Adam(0.01))
+    data = Dataset.from_tensor_slices((X, LABELS)).shuffle(ROWS).repeat().batch(6)
+    backup = callbacks.BackupAndRestore(f"{name}-{place()[0]}")
+    history = model.fit(data, epochs=5, steps_per_epoch=3, verbose=0, callbacks=[backup, *faults])
+    return history.epoch, np.concatenate([np.ravel(w) for w in model.get_weights()])
+
+
+@scenario
+def uninterrupted():
+    return training("uninterrupted")
+
+
+@scenario
+def killed():
+    """Worker 1 dies in the middle of epoch 2, and later the chief while it saves epoch 4."""
+    die = functools.partial(os.kill, os.getpid(), signal.SIGKILL)
+
+    class Faults(callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            steps = int(self.model.optimizer.iterations)
+            if steps == 5 and place()[0] == 1 and once("first fault"):
+                die()
+            if steps == 11 and tfmulti.is_chief() and once("second fault"):
+                self.model.layers[-1].save_own_variables = lambda store: die()
+
+    return training("killed", [Faults()])
+
+
+def fail_with(fault):
+    """The last worker has the fault, and the others report what they were told."""
+    worker, workers = place()
+    model = built(on(1, peer_timeout=240))
+    model.fit(X, LABELS, **FIT)
+    on(1, peer_timeout=8)().__enter__()
+    broken = callbacks.LambdaCallback(on_epoch_begin=lambda *_: fault())
+    return refusal(
+        lambda: model.fit(X, LABELS, **FIT, callbacks=[broken] * (worker == workers - 1))
+    )
+
+
+@scenario
+def stuck():
+    def wait_for_the_others():
+        while len(list(Path().glob("stuck.*.pickle"))) < place()[1] - 1:
+            time.sleep(0.1)
+
+    return fail_with(wait_for_the_others)
+
+
+@scenario
+def lost():
+    return fail_with(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+@scenario
+def frozen():
+    return fail_with(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+@scenario
+def ended():
+    return fail_with(sys.exit)
+
+
+def run(name):
+    """A name such as `uneven@2` is a conformance case on that many devices of each worker."""
+    if "@" not in name:
+        return SCENARIOS[name]()
+    case, devices = name.split("@")
+    with mock.patch.dict(os.environ, TFMULTI_REHEARSE=str(devices != "1")):
+        return {key: np.asarray(value) for key, value in CASES[case](on(int(devices))).items()}
+
+
+def main(folder, *names):
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+    with scope():
+        pass
+    for name in names:
+        print(f"scenario {name}")
+        result = pickle.dumps(run(name))
+        Path(folder, f"{name}.{place()[0]}.pickle").write_bytes(result)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
