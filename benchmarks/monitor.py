@@ -54,7 +54,7 @@ def main(_: list[str]) -> None:
         step = statistics.median(pair[False] for pair in pairs)
         print(
             f"width {width}: a step takes {step * 1000:.2f} ms, and {middle:.3f} times that with "
-            f"the monitor (quartiles {low:.3f} to {high:.3f}); the first verdict takes {verdict:.2f} s"
+            f"the monitor (quartiles {low:.3f} to {high:.3f}); the verdict takes {verdict:.2f} s"
         )
 
 

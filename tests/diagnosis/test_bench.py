@@ -76,7 +76,6 @@ def test_a_script_with_no_scope(run):
     result = run(
         "build().fit(x, x, 24, validation_split=0.1)",
         "--devices=cpu",
-        "--virtual-devices=2",
         "SCRIPT",
     )
     assert result.returncode == 0, result.stderr

@@ -59,14 +59,16 @@ def run(request: Request, progress: Progress) -> Scaling:
         raise Error(_failure(request.argv[0], first, skipped))
     skipped += _unmeasured(1, first.told["batch_sizes"], [*points, *skipped], first)
     sizes = [point.batch_size for point in points]
-    most, uuids, shared = _pool(first.told["pool"], is_final=bool(request.devices))
+    pool = first.told["pool"]
+    is_final = "virtual_devices" in request.devices or bool(request.devices and pool["cards"])
+    most, uuids, shared = _pool(pool, is_final=is_final)
     planned = len(first.told["batch_sizes"]) + (most - 1) * len(sizes)
     # Claimed for all the runs, or each would take the load of the one before for a stranger's.
     claim = settings.Settings(devices=tuple(uuids) or "cpu")
     held = reservation.reserve(claim, survey.survey, "tfmulti bench")
     asked: dict[str, object] = {"devices": "all" if uuids else "cpu"}
     options = handover.popen_options(held) if uuids else {"env": os.environ}
-    if first.told["pool"]["cards"] and not uuids:  # cards that NVML does not know
+    if pool["cards"] and not uuids:  # cards that NVML does not know
         asked = dict(request.devices)
     elif shared:
         asked["virtual_devices"] = most
@@ -81,7 +83,7 @@ def run(request: Request, progress: Progress) -> Scaling:
         first.told["batch_size"],
         tuple(points),
         tuple(skipped),
-        processor="GPU" if first.told["pool"]["cards"] else "CPU",
+        processor="GPU" if pool["cards"] else "CPU",
         shared=shared,
         scoped=not first.told.get("unscoped"),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import os
@@ -27,6 +28,7 @@ _WRITERS = (
     (keras.Model, ("save", "save_weights", "export")),
     (keras.saving, ("save_model", "save_weights")),
     (keras.models, ("save_model",)),
+    (tf.keras.models, ("save_model",)),
     (tf.train.Checkpoint, ("save", "write")),
     (tf.train.CheckpointManager, ("save",)),
     (tf.saved_model, ("save",)),
@@ -37,7 +39,7 @@ def main(request: dict[str, Any], argv: list[str]) -> None:
     _steer_scopes(request["settings"], request["count"])
     for owner, names in _WRITERS:
         for name in names:
-            setattr(owner, name, lambda *args, **kwargs: None)
+            setattr(owner, name, functools.wraps(getattr(owner, name))(lambda *_, **__: None))
 
     def fit(model: keras.Model, *args: Any, **kwargs: Any) -> None:
         # The process ends here, so that no `finally` or `except` of the script's saves anything.
@@ -56,17 +58,18 @@ def main(request: dict[str, Any], argv: list[str]) -> None:
     keras.Model.fit = fit
     sys.argv[:] = argv
     sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
-    tell(started=True)
+    tell(alive=True)
     runpy.run_path(argv[0], run_name="__main__")
 
 
 def _steer_scopes(asked: dict[str, Any], count: int) -> None:
-    """Every scope gets the first `count` of the devices that bench, or else the script, asks for."""
+    """Every scope gets the first `count` of the devices that bench or the script asks for."""
     resolve, fence = settings.resolve, os.environ.get(survey.FENCE)
     choice = settings.combine(asked, {}, {})
     forced = {name: getattr(choice, name) for name in _CHOICE} if asked else {}
     if set(asked) == {"virtual_devices"}:  # it says how to cut, and leaves open what
         forced = {"virtual_devices": choice.virtual_devices}
+    forced |= {"worker_hosts": (), "task_index": None}
 
     def place(chosen: settings.Settings) -> placement.Placement:
         # CUDA has read the variable by now, so a script's own value could only confuse.
@@ -85,6 +88,7 @@ def _steer_scopes(asked: dict[str, Any], count: int) -> None:
 
 
 def _take_over(model: keras.Model, count: int) -> None:
+    """Put the model on the devices being measured, however the script placed it."""
     if hasattr(model, "split_plan"):
         return
     if not groups.owner(model):

@@ -1,4 +1,4 @@
-"""The part of `tfmulti doctor` that loads TensorFlow. It runs as a child, and only reports facts."""
+"""The part of `tfmulti doctor` that loads TensorFlow. It runs as a child, and reports facts."""
 
 import contextlib
 import ctypes

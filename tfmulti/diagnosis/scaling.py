@@ -177,7 +177,8 @@ class Scaling(Tabular):
         results = []
         for point in self.points:
             for source in ("real", "replayed"):
-                row = {"devices": point.devices, "batch_size": point.batch_size, "input": source}
+                row: dict[str, Any] = {"devices": point.devices, "batch_size": point.batch_size}
+                row["input"] = source
                 for name, figure in self.figures(point, source).items():
                     row |= {name: figure.value, f"{name}_spread": figure.spread}
                 row["steps_per_execution"] = point.steps_per_execution
