@@ -116,6 +116,16 @@ fits(
     loss=lambda y, p: ops.sum((y - p + ops.mean(p, axis=0)) ** 2, axis=-1),
 )
 
+fits(
+    "one_number_a_row",
+    build=lambda: keras.Sequential([keras.Input((4,)), layers.Dense(1), layers.Reshape(())]),
+    data=(X, TARGETS[:, 0]),
+    loss="mse",
+    metrics=["mae", "cosine_similarity"],
+    fit={"sample_weight": WEIGHTS},
+)
+fits("loss_with_a_weight", build=programs.Tempered, data=(X, TARGETS), loss=None)
+
 # Optimizers
 fits("clipnorm", optimizer=lambda: sgd(clipnorm=0.05))
 fits("clipvalue", optimizer=lambda: sgd(clipvalue=0.01))
@@ -167,6 +177,7 @@ fits(
     data=(X, TARGETS),
     loss=None,
 )
+fits("step_counts", build=programs.Counting, data=(X, TARGETS), loss=None)
 fits("state_on_the_model", build=programs.Remembering)
 fits("gan", build=programs.Gan, data=(X, TARGETS), loss=None)
 fits("vae", build=programs.Vae, data=(X,), loss=None, fit={"validation_split": 0.2})
@@ -347,6 +358,24 @@ def base_made_before_and_head_after(scope):
     model = net(middle)
     model.compile(sgd(momentum=0.9), SPARSE)
     return result(model, model.fit(X, LABELS, **FIT))
+
+
+@case
+def whole_script_inside_the_block(scope):
+    with scope():
+        data = tf.data.Dataset.from_tensor_slices((X, LABELS)).batch(11)
+        normalize, noise = layers.Normalization(), layers.RandomRotation(0.0)
+        normalize.adapt(data.map(lambda x, _: x))
+        data = data.map(lambda x, y: (ops.reshape(noise(x[:, None, None]), (-1, 4)), y))
+        model = built(scope, lambda: net(normalize), lambda: sgd(use_ema=True))
+        callbacks = [
+            keras.callbacks.SwapEMAWeights(),
+            keras.callbacks.EarlyStopping(restore_best_weights=True),
+        ]
+        history = model.fit(
+            data, validation_data=data, callbacks=callbacks, shuffle=False, verbose=0
+        )
+        return {**result(model, history), "called": model(X)}
 
 
 @case

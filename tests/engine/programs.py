@@ -77,6 +77,45 @@ class Decorated(Custom):
         return super().train_step(data)
 
 
+class Counting(Custom):
+    """Logs whole numbers that are all 0 on the first rows."""
+
+    def __init__(self):
+        super().__init__(mean_error)
+        self.rows = keras.metrics.Sum(name="rows")
+
+    def train_step(self, data):
+        self.rows.update_state(data[0].shape[0] or ops.shape(data[0])[0])
+        late = self.optimizer.iterations > 2
+        return {
+            **super().train_step(data),
+            "rows": self.rows.result(),
+            "steps": self.optimizer.iterations * 2,
+            "positive": ops.sum(ops.cast((data[0] > 0) & late, "int32")),
+        }
+
+
+class Tempered(keras.Model):
+    """Its loss couples rows, and has a weight of its own to train."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.heat = mlp(), self.add_weight((), "ones")
+        heat = self.heat
+
+        class Score(keras.Loss):
+            def call(self, y_true, y_pred):
+                return contrastive(y_true, y_pred * heat)
+
+        self.score = Score()
+
+    def call(self, x):
+        return self.net(x)
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return self.score(y, y_pred)
+
+
 class Remembering(keras.Model):
     """Leaves a tensor on itself before a batch norm, and reads it afterwards."""
 

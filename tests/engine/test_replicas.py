@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from tensorflow.python.eager import context
+from tensorflow.python.framework import kernels
 
 import tfmulti
 from tests.engine.kit import (
@@ -83,22 +85,26 @@ def test_batch_norm_keeps_its_digits_far_from_zero():
 
 
 def partitions(model, x, y):
-    """The graphs that the devices run for one training step."""
-    model.train_on_batch(x, y)
-    from tensorflow.python.eager import context
-
+    """The nodes that the devices run for one training step."""
     context.enable_run_metadata()
     try:
         model.train_on_batch(x, y)
         graphs = context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
-    return [node for graph in graphs for part in graph.partition_graphs for node in part.node]
+    steps = [[node for part in graph.partition_graphs for node in part.node] for graph in graphs]
+    return [nodes for nodes in steps if any("Collective" in node.op for node in nodes)][-1]
 
 
 def between_replicas(nodes):
-    sends = [node for node in nodes if node.op == "_Send"]
-    return [node.name for node in sends if b"CPU:0" not in node.attr["send_device"].s]
+    """The tensors that one replica sends straight to another."""
+    return [
+        node.name
+        for node in nodes
+        if node.op == "_Send"
+        and b"CPU:0" not in node.attr["send_device"].s + node.attr["recv_device"].s
+        and "ControlEdges" not in node.name
+    ]
 
 
 @pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
@@ -136,8 +142,6 @@ class TestWhatCardsWouldRun:
         assert inner and not any("Collective" in op for op in inner)
 
     def test_every_op_of_a_replica_has_a_gpu_kernel(self, path):
-        from tensorflow.python.framework import kernels
-
         def on_gpu(op):
             found = kernels.get_registered_kernels_for_op(op).kernel
             return any(kernel.device_type in ("GPU", "DEFAULT") for kernel in found)

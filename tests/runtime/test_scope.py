@@ -194,7 +194,8 @@ def test_exports_and_is_called_like_any_model(tmp_path):
     model(X, training=True)
     assert_copies_equal(model.variables[:3])
     model.export(str(tmp_path), verbose=False)
-    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path)).serve(X), model(X), 1e-5)
+    exported = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(exported.serve(X), model(X), 1e-5)
 
 
 @pytest.mark.core

@@ -60,7 +60,7 @@ def wrap_family(base: type, name: str, around: Around) -> None:
     """`wrap` the method in `base` and in every subclass that has or will have its own."""
     seen: weakref.WeakSet[type] = weakref.WeakSet()
 
-    def visit(cls: type) -> None:
+    def visit(cls: Any) -> None:
         if inspect.isfunction(vars(cls).get(name)) and cls not in seen:
             seen.add(cls)
             wrap(cls, name, around)

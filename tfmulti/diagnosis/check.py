@@ -180,7 +180,7 @@ def _batches(data: Any, batch_size: int) -> Iterator[Any]:
     if isinstance(data, keras.utils.PyDataset):
         return (data[i] for i in range(data.num_batches or 2**31))
     if not all(hasattr(leaf, "__array__") for leaf in tf.nest.flatten(data)):
-        return iter(data)
+        return (batch for batch in data)
     arrays = tf.nest.map_structure(np.asarray, tuple(data) if isinstance(data, list) else data)
     lengths = {len(array) for array in tf.nest.flatten(arrays)}
     if len(lengths) > 1:
@@ -208,7 +208,8 @@ def _first_output_that_differs(
     def outputs_of_layers(element: Any) -> list[Any]:
         replica = replicas.current()
         assert replica is not None
-        seen[replica.local] = mine = []
+        mine = seen.setdefault(replica.local, [])
+        mine.clear()
         model.train_step(element)
         names[:] = [name for name, _ in mine]
         size = replica.share.size

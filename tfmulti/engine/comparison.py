@@ -47,7 +47,7 @@ class Outcome:
             zip(replica.scalars, map(np.asarray, replica.add("a trial", rows)), strict=True)
         )
         named = [
-            (".".join(map(str, path)), _candidates(replica, outputs.as_tensor(value)))
+            (".".join(map(str, path)), _candidates(replica, outputs.as_tensor(replica, value)))
             for path, value in _with_paths(result)
         ]
         return cls(scalars, replica.gradients, named, replica.half)
@@ -172,8 +172,8 @@ class Comparison:
             if not fitting:
                 return i
             exact = [rule for rule in fitting if _close(want, split[rule], 1e-5, 0)]
-            counted = "sum" in exact and not want.dtype.is_floating  # a count that is 0 so far
-            findings.outputs[i] = "sum" if counted else (exact or fitting)[0]
+            open_ended = {"mean", "sum"} <= set(exact) and want.dtype.is_integer
+            findings.outputs[i] = "count" if open_ended else (exact or fitting)[0]
         return None
 
 

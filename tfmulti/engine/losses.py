@@ -25,7 +25,7 @@ def call(
     if replica is None or rowwise.holds(replica, loss, loss.call, y_true, y_pred):
         return original(loss, y_true, y_pred, sample_weight)
     everything = rowwise.gathered(replica, "a loss over all rows", (y_true, y_pred, sample_weight))
-    with replicas.acting_as(None), no_strategy():
+    with replicas.acting_as(None):
         value = original(loss, *everything)
     if value.shape.rank == 0 or replica.run.whole:
         return value
@@ -66,12 +66,12 @@ def reduce(
 
 def unscaled(original: Callable[..., Any], value: Any) -> Any:
     """Leave out the factor of N that stands for a share in Keras and in TensorFlow."""
-    return original(value) if replicas.current() is None else value
+    return original(value) if replicas.computing() is None else value
 
 
 def regularization(original: Callable[..., Any], regularization_loss: Any) -> Any:
     """`tf.nn.scale_regularization_loss`, as on one device."""
-    if replicas.current() is None:
+    if replicas.computing() is None:
         return original(regularization_loss)
     with no_strategy():
         return original(regularization_loss)
@@ -84,12 +84,12 @@ def average(
     global_batch_size: Any = None,
 ) -> Any:
     """`tf.nn.compute_average_loss`, as on one device."""
-    replica = replicas.current()
-    if replica is None:
+    if replicas.computing() is None:
         return original(per_example_loss, sample_weight, global_batch_size)
     with no_strategy():
         value = original(per_example_loss, sample_weight, global_batch_size)
-    return value if global_batch_size is None else replica.from_sum(value)
+    replica = replicas.current()  # None in a loss that has all the rows
+    return replica.from_sum(value) if replica and global_batch_size is not None else value
 
 
 def _rank(value: Any) -> int:

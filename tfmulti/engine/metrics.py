@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import parts
+from tfmulti.compat.hooks import is_library
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.engine import adoption, collectives, rowwise
 from tfmulti.engine import replica as replicas
@@ -73,6 +74,7 @@ def once(replica: Replica, action: Callable[[], Any]) -> Any:
 def _with_batch_weight(replica: Replica, values: Any, sample_weight: Any = None) -> tuple[Any, Any]:
     """Keras weighs a batch's loss by its number of rows, and that must be the whole batch's."""
     size, total = replica.share.size, replica.share.total
+    values = tf.constant(float(values)) if isinstance(values, int) else values  # a row count?
     weight = sample_weight
     if isinstance(weight, tf.Tensor) and weight.shape.rank == 0 and weight.dtype.is_integer:
         known = tf.get_static_value(weight)
@@ -86,8 +88,10 @@ def _with_batch_weight(replica: Replica, values: Any, sample_weight: Any = None)
 
 def _adds_up(replica: Replica, metric: keras.Metric, args: tuple[Any, ...]) -> bool:
     """Whether the states for parts of a batch sum to the state for all of it."""
-    if type(metric) is not keras.metrics.MeanMetricWrapper or len(args) < 2:
+    if not isinstance(metric, keras.metrics.MeanMetricWrapper):
         return rowwise.is_known(metric)
+    if len(args) < 2 or not is_library(type(metric)):
+        return False
     function, options = parts.wrapped_function(metric)
     return rowwise.holds(replica, metric, lambda *pair: function(*pair, **options), *args[:2])
 

@@ -9,6 +9,7 @@ from tfmulti.compat import variables
 from tfmulti.compat.strategy import fresh_ground, no_strategy
 from tfmulti.engine import adoption, gradients
 from tfmulti.engine import replica as replicas
+from tfmulti.engine.dependence import may_differ
 from tfmulti.engine.group import Group
 from tfmulti.engine.replica import Replica
 
@@ -64,7 +65,7 @@ def _agreed(replica: Replica, grads: list[Any], weights: list[Any]) -> list[Any]
     if replica.nested:  # replicas cannot meet here, and the trial has seen that they agree
         return grads
     checked: set[int] = set()
-    own = [i for i, g in enumerate(grads) if g is not None and _is_own(replica, g, checked)]
+    own = [i for i, g in enumerate(grads) if g is not None and may_differ(replica, g, checked)]
 
     def part(i: int) -> Any:
         # Noise added to a summed gradient must be drawn once, so the first replica's counts.
@@ -80,26 +81,3 @@ def _agreed(replica: Replica, grads: list[Any], weights: list[Any]) -> list[Any]
     for i, total in zip(own, gradients.add(replica, [part(i) for i in own]), strict=True):
         grads[i] = total
     return grads
-
-
-def _is_own(replica: Replica, grad: Any, checked: set[int]) -> bool:
-    """Whether a gradient may differ between replicas: it depends on rows or on random draws."""
-    values = grad.values if isinstance(grad, tf.IndexedSlices) else grad
-    if id(values) in replica.agreed:
-        return False
-    if not tf.is_symbolic_tensor(values):
-        return True
-    pending, seen = [values], set()
-    while pending:
-        tensor = pending.pop()
-        if id(tensor) in replica.agreed or tensor.dtype == tf.resource:
-            continue
-        op = tensor.op
-        if id(op) in seen or id(op) in checked:
-            continue
-        seen.add(id(op))
-        if op.type in ("Placeholder", "If", "While") or "Random" in op.type or "PyFunc" in op.type:
-            return True
-        pending.extend(op.inputs)
-    checked |= seen
-    return False

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfmulti.engine import replica as replicas
+from tfmulti.engine.dependence import may_differ
 from tfmulti.engine.replica import Replica
 from tfmulti.engine.rows import has_rows
 
@@ -14,12 +16,14 @@ _PURPOSE = "the step's results"
 
 def combine(replica: Replica, outputs: Any, *, predicting: bool) -> Any:
     """Join rows and average scalars, unless the trial found another rule for an output."""
-    flat = [as_tensor(value) for value in tf.nest.flatten(outputs)]
+    flat = [as_tensor(replica, value) for value in tf.nest.flatten(outputs)]
     means = []
     for i, value in enumerate(flat):
         if not is_own(replica, value):
             continue
         rule = replica.run.findings.outputs.get(i) or _usual_rule(replica, value, predicting)
+        if rule == "count":  # a whole number that was 0 in the trial
+            rule = "sum" if may_differ(replica, value, set()) else "first"
         if rule == "mean":
             means.append(i)
         else:
@@ -37,11 +41,12 @@ def is_own(replica: Replica, value: Any) -> bool:
     )
 
 
-def as_tensor(value: Any) -> Any:
+def as_tensor(replica: Replica, value: Any) -> Any:
     """Read a variable that a step returned, and leave anything else as it is."""
-    if isinstance(value, tf.IndexedSlices | tf.RaggedTensor | tf.SparseTensor):
-        return value
-    return tf.convert_to_tensor(value) if tf.is_tensor(value) else value
+    if isinstance(value, tf.Variable | keras.Variable):
+        value = tf.convert_to_tensor(value)
+        replica.agreed[id(value)] = value
+    return value
 
 
 def _usual_rule(replica: Replica, value: Any, predicting: bool) -> str:

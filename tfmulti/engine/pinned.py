@@ -1,6 +1,7 @@
 """Surroundings for a trial: draws that do not depend on the split, and no trace left behind."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -25,8 +26,13 @@ class Effects:
     """What one run did."""
 
     def __init__(self) -> None:
+        self._thread = threading.current_thread()
         self.drew = False
         self.written: dict[int, Write] = {}  # by the variable's id
+
+    def is_ours(self) -> bool:
+        """False on other threads, such as one that runs the user's generator meanwhile."""
+        return replicas.computing() is not None or threading.current_thread() is self._thread
 
 
 @contextlib.contextmanager
@@ -34,7 +40,8 @@ def pinning(mode: Mode, effects: Effects) -> Iterator[None]:
     """Replace the random draws of whatever is run or traced, and compute in full float32."""
 
     def replace(kind: str, drawn: tf.Tensor, arguments: dict[str, Any]) -> Any:
-        if adoption.is_creating():  # initial weights must be the ones that one device gets
+        # Initial weights must be the ones that one device gets.
+        if adoption.is_creating() or not effects.is_ours():
             return drawn
         effects.drew = True
         if mode == "free":
@@ -58,7 +65,7 @@ def without_trace(mode: Mode) -> Iterator[Effects]:
 
     def notice(variable: tf.Variable) -> None:
         for copy in variables.copies(variable):
-            if id(copy) not in before:
+            if id(copy) not in before and effects.is_ours():
                 with tf.init_scope():
                     before[id(copy)] = (copy, tf.identity(copy.read_value()))
 

@@ -47,7 +47,7 @@ def share(rows: Number, start: Number, total: Number, parts: int, index: int) ->
 
 def has_rows(value: Any) -> bool:
     """Whether `value` is a tensor of any kind with a first axis."""
-    return tf.is_tensor(value) and value.shape.rank != 0
+    return bool(tf.is_tensor(value) and value.shape.rank != 0)
 
 
 def row_count(rows: Any) -> Number:

@@ -32,6 +32,8 @@ def is_known(part: Any) -> bool:
 
 def holds(replica: Replica, part: Any, function: Callable[..., Any], *arguments: Any) -> bool:
     """Whether `function`, which computes `part`, may be given this replica's rows alone."""
+    if any(len(getattr(value, "shape", ())) < 2 for value in tf.nest.flatten(arguments[1])):
+        return False  # Keras's functions reduce over the last axis, and here that is the batch
     if is_known(part):
         return True
     found = replica.run.findings.rowwise
@@ -82,7 +84,7 @@ def _is_rowwise(function: Callable[..., Any], y_true: Any, y_pred: Any) -> bool:
             if together.ndim == 0 or len(together) != rows:
                 return False
             np.testing.assert_allclose(alone, together[:16], rtol=1e-4, atol=1e-7)
-        return rows > 1
+        return bool(rows > 1)
     return False
 
 

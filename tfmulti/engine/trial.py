@@ -9,8 +9,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
-
 from tfmulti.engine import agreement, batches, dealing, execute, peers, pinned
 from tfmulti.engine.batches import Batch
 from tfmulti.engine.comparison import Comparison, Outcome
@@ -26,7 +24,10 @@ _OVERRULE = "overrule this check with tfmulti.scope(trial=False) or TFMULTI_TRIA
 
 def run(group: Group, function: Callable[[Any], Any], name: str, batch: Batch) -> Findings:
     """Try `function`, which the user knows as `name`, on the first rows of `batch`."""
-    few = min(ROWS, batch.total - (batch.total > 3 and batch.total % 2 == 0))
+    # Code such as a bare `squeeze` trips on a slice of one row, which real batches may never make.
+    few = min(
+        max(ROWS, 2 * group.replicas + 1), batch.total - (batch.total > 3 and batch.total % 2 == 0)
+    )
     failure: Exception | None = None
     # Some steps need pairs of rows or the full batch, and some barely fit in memory.
     for rows in dict.fromkeys((max(few, 2), batch.total, 2)):
@@ -98,7 +99,8 @@ class Trial:
         step = Run(self.group, self.findings, whole=whole, trial=True)
         with pinned.without_trace(mode) as effects, peers.waiting(self.group):
             each = execute.on_replicas(step, body, sample.form, sample.parts, extent)
-        return dataclasses.replace(each[0], effects=effects)
+        first: Outcome = each[0]
+        return dataclasses.replace(first, effects=effects)
 
     def judge(self, name: str, sample: Batch, whole: Outcome) -> None:
         """Fill in the findings, or refuse."""
