@@ -1,0 +1,32 @@
+PYTHON ?= python3
+DEMO := .venv-demo
+VENV := .venv
+OLDEST := .venv-oldest
+# Where there is a driver, TensorFlow also needs the CUDA libraries.
+CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
+WITH_CUDA := $(CUDA:%=,%)
+
+.PHONY: demo test test-oldest lint
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(DEMO)/installed: PACKAGES = -e '.[examples$(WITH_CUDA)]'
+$(VENV)/installed: PACKAGES = -e '.[test$(WITH_CUDA)]'
+$(OLDEST)/installed: PACKAGES = -e '.[test]' 'tensorflow==2.19.*' 'keras==3.10.*'
+
+%/installed: setup.cfg
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet $(PACKAGES)
+	touch $@

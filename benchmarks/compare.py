@@ -1,0 +1,137 @@
+"""Compare tfmulti with plain Keras, stock MirroredStrategy, tf-keras and Keras on JAX.
+
+    python benchmarks/compare.py                       # everything: over an hour on two cores
+    python benchmarks/compare.py --models=dense,cnn --counts=2 --contenders=stock,tfmulti
+
+It uses the machine's cards if it has two or more, and logical CPU devices otherwise. Each
+measurement has a fresh process, and the contenders take turns. The peers need the `bench` extra.
+"""
+
+import collections
+import concurrent.futures
+import importlib.util
+import itertools
+import json
+import logging
+import multiprocessing
+import os
+import pathlib
+import statistics
+import sys
+
+import contenders
+import networks
+from absl import app, flags
+from contenders import CONTENDERS, ONE_DEVICE, Job
+
+from tfmulti.hardware.survey import survey
+
+_MODELS = flags.DEFINE_list("models", list(networks.NETWORKS), "Which models.")
+_COUNTS = flags.DEFINE_list("counts", ["2", "4", "8"], "Numbers of devices.")
+_CONTENDERS = flags.DEFINE_list("contenders", list(CONTENDERS), "Which ways of training.")
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Processes for each figure.", lower_bound=1)
+_SECONDS = flags.DEFINE_float("seconds", 2, "Timed training in each process.", lower_bound=0)
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows in a step, over all devices.", 1)
+_GROWTH = flags.DEFINE_bool("growth", False, "Also measure memory after ten times the steps.")
+_JSON = flags.DEFINE_string("json", None, "Write every measurement to this file.")
+flags.register_validator(
+    _MODELS, lambda v: set(v) <= set(networks.NETWORKS), f"Choose from {list(networks.NETWORKS)}"
+)
+flags.register_validator(
+    _CONTENDERS, lambda v: set(v) <= set(CONTENDERS), f"Choose from {list(CONTENDERS)}"
+)
+flags.register_validator(
+    _COUNTS, lambda v: all(n.isdecimal() and int(n) > 1 for n in v), "Counts start at 2"
+)
+
+TITLES = {
+    "fit": "fit, ms a step",
+    "evaluate": "evaluate, ms a step",
+    "predict": "predict, ms a step",
+    "first": "Time to the first step, s",
+    "memory": "Peak memory, MiB",
+    "growth": "Peak memory after ten times the steps, as a factor",
+}
+
+
+def jobs(cards: int) -> list[Job]:
+    """One round. Contenders are innermost, so that those compared run close in time."""
+    counts = [n for n in map(int, _COUNTS.value) if not cards or n <= cards]
+    chosen = []
+    for name in _CONTENDERS.value:
+        if missing := [m for m in CONTENDERS[name] if not importlib.util.find_spec(m)]:
+            print(f"Leaving out {name}: {missing[0]} is not installed.", file=sys.stderr)
+        elif not (cards and name == "rehearsal"):
+            chosen.append(name)
+    found = []
+    for model, count, name in itertools.product(_MODELS.value, counts, chosen):
+        if (name, model) != ("jax", "resnet_local"):  # JAX always normalizes over the batch
+            devices = 1 if name in ONE_DEVICE else count
+            options = (_BATCH_SIZE.value, _SECONDS.value, model == "dense", _GROWTH.value)
+            found.append(Job(name, model, devices, bool(cards), *options))
+    return list(dict.fromkeys(found))
+
+
+def quietly(job: Job) -> dict[str, float]:
+    logging.disable(logging.WARNING)
+    return contenders.measure(job)
+
+
+def report(results: dict[Job, list[dict[str, float]]]) -> None:
+    """Markdown tables of medians, half the range, and how many times tfmulti's each figure is."""
+    names = list(dict.fromkeys(job.contender for job in results))
+    lines = list(dict.fromkeys((job.network, job.devices) for job in results if job.devices > 1))
+    for key, title in TITLES.items():
+        figures = {
+            (job.network, job.devices, job.contender): [run[key] for run in runs]
+            for job, runs in results.items()
+            if runs and key in runs[0]
+        }
+        if not figures:
+            continue
+        print(f"\n{title}\n\n| Model | Devices | {' | '.join(names)} |")
+        print("|---" * (len(names) + 2) + "|")
+        for model, devices in lines or {(job.network, 1): None for job in results}:
+            found = {n: figures.get((model, 1 if n in ONE_DEVICE else devices, n)) for n in names}
+            if any(found.values()):
+                cells = (_cell(values, found.get("tfmulti")) for values in found.values())
+                print(f"| {model} | {devices} | {' | '.join(cells)} |")
+
+
+def _cell(values: list[float] | None, ours: list[float] | None) -> str:
+    if not values:
+        return ""
+    median = statistics.median(values)
+    text = f"{median:.0f}" if median >= 100 else f"{median:.3g}"
+    if len(values) > 1:
+        text += f" ±{(max(values) - min(values)) / 2 / median:.0%}"
+    return text if ours in (None, values) else f"{text} ({median / statistics.median(ours):.2f}x)"
+
+
+def main(_: list[str]) -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    cards = len(survey().cards)
+    if cards < 2:
+        cards, os.environ["CUDA_VISIBLE_DEVICES"] = 0, "-1"
+    print(f"{cards} cards" if cards else f"Logical CPU devices that share {os.cpu_count()} cores")
+    # Children are forked from a process that has imported TensorFlow but never started it.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "tensorflow"])
+    results: dict[Job, list[dict[str, float]]] = collections.defaultdict(list)
+    planned = jobs(cards) * _ROUNDS.value
+    for done, job in enumerate(planned, 1):
+        label = f"[{done}/{len(planned)}] {job.network}, {job.contender} on {job.devices}"
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+            try:
+                results[job].append(pool.submit(quietly, job).result())
+                print(f"{label}: {results[job][-1]['fit']:.3g} ms", file=sys.stderr, flush=True)
+            except Exception as error:
+                print(f"{label} failed: {error!r:.300}", file=sys.stderr, flush=True)
+        if _JSON.value:
+            rows = [{**vars(job), "runs": runs} for job, runs in results.items()]
+            pathlib.Path(_JSON.value).write_text(json.dumps(rows, indent=1))
+    report(results)
+
+
+if __name__ == "__main__":
+    app.run(main)
