@@ -165,13 +165,14 @@ def test_any_input_gives_endless_full_batches(make):
         assert rows == [size] * 6
 
 
-def scaling(*speeds, spread=0.01, replayed=1, **options):
+def scaling(*speeds, spread=0.01, replayed=1, others=0, **options):
     """`speeds` are for 1, 2, ... devices at batch 32, and batch 64 doubles them."""
     points = []
     for factor in (1, 2):
         for devices, speed in enumerate(speeds, 1):
             samples = [factor * speed * (1 + sign * spread) for sign in (-1, 0, 1)]
-            points.append(Point(devices, 32 * factor, samples, [replayed * s for s in samples]))
+            faster = [replayed * sample for sample in samples]
+            points.append(Point(devices, 32 * factor, samples, faster, others=others))
     return Scaling("<a>$b$.py", 32, tuple(points), **options)
 
 
@@ -183,6 +184,7 @@ def scaling(*speeds, spread=0.01, replayed=1, **options):
         (scaling(100, 80), 1, "not clearly faster"),
         (scaling(100, 130, spread=0.3), 1, "not clearly faster"),
         (scaling(100, 101, replayed=5), 1, "input is the bottleneck"),
+        (scaling(100, 190, others=0.6), 2, "up to 60% of the CPU"),
         (scaling(100, 190, scoped=False), 2, "tfmulti.scope()"),
     ],
 )

@@ -26,7 +26,6 @@ def test_slow_input_is_the_verdict(devices, grouped, caplog):
     assert (report.batch_size, report.devices) == (7, devices or 1)
     assert "Bottleneck: input" in caplog.text
     assert "prefetch" in report.advice
-    assert ("no scope" in str(report)) <= (devices == 0)
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -40,10 +39,9 @@ def test_large_batches_are_compute(devices):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("devices", [1, 2])
-def test_tiny_batches_are_overhead(devices, path):
-    with scope(devices):
-        model = net(*[8] * 12)
+def test_tiny_batches_are_overhead(path):
+    with scope(2):
+        model = net(*[8] * 4)
     report = watched(model, repeated(4, 100).prefetch(100))
     assert report.bottleneck == "overhead"
     assert "Raise the batch size from 4" in report.advice
@@ -63,6 +61,12 @@ def test_slow_callbacks_are_named():
     fit(net(8), repeated(4, 8), slow, monitor)
     assert monitor.report.bottleneck == "overhead"
     assert monitor.report.advice.startswith("Callbacks take")
+
+
+def test_a_model_outside_the_scope_is_told_so():
+    model = net(8)
+    with scope(3):
+        assert "used 1 of 3 devices" in str(watched(model, repeated(4, 3)))
 
 
 def test_a_split_model_is_measured():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import psutil
 import tensorflow as tf
 
 from tfmulti.compat import callbacks
@@ -94,6 +95,16 @@ def _full(data: tf.data.Dataset, size: int) -> tf.data.Dataset:
     return data.filter(tf.autograph.experimental.do_not_convert(is_full))
 
 
+def _others_seconds() -> float:
+    """The time that other programs have had of an average core."""
+    own, machine = psutil.Process(), psutil.cpu_times()
+    seconds = machine.user + machine.nice + machine.system - sum(own.cpu_times()[:4])
+    for loader in own.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            seconds -= sum(loader.cpu_times()[:4])
+    return seconds / (psutil.cpu_count() or 1)
+
+
 def measure(
     model: keras.Model, args: Sequence[Any], kwargs: dict[str, Any], request: dict[str, Any]
 ) -> None:
@@ -129,6 +140,7 @@ def measure(
                 raise Error("the data ran out")
             replayed = replayed.repeat()
         retrace(own)
+        began, others = time.perf_counter(), _others_seconds()
         best = {"replayed": rates(replayed, size), "steps_per_execution": own}
         best["real"] = rates(real, size)
         if is_baseline and own == 1 and not source.maps and size / max(best["real"]) < _SHORT_STEP:
@@ -137,7 +149,7 @@ def measure(
                 grouped = {"replayed": rates(replayed, size), "steps_per_execution": _GROUPED}
                 grouped["real"] = rates(real, size)
                 best = max(best, grouped, key=lambda result: sum(result["real"]))
-        return best
+        return {**best, "others": (_others_seconds() - others) / (time.perf_counter() - began)}
 
     for size in sizes:
         try:

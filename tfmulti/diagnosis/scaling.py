@@ -9,6 +9,7 @@ from typing import Any
 from tfmulti.tables import Table, Tabular
 
 GAIN = 1.1  # less than this is not worth another device or another batch size
+CROWDED = 0.25  # of the CPU
 STARVED = 0.7  # of the speed on replayed input
 
 
@@ -21,6 +22,7 @@ class Point:
     real: Sequence[float]
     replayed: Sequence[float]
     steps_per_execution: int = 1
+    others: float = 0.0  # the share of the CPU that other programs used meanwhile
 
     @property
     def speed(self) -> float:
@@ -126,6 +128,11 @@ class Scaling(Tabular):
         else:
             line += "no more were measured."
         lines = [line]
+        if (others := max(point.others for point in self.points)) >= CROWDED:
+            lines.append(
+                f"Other programs used up to {others:.0%} of the CPU meanwhile, which can outweigh "
+                "these differences. Measure again when the machine is quiet."
+            )
         if chosen.devices > 1 and not self.scoped:
             lines.append("For that, build the model inside `with tfmulti.scope():`.")
         if point := self.starved:
