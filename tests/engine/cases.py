@@ -52,7 +52,7 @@ def custom(name, *args, cls=Custom, **kwargs):
 def two_outputs():
     inputs = {"a": keras.Input((4,), name="a"), "b": keras.Input((3,), name="b")}
     hidden = layers.Dense(5, "tanh")(layers.concatenate([inputs["a"], inputs["b"]]))
-    heads = {"p": layers.Dense(3, "softmax"), "q": layers.Dense(3)}
+    heads = {"p": layers.Dense(3, "softmax", name="p"), "q": layers.Dense(3, name="q")}
     return keras.Model(inputs, {name: head(hidden) for name, head in heads.items()})
 
 
