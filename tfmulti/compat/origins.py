@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.compat import datasets
+
 # Not buffer sizes, thread counts or cache files, which may differ from machine to machine.
 _CHOOSING = ("_tensors", "_filenames", "_index", "_count", "_start", "_stop", "_step")
 
@@ -11,6 +13,9 @@ _CHOOSING = ("_tensors", "_filenames", "_index", "_count", "_start", "_stop", "_
 def tensors(link: tf.data.Dataset) -> list[Any]:
     """The arrays, file names and numbers that decide which rows the link passes on."""
     given = tf.nest.flatten([vars(link).get(name) for name in _CHOOSING])
+    # Some readers keep their file names in a dataset that they do not report as an input.
+    if isinstance(names := vars(link).get("_filenames"), tf.data.Dataset):
+        given += [tensor for inner in datasets.links(names) for tensor in tensors(inner)]
     return [value for value in given if tf.is_tensor(value)]
 
 

@@ -61,14 +61,15 @@ def verdict(group: Group, difference: str | None, split: Outcome, findings: Find
     sizes = [[values @ np.cos(np.arange(len(values))), np.abs(values).sum()] for values in written]
     own = [difference, list(findings.outputs.items()), sizes]
     everyone = peers.program().exchange("a trial's verdict", own)
-    difference, outputs, chiefs = everyone[0]
+    found: str | None = everyone[0][0]
+    outputs, chiefs = everyone[0][1:]
     findings.outputs = dict(outputs)
     for _, _, theirs in everyone:
         for write, want, got in zip(state, chiefs, theirs, strict=False):
             if not np.allclose(want, got, 0, 1e-5 * want[1], equal_nan=True):
                 name = write.variable.name
-                return difference or f"the workers write different values to the variable {name}"
-    return difference
+                return found or f"the workers write different values to the variable {name}"
+    return found
 
 
 def train_begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:

@@ -158,7 +158,7 @@ class Dealer:
             elif not first and live.count(live[0]) == len(live):  # some have more of the same
                 yield _from(seen.index(live[0]), self._group, line, batch or blank, live[0][0])
             else:
-                rest = itertools.chain([batch] if batch else [], source)
+                rest: Iterator[Batch] = itertools.chain([batch] if batch else [], source)
                 if first:
                     rest = self._settle(rest, read)
                 else:

@@ -37,7 +37,7 @@ class Epochs(compat.Epochs):
 
     def __init__(self, group: Group, model: keras.Model, **arguments: Any) -> None:
         training = "class_weight" in arguments  # only `fit` passes it, for its training data
-        transform = None
+        transform: Callable[[Any], Any] | None = None
         self._group = group
         self._begun = self._skipped = 0  # epochs
         self._opened: Iterator[Any] | None = None
@@ -120,7 +120,8 @@ class Epochs(compat.Epochs):
         self._opened = itertools.chain(list(itertools.islice(batches, 1)), batches)
 
     def start_pass(self, *, spare: bool) -> Iterator[Any]:
-        if opened := self._opened:
+        opened: Iterator[Any] | None = self._opened
+        if opened:
             self._opened = None
             return opened
         with tf.device(HOST):

@@ -1,6 +1,7 @@
 """Fingerprints, by which workers compare their data and weights without sending them."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ Marks = np.ndarray[Any, Any]
 
 # The functions of these links decide which rows there are.
 _CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
+_MOST_FILES = 4096  # whose sizes are looked up
 
 
 def of_rows(tensor: Any) -> Marks:
@@ -55,7 +57,10 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
     """
     everything, choosing = [], []
     for link in datasets.links(dataset):
-        given = [of_rows(tensor) for tensor in origins.tensors(link) if _is_data(tensor)]
+        tensors = origins.tensors(link)
+        given = [of_rows(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)]
+        # tf.data keeps ragged and sparse arrays encoded, so only their batches show their rows.
+        everything += [of_rows(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant]
         given += map(of_rows, sharding.hidden_rows(link))
         used = [of_rows(tensor) for tensor in _used(link) if _is_data(tensor)]
         everything += given + used
@@ -78,8 +83,16 @@ def _used(link: tf.data.Dataset) -> Iterator[Any]:
     for each in datasets.functions(link):
         yield from each.function.captured_inputs
     for op in _operations(link):
-        if op.type == "Const" and "seed" not in op.name:
+        if op.type == "Const" and "seed" not in op.name and _is_data(op.outputs[0]):
             yield tf.constant(tf.make_ndarray(op.get_attr("value")))
+
+
+def _file_sizes(tensor: Any) -> Any:
+    """Machines can hold different shards under one name."""
+    if tensor.dtype != tf.string or tensor.shape.rank > 1 or int(tf.size(tensor)) > _MOST_FILES:
+        return np.uint64(0)
+    names = tf.reshape(tensor, [-1]).numpy()
+    return np.array([os.path.getsize(n) if os.path.isfile(n) else 0 for n in names], np.uint64)
 
 
 def _is_data(tensor: Any) -> bool:

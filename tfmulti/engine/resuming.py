@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import h5py
 import keras
@@ -23,7 +23,7 @@ from tfmulti.engine.group import Group
 from tfmulti.log import logger
 
 Original = Callable[..., Any]
-Backup = keras.callbacks.BackupAndRestore
+Backup: TypeAlias = keras.callbacks.BackupAndRestore
 
 _KEY = "tfmulti"
 _COUNTING = (
@@ -41,7 +41,9 @@ def arrange(original: Original, callbacks: Any, model: keras.Model) -> None:
     if isinstance(model, keras.Model) and groups.owner(model):
         listed = callbacks.callbacks
         counting = [each for each in listed if isinstance(each, _COUNTING)]
-        for backup in [each for each in listed if isinstance(each, Backup)]:
+        for backup in [
+            each for each in listed if isinstance(each, keras.callbacks.BackupAndRestore)
+        ]:
             _beside[backup] = counting
             if counting and listed.index(backup) < (last := listed.index(counting[-1])):
                 listed.insert(last, listed.pop(listed.index(backup)))
@@ -97,8 +99,9 @@ def restore(original: Original, backup: Backup, logs: Any = None) -> None:
             if group.workers > 1:
                 peers.program().share("a backup", local.read_bytes())
         epoch = peers.chiefs(group, "BackupAndRestore", compat.resumed_at(model)) or 0
+        state: dict[str, Any] = {"epoch": epoch}
         with h5py.File(local, "r") as file:
-            state = _read(file[_KEY], backup, group) if _KEY in file else {"epoch": epoch}
+            state = _read(file[_KEY], backup, group) if _KEY in file else state
     compat.resume_at(backup, state["epoch"])
     if not group.worker:
         logger.info("Resuming after epoch %d, from %s.", state["epoch"], backup.backup_dir)

@@ -110,7 +110,7 @@ def _attempt(
     finally:
         trees.end(processes)
         for thread in threads:
-            thread.join(2)
+            thread.join(1 if stops else 30)  # the last lines may be waiting for a slow reader
     if stops or not failure:
         return -stops[0] if stops else 0
     worker, code = failure
