@@ -1,3 +1,4 @@
+# Uses the Python rules that are built into Bazel before version 9.
 # The packages in setup.cfg come from the Python that Bazel finds on PATH:
 #   . .venv/bin/activate && bazel test //...
 
