@@ -194,6 +194,11 @@ def test_the_recommendation(result, devices, said):
     assert said in recommendation["text"]
 
 
+def test_input_that_kept_up_on_another_count_is_not_blamed():
+    points = Point(1, 32, [490, 500], [340, 350]), Point(2, 32, [330, 340], [500, 510])
+    assert Scaling("train.py", 32, points).starved is None
+
+
 def test_the_figures_and_that_names_stay_text(tmp_path):
     result = scaling(100, 150, spread=0.1)
     row = " ".join(str(result).splitlines()[4].split())
