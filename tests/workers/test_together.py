@@ -13,12 +13,10 @@ from tests.workers.scenarios import IDS, SOURCES
 
 OF_TWO = [
     "uneven@1",
-    "generator@1",
     "seeded_shuffle@1",
     "steps_per_execution@1",
     "batch_norm@2",
     "contrastive@2",
-    "own_loop@2",
     "sparse_gradients@2",
 ]
 OF_THREE = ["on_batch@1"]

@@ -5,7 +5,7 @@ import os
 import sys
 
 from tfmulti import settings
-from tfmulti.cli.run import exit_code
+from tfmulti.cli.run import add_cards, exit_code
 from tfmulti.errors import RequestError
 from tfmulti.jobs import launch
 
@@ -25,13 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="how often to start all workers again after a failure: 0 by default",
     )
-    parser.add_argument(
-        "--num_gpus",
-        "--num-gpus",
-        metavar="N",
-        help="how many cards in all: every free one by default",
-    )
-    parser.add_argument("--devices", metavar="LIST", help="which cards, such as 0-3, or cpu")
+    add_cards(parser, "how many cards over all workers: every free one by default")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file and its arguments")
 
 

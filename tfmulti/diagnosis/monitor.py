@@ -15,6 +15,7 @@ from tfmulti.diagnosis.verdict import COMPUTING, Report
 from tfmulti.engine import group as groups
 from tfmulti.hardware import survey
 from tfmulti.hardware.cards import GIB, Card
+from tfmulti.hardware.cluster import is_chief
 from tfmulti.log import logger
 
 _ENOUGH_READINGS = 6  # for the cards' load to tell compute from overhead
@@ -85,7 +86,7 @@ class Monitor(keras.callbacks.Callback):
         self._gauges.close()
         if (totals := _best(self._run)).batches:
             self.report = _report(self.model, totals, self._tap, self._gauges)
-            if self._verbose and not tables.display(self.report):
+            if self._verbose and is_chief() and not tables.display(self.report):
                 logger.info("%s", self.report)
         del self._tap  # it holds a batch
 
