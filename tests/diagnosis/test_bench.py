@@ -14,7 +14,7 @@ from tfmulti.diagnosis.scaling import Point, Scaling
 
 QUICK = ("--steps=2", "--repeats=2")
 PARTS = """
-import time, keras, numpy as np, tensorflow as tf
+import tempfile, time, keras, numpy as np, tensorflow as tf
 x = np.ones((64, 8), "float32")
 def build():
     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
@@ -49,6 +49,7 @@ def test_a_starved_script_with_flags_writes_nothing(run, tmp_path):
             tf.numpy_function(lambda a: time.sleep(0.1) or a, [a], tf.float32), a.shape), b)
         data = tf.data.Dataset.from_tensor_slices((x, x)).repeat(99).batch(flags.FLAGS.rows)
         model.save("first.keras")
+        scratch = tempfile.TemporaryDirectory(dir=".")
         saver = keras.callbacks.ModelCheckpoint("step.keras", save_freq=1)
         try:
             model.fit(data.map(slow).cache("cache"), epochs=10**6, callbacks=[saver])

@@ -7,7 +7,9 @@ import gc
 import json
 import os
 import runpy
+import shutil
 import sys
+import tempfile
 import traceback
 from typing import Any
 
@@ -52,6 +54,9 @@ def main(request: dict[str, Any], argv: list[str]) -> None:
             tell(error=" ".join(str(error).split())[:400])
             status = 1
         gc.collect()  # an iterator removes the half-written files of a `cache` as it goes
+        for folder in gc.get_objects():
+            if type(folder) is tempfile.TemporaryDirectory:
+                shutil.rmtree(folder.name, ignore_errors=True)
         tell(done=not status)
         os._exit(status)
 
