@@ -131,7 +131,7 @@ class Epochs(compat.Epochs):
             if self._order:
                 self._order.advance()
             if self._leave_to_keras:
-                return iter(self._dataset)
+                return iter(self._dataset)  # type: ignore[no-any-return]
         return iter(self._feed)
 
 
