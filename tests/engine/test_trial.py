@@ -177,3 +177,16 @@ def test_half_precision_is_not_refused():
     model = built(on(3, dtype="fp16"), build, metrics=["accuracy"])
     history = model.fit(TOKENS[:22], TOKENS[:22] % 3, **FIT).history
     assert history["loss"][1] < history["loss"][0]
+
+
+def test_identical_rows_neither_hide_mixing_nor_alarm():
+    def convolutional():
+        hidden = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Conv2D(4, 3)]
+        pooled = layers.GlobalAveragePooling2D()
+        return net(*hidden, pooled, shape=(6, 6, 1), activity_regularizer="l2")
+
+    assert np.isfinite(
+        built(on(2), convolutional).train_on_batch(np.ones((8, 6, 6, 1)), LABELS[:8])
+    )
+    with pytest.raises(tfmulti.Error, match="whole and split"):
+        built(on(2), centred).predict_on_batch(np.zeros((8, 4)))

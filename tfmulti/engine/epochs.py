@@ -69,7 +69,8 @@ class Epochs(compat.Epochs):
         self._feed = Feed(group, self._dataset, transform, timer, dealer)
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
-        self._leave_to_keras = group.replicas == 1 and in_graph and not transform
+        timed = training and not in_graph
+        self._leave_to_keras = group.replicas == 1 and not timed and not transform
 
     def position(self, *, within_epoch: bool) -> dict[str, Any]:
         """What `resume` takes."""

@@ -10,6 +10,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -76,9 +77,7 @@ class Feed:
         if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
             yield from map(batches.of_part if self._dealer else batches.of, self._dataset)
             return
-        with tf.device(HOST):
-            iterator = iter(self._dataset)
-        for element in iterator:
+        for element in _elements(self._dataset):
             tensors = self._form.tensors(element)
             if self._group.replicas > 1:
                 rows = batches.count_rows(tensors)
@@ -107,6 +106,20 @@ class Feed:
 
         specs = [tf.TensorSpec([None] * spec.shape.rank, spec.dtype) for spec in self._specs]
         return tf.function(send, autograph=False).get_concrete_function(*specs)
+
+
+def _elements(dataset: tf.data.Dataset) -> Iterator[Any]:
+    """One pass, whose iterator is freed on another thread once it has nothing more to read.
+
+    Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.
+    """
+    with tf.device(HOST):
+        held, length = [iter(dataset)], int(dataset.cardinality())
+    # Keras asks for no batch after the last that it expects, so that one is kept back.
+    yield from itertools.islice(held[0], length - 1 if length > 0 else None)
+    last = list(held[0])
+    threading.Thread(target=held.clear, name="tfmulti-release").start()
+    yield from last
 
 
 def _can_travel(spec: tf.TypeSpec) -> bool:

@@ -9,6 +9,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from tfmulti.engine import agreement, batches, dealing, execute, peers, pinned
 from tfmulti.engine.batches import Batch
 from tfmulti.engine.comparison import Comparison, Outcome
@@ -84,7 +87,7 @@ class Trial:
                 [element] = execute.on_replicas(
                     alone, lambda _, e: e, head.form, head.parts, (rows, 0, rows), batch.transform
                 )
-        return batches.of(element)
+        return batches.of(tf.nest.map_structure(_varied, element))
 
     def outcome(self, sample: Batch, mode: pinned.Mode, *, whole: bool = False) -> Outcome:
         """Run the step once and note everything that it did."""
@@ -148,6 +151,17 @@ class Trial:
                 break
         difference = comparison.difference(self.findings)
         return agreement.verdict(self.group, difference, split, self.findings)
+
+
+def _varied(rows: Any) -> Any:
+    """Make identical rows differ. They hide any mixing, and leave batch norm only rounding."""
+    if not isinstance(rows, tf.Tensor) or rows.shape.rank < 2:
+        return rows
+    pixels = rows.dtype == tf.uint8 and rows.shape.rank > 2
+    if not (rows.dtype.is_floating or pixels) or not tf.reduce_all(rows == rows[:1]):
+        return rows
+    noise = np.random.default_rng(0).uniform(0, 1, rows.shape.as_list())
+    return tf.cast((np.asarray(rows, "float64") + noise * (255 if pixels else 1)) / 2, rows.dtype)
 
 
 def _headline(error: BaseException | None) -> str:

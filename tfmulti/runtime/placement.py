@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 import tensorflow as tf
 
 from tfmulti.compat.devices import runtime_started
 from tfmulti.errors import RequestError
+from tfmulti.hardware import limits
 from tfmulti.hardware.cards import Card, Inventory, count, numbers
 from tfmulti.hardware.claims import Claim
 from tfmulti.hardware.reservation import reserve
@@ -115,6 +117,7 @@ def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
         cuts = [tf.config.LogicalDeviceConfiguration()] * (first + replicas)
         tf.config.set_logical_device_configuration(cpu, cuts)
         _process.cpus = replicas
+        _share_cpu(replicas)
     if not started:
         _show_only([])
     what = "the CPU" if replicas == 1 else f"{replicas} logical devices that share the CPU"
@@ -122,6 +125,17 @@ def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
         what += ", rehearsing the cards' path"
     names = tuple(f"/device:CPU:{first + i}" for i in range(replicas))
     return Placement(names, rehearsal, replicas > 1, f"Using {what} ({plan.reason})", plan)
+
+
+def _share_cpu(replicas: int) -> None:
+    """Keep replicas out of each other's way on one processor, unless the user has set these."""
+    # Each op would spread over all cores, and wake threads that the other replicas are using.
+    pools = tf.config.threading
+    if not (pools.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")):
+        pools.set_intra_op_parallelism_threads(max(1, int(limits.cores()[0] // replicas)))
+    # The system's allocator takes large tensors back after each step, and faults them in again.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(psutil.virtual_memory().total // MIB))
 
 
 def _on_cards(settings: Settings, plan: Plan, started: bool) -> Placement:
