@@ -12,7 +12,7 @@ demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --durations=10
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core

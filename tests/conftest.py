@@ -23,6 +23,7 @@ def logical_cpus():
         cpu = tf.config.list_physical_devices("CPU")[0]
         cuts = [tf.config.LogicalDeviceConfiguration()] * LOGICAL_CPUS
         tf.config.set_logical_device_configuration(cpu, cuts)
+        tf.config.threading.set_intra_op_parallelism_threads(1)  # as a scope that cuts the CPU
         tf.config.list_logical_devices()
         gc.freeze()  # or every collection during tracing walks all of TensorFlow's modules
 

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from tfmulti.data.offload import offload as offload
     from tfmulti.data.pipeline import dataset as dataset
     from tfmulti.diagnosis.batch_size import find_batch_size as find_batch_size
+    from tfmulti.diagnosis.check import check as check
     from tfmulti.diagnosis.learning_rate import scaled_learning_rate as scaled_learning_rate
     from tfmulti.diagnosis.monitor import Monitor as Monitor
-    from tfmulti.flags import define_flags as define_flags
-    from tfmulti.diagnosis.check import check as check
     from tfmulti.engine.step import step as step
+    from tfmulti.flags import define_flags as define_flags
     from tfmulti.hardware.cluster import is_chief as is_chief
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model

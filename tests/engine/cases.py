@@ -262,6 +262,14 @@ def seeded_shuffle(scope):
 
 
 @case
+def cached_in_a_file(scope):
+    model = built(scope)
+    with tempfile.TemporaryDirectory() as folder:
+        data = batched(X, LABELS)().cache(f"{folder}/rows")
+        return result(model, model.fit(data, epochs=3, shuffle=False, verbose=0))
+
+
+@case
 def steps_per_epoch(scope):
     model = built(scope)
     data = batched(X, LABELS)().repeat()

@@ -63,7 +63,9 @@ def replacing_draws(replace: Callable[[str, tf.Tensor, dict[str, Any]], Any]) ->
                 stack.enter_context(mock.patch.object(find(f"{_ops}.{module}"), name, hooked))
         # Eager ops take their seeds from this generator once `tf.random.set_seed` has made it.
         # Each seed also has a kernel that counts its draws, so the trial gets other seeds.
-        stack.enter_context(mock.patch.object(_context(), "_rng", random.Random("trial"), create=True))
+        stack.enter_context(
+            mock.patch.object(_context(), "_rng", random.Random("trial"), create=True)
+        )
         yield
 
 

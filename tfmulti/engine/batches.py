@@ -82,7 +82,7 @@ def count_rows(tensors: Sequence[Any]) -> int:
         raise Error(
             f"The parts of a batch differ in length ({', '.join(map(str, sorted(lengths)))}), so "
             "it is not clear what a row is. Give every tensor of a batch the same first dimension, "
-            "and let the step reach tables and constants by name. Or train on one device: num_gpus=1."
+            "and let the step reach tables and constants by name. Or pass num_gpus=1."
         )
     if not any(lengths):
         raise Error(

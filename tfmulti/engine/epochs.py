@@ -66,7 +66,8 @@ class Epochs(compat.Epochs):
             self._dataset = dealer.dataset
             compat.recount(self, lambda: dealer.count, self._peek)
         timer = meter.of(model) if training else None
-        self._feed = Feed(group, self._dataset, transform, timer, dealer)
+        length = self.data_adapter.num_batches if compat.holds_arrays(self) else None
+        self._feed = Feed(group, self._dataset, transform, timer, dealer, length)
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
         timed = training and not in_graph

@@ -7,6 +7,7 @@ losing it, and the wait for input can be timed.
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -40,11 +41,13 @@ class Feed:
         transform: Callable[[Any], Any] | None = None,
         meter: Meter | None = None,
         dealer: Dealer | None = None,
+        length: int | None = None,  # in batches, for a dataset that does not know its own
     ) -> None:
         self._group = group
         self._dealer = dealer or (Dealer(group, dataset) if group.workers > 1 else None)
         self._dataset = self._dealer.dataset if self._dealer else dataset
         self._transform = transform
+        self._length = None if self._dealer else length
         self.meter = meter
         # None stands for a part that is missing, however the dataset carries it.
         spec = tf.nest.map_structure(
@@ -77,7 +80,7 @@ class Feed:
         if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
             yield from map(batches.of_part if self._dealer else batches.of, self._dataset)
             return
-        for element in _elements(self._dataset):
+        for element in _elements(self._dataset, self._length):
             tensors = self._form.tensors(element)
             if self._group.replicas > 1:
                 rows = batches.count_rows(tensors)
@@ -108,16 +111,18 @@ class Feed:
         return tf.function(send, autograph=False).get_concrete_function(*specs)
 
 
-def _elements(dataset: tf.data.Dataset) -> Iterator[Any]:
+def _elements(dataset: tf.data.Dataset, length: int | None) -> Iterator[Any]:
     """One pass, whose iterator is freed on another thread once it has nothing more to read.
 
     Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.
     """
     with tf.device(HOST):
-        held, length = [iter(dataset)], int(dataset.cardinality())
+        held, length = [iter(dataset)], length or int(dataset.cardinality())
     # Keras asks for no batch after the last that it expects, so that one is kept back.
     yield from itertools.islice(held[0], length - 1 if length > 0 else None)
-    last = list(held[0])
+    last = list(itertools.islice(held[0], 1))
+    with contextlib.suppress(tf.errors.FailedPreconditionError):  # a wrong `assert_cardinality`
+        last += itertools.islice(held[0], 1)  # reaching the end completes any cache
     threading.Thread(target=held.clear, name="tfmulti-release").start()
     yield from last
 
