@@ -126,6 +126,7 @@ def _write(into: h5py.Group, backup: Backup) -> None:
         for i, weight in enumerate(getattr(callback, "best_weights", None) or ()):
             into[f"{name}/{i}"] = weight
     state = {
+        "format": 1,
         "epoch": compat.position(backup)["epoch"],
         "data": data and data.position(within_epoch=backup.save_freq != "epoch"),
         "seeds": [each.state.numpy().tolist() for each in compat.seed_generators(backup.model)],
