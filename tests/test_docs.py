@@ -1,5 +1,6 @@
 """Every ```python block of the manual runs, and every link between its pages leads somewhere."""
 
+import logging
 import pathlib
 import re
 
@@ -13,7 +14,8 @@ PAGES = pytest.mark.parametrize(
 
 
 @PAGES
-def test_snippets_run(page, tmp_path, monkeypatch):
+def test_snippets_run(page, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tfmulti")  # puts back the level, which a snippet changes
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TFMULTI_DEVICES", "cpu")
     monkeypatch.setenv("TFMULTI_VIRTUAL_DEVICES", "2")

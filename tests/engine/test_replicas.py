@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 
 import tfmulti
@@ -27,6 +26,7 @@ from tests.engine.kit import (
     trained,
 )
 from tests.engine.programs import contrastive
+from tests.graphs import executed
 
 DRAWS = {
     "dropout": lambda: layers.Dropout(0.5),
@@ -86,12 +86,7 @@ def test_batch_norm_keeps_its_digits_far_from_zero():
 
 def partitions(model, x, y):
     """The nodes that the devices run for one training step."""
-    context.enable_run_metadata()
-    try:
-        model.train_on_batch(x, y)
-        graphs = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
+    graphs = executed(lambda: model.train_on_batch(x, y))
     steps = [[node for part in graph.partition_graphs for node in part.node] for graph in graphs]
     return [nodes for nodes in steps if any("Collective" in node.op for node in nodes)][-1]
 

@@ -16,6 +16,7 @@ from tests.engine.kit import (
     X,
     assert_copies_equal,
     built,
+    embedded,
     mlp,
     net,
     on,
@@ -103,10 +104,10 @@ def test_the_refusal_names_a_way_to_overrule_it():
 
 
 def test_a_first_batch_of_one_row_hides_nothing():
-    model = built(on(2), centred)
-    model.train_on_batch(X[:1], LABELS[:1])
+    model = built(on(2), lambda: embedded(layers.Lambda(lambda x: x - ops.mean(x, axis=0))))
+    model.train_on_batch(TOKENS[:1], TOKENS[:1] % 3)
     with pytest.raises(tfmulti.Error, match="whole and split"):
-        model.train_on_batch(X, LABELS)
+        model.train_on_batch(TOKENS, TOKENS % 3)
 
 
 def test_a_fault_of_the_step_is_shown_as_it_is():

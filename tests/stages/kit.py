@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from tensorflow.python.eager import context
 
 import tfmulti
+from tests.graphs import executed
 
 ROWS, BATCH = 23, 10  # the last batch has 3 rows
 
@@ -91,12 +91,7 @@ def device(thing):
 
 def placed_graph(run):
     """The largest graph that `run` executes, as placed and optimized, and its partitions."""
-    context.enable_run_metadata()
-    try:
-        run()
-        functions = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
+    functions = executed(run)
     step = max(functions, key=lambda each: len(each.post_optimization_graph.node))
     with tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(step.post_optimization_graph, name="")

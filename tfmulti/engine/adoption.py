@@ -7,11 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts, stages, variables
+from tfmulti.compat import parts, variables
 from tfmulti.compat.strategy import fresh_ground
 from tfmulti.engine import group as groups
 from tfmulti.engine.group import Group
-from tfmulti.errors import Error
 
 _creating = contextvars.ContextVar("creating", default=False)
 
@@ -55,11 +54,6 @@ def adopt_layer(group: Group, layer: keras.Layer) -> bool:
     """Adopt a layer's weights and seeds, and make the models in it the group's."""
     for inner in parts.layers(layer):
         if isinstance(inner, keras.Model) and groups.owner(inner) != group:
-            if stages.driver_of(inner):
-                raise Error(
-                    f"{inner.name} came from split_model, and a copy of it on each device would "
-                    "undo that. Train it with its own fit, or in a plain @tf.function."
-                )
             groups.assign(inner, group)
             parts.forget_strategy(inner)
     measures = {id(variable) for variable in layer.metrics_variables}

@@ -14,6 +14,7 @@ from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
+from tfmulti.stages import is_split
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -77,6 +78,11 @@ def _require_model(model: object) -> None:
 
 
 def _adopt(model: Model, group: Group) -> Model:
+    if is_split(model):
+        raise RequestError(
+            f"{model.name} came from split_model, and a copy of it on each device would undo that. "
+            "Call its fit as it is."
+        )
     wanted, has = group.settings.dtype, model.dtype_policy.name
     if wanted and wanted != has:
         logger.warning(
