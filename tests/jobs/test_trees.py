@@ -39,7 +39,9 @@ def test_ending_a_tree_takes_all_of_it_and_nothing_else():
 
 
 def test_a_tree_gets_time_to_clean_up(tmp_path):
-    script = f"trap 'sleep 0.2; touch {tmp_path}/saved; exit' TERM; sleep 600 & echo $$; wait"
+    # Children get the signal too, so the shell neither ends with one nor saves through one.
+    on_signal = f"sleep 0.2; : > {tmp_path}/saved; exit"
+    script = f"trap '{on_signal}' TERM; echo $$; while :; do sleep 0.1; done"
     with Trees(grace=60) as trees:
         process = trees.start(["sh", "-c", script], stdout=subprocess.PIPE)
         pids(process, 1)
