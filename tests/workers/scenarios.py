@@ -315,13 +315,13 @@ def killed():
     return training("killed", [Faults()])
 
 
-def fail_with(fault):
+def fail_with(fault, moment="on_epoch_begin"):
     """The last worker has the fault, and the others report what they were told."""
     worker, workers = place()
     model = built(on(1, peer_timeout=240))
     model.fit(X, LABELS, **FIT)
     on(1, peer_timeout=8)().__enter__()
-    broken = callbacks.LambdaCallback(on_epoch_begin=lambda *_: fault())
+    broken = callbacks.LambdaCallback(**{moment: lambda *_: fault()})
     return refusal(
         lambda: model.fit(X, LABELS, **FIT, callbacks=[broken] * (worker == workers - 1))
     )
@@ -333,7 +333,7 @@ def stuck():
         while len(list(Path().glob("stuck.*.pickle"))) < place()[1] - 1:
             time.sleep(0.1)
 
-    return fail_with(wait_for_the_others)
+    return fail_with(wait_for_the_others, "on_train_batch_begin")  # the others are inside a step
 
 
 @scenario

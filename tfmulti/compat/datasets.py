@@ -89,6 +89,39 @@ def keeps_order(link: tf.data.Dataset) -> bool:
     return asked != "false" and link.options().deterministic is not False
 
 
+class DenseReader:
+    """One pass over a dataset of dense tensors, each element as `tf.nest.flatten` lists them.
+
+    An iterator puts every element's structure together in Python, which costs more than the read.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        specs = tensor_specs(dataset.element_spec)
+        self._iterator = iter(dataset)
+        self._arguments = {
+            "iterator": self._iterator._iterator_resource,
+            "output_types": [spec.dtype for spec in specs],
+            "output_shapes": [spec.shape for spec in specs],
+        }
+
+    @staticmethod
+    def can_read(dataset: tf.data.Dataset) -> bool:
+        """Whether the elements are dense, and the end of the data raises where it is read."""
+        leaves = tf.nest.flatten(dataset.element_spec)
+        dense = all(type(leaf) is tf.TensorSpec for leaf in leaves)
+        same = dense and leaves == tensor_specs(dataset.element_spec)
+        return bool(same and tf.config.experimental.get_synchronous_execution())
+
+    def __iter__(self) -> "DenseReader":
+        return self
+
+    def __next__(self) -> list[tf.Tensor]:
+        try:
+            return tf.raw_ops.IteratorGetNext(**self._arguments)  # type: ignore[no-any-return]
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+
+
 def row_spec(spec: Any) -> Any:
     """The spec of one row of a batch."""
     return tf.nest.map_structure(lambda part: part._unbatch(), spec)

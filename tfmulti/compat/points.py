@@ -56,6 +56,8 @@ _POINTS = {
     "vectorize_text": (keras.layers.TextVectorization, "call", ("inputs",)),
     # The share goes in where the backward pass starts, and the sum comes out where it ends.
     "gradient": (tf.GradientTape, "gradient", ("target", "sources", "output_gradients")),
+    # Every device repeats the update, and one kernel does the work of Keras's many ops.
+    "adam": (keras.optimizers.Adam, "_backend_update_step", ("grads", "learning_rate")),
     # Every random stream starts in one of these.
     "next_seed": (keras.random.SeedGenerator, "next", ()),
     "op_seed": (find("tensorflow.python.framework.random_seed"), "get_seed", ("op_seed",)),

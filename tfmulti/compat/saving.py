@@ -42,6 +42,9 @@ _POINTS = {
     "epoch_begin": (_callbacks.CallbackList, "on_epoch_begin", ()),
     "epoch_end": (_callbacks.CallbackList, "on_epoch_end", ()),
     "batch_end": (_callbacks.CallbackList, "on_train_batch_end", ()),
+    # These two and the one before read a step's results back, whether or not anyone wants them.
+    "test_batch_end": (_callbacks.CallbackList, "on_test_batch_end", ("batch", "logs")),
+    "predict_batch_end": (_callbacks.CallbackList, "on_predict_batch_end", ("batch", "logs")),
 }
 
 

@@ -50,7 +50,7 @@ def record(
 
 
 def clustering_options() -> Any:
-    """Options for `call` under which XLA also takes the ops that the graph optimizer makes.
+    """Options for a `Call` under which XLA also takes the ops that the graph optimizer makes.
 
     Those lose the mark of the ops that they replace, and would break every stretch apart.
     """
@@ -63,15 +63,40 @@ def clustering_options() -> Any:
     return _context.FunctionCallOptions(usual.executor_type, config)
 
 
-def call(function: Any, tensors: list[tf.Tensor], options: Any = None) -> Any:
-    """Call a concrete function without matching its signature, which costs as much as a step."""
-    context = _context.context()
-    usual = context.function_call_options
-    context.function_call_options = options or usual
-    try:
-        return function._call_flat(tensors, function.captured_inputs)
-    finally:
-        context.function_call_options = usual
+class Call:
+    """Calls a concrete function without matching its signature, which costs as much as a step."""
+
+    def __init__(self, function: Any, options: Any = None, *, alone: bool = False) -> None:
+        """`alone` says that no other process takes part in the function's collectives."""
+        self.function = function
+        self._options = options
+        # Each call would draw a new key for every collective on every device, in Python, and
+        # TensorFlow keeps a record of each key for ever. A key may be used again for the same
+        # shape, but workers that trace differently agree only on keys that are drawn each time.
+        late = tf.nest.flatten(function.graph.deferred_internal_captures)
+        self._keeps = not late or (alone and all(map(_is_key_of_one_shape, late)))
+        self._kept: list[tf.Tensor] | None = None
+
+    def __call__(self, tensors: list[tf.Tensor]) -> Any:
+        # Taken for the time of the call, so that keys never outlive a failure or serve two threads.
+        captured, self._kept = self._kept, None
+        captured = captured or self.function.captured_inputs
+        context = _context.context()
+        usual = context.function_call_options
+        context.function_call_options = self._options or usual
+        try:
+            result = self.function._call_flat(tensors, captured)
+        finally:
+            context.function_call_options = usual
+        self._kept = captured if self._keeps else None
+        return result
+
+
+def _is_key_of_one_shape(captured: tf.Tensor) -> bool:
+    return all(
+        op.type == "CollectiveReduceV2" and op.inputs[0].shape.is_fully_defined()
+        for op in captured.consumers()
+    )
 
 
 def converted(function: Callable[..., Any]) -> Any:

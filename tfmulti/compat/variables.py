@@ -93,6 +93,12 @@ def trained_by(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
+def moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[tf.Variable, tf.Variable]:
+    """Adam's running means of a variable's gradient and of its square."""
+    index = adam._get_variable_index(variable)
+    return storage(adam._momentums[index]), storage(adam._velocities[index])
+
+
 @contextlib.contextmanager
 def one_copy(optimizer: Any, variables: Iterable[Any], index: int) -> Iterator[Callable[..., Any]]:
     """Show Keras only copy `index` of an optimizer and its variables, as on one device.

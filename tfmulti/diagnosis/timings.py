@@ -62,8 +62,9 @@ def communication(group: Group, model: keras.Model) -> float:
 
     def seconds(shape: Callable[[Any], Any]) -> float:
         values = on_each(group, lambda _: [tf.ones(shape(w), w.dtype) for w in dense])
-        function, flat = add.get_concrete_function(values), tf.nest.flatten(values)
-        return fastest(lambda: tracing.call(function, flat))
+        call = tracing.Call(add.get_concrete_function(values), alone=group.workers == 1)
+        flat = tf.nest.flatten(values)
+        return fastest(lambda: call(flat))
 
     with groups.aside():
         return max(seconds(lambda weight: weight.shape) - seconds(lambda _: [1]), 0.0)

@@ -19,6 +19,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import epochs, tracing
+from tfmulti.compat.datasets import DenseReader
 from tfmulti.engine import batches
 from tfmulti.engine.batches import Batch, Form
 from tfmulti.engine.dealing import Dealer
@@ -80,8 +81,7 @@ class Feed:
         if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
             yield from map(batches.of_part if self._dealer else batches.of, self._dataset)
             return
-        for element in _elements(self._dataset, self._length):
-            tensors = self._form.tensors(element)
+        for tensors in _elements(self._dataset, self._form, self._length):
             if self._group.replicas > 1:
                 rows = batches.count_rows(tensors)
             else:
@@ -89,10 +89,10 @@ class Feed:
             yield Batch(self._form, [tensors], rows, 0, rows, self._transform, self._varies)
 
     def _sent(self, batch: Batch) -> Batch:
-        return dataclasses.replace(batch, parts=tracing.call(self._send, list(batch.parts[0])))
+        return dataclasses.replace(batch, parts=self._send(list(batch.parts[0])))
 
     @functools.cached_property
-    def _send(self) -> Any:
+    def _send(self) -> tracing.Call:
         """One call that cuts a batch and copies the slices to all devices at once."""
         devices = self._group.devices
 
@@ -108,16 +108,18 @@ class Feed:
             return parts
 
         specs = [tf.TensorSpec([None] * spec.shape.rank, spec.dtype) for spec in self._specs]
-        return tf.function(send, autograph=False).get_concrete_function(*specs)
+        return tracing.Call(tf.function(send, autograph=False).get_concrete_function(*specs))
 
 
-def _elements(dataset: tf.data.Dataset, length: int | None) -> Iterator[Any]:
-    """One pass, whose iterator is freed on another thread once it has nothing more to read.
+def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Iterator[list[Any]]:
+    """The tensors of one pass, whose iterator is freed on another thread once it has nothing more to read.
 
     Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.
     """
     with tf.device(HOST):
-        held, length = [iter(dataset)], length or int(dataset.cardinality())
+        dense = DenseReader.can_read(dataset)
+        held = [DenseReader(dataset) if dense else map(form.tensors, dataset)]
+        length = length or int(dataset.cardinality())
     # Keras asks for no batch after the last that it expects, so that one is kept back.
     yield from itertools.islice(held[0], length - 1 if length > 0 else None)
     last = list(itertools.islice(held[0], 1))

@@ -16,7 +16,7 @@ from tfmulti.engine.replica import Findings, Replica, Run
 
 @dataclasses.dataclass
 class _Trace:
-    function: Any  # a concrete function
+    call: tracing.Call
     specs: Sequence[Sequence[tf.TypeSpec]]
     general: bool  # takes any number of rows, and so the batch's extent as a tensor
     held: Sequence[tf.Variable]
@@ -53,7 +53,7 @@ class Program:
     @property
     def functions(self) -> list[Any]:
         """The concrete functions traced so far."""
-        return [trace.function for traces in self._traces.values() for trace in traces]
+        return [trace.call.function for traces in self._traces.values() for trace in traces]
 
     def __call__(self, batch: Batch) -> Any:
         kind = (
@@ -79,8 +79,7 @@ class Program:
             with tf.device(HOST):
                 tensors.append(tf.constant(extent))
         with peers.waiting(self._group):
-            flat = tf.nest.flatten(tensors, expand_composites=True)
-        return tracing.call(trace.function, flat, self._options)
+            return trace.call(tf.nest.flatten(tensors, expand_composites=True))
 
     def _try(self, kind: Any, batch: Batch) -> None:
         findings = Findings()
@@ -132,7 +131,8 @@ class Program:
         function = tf.function(step, autograph=False).get_concrete_function(*signature)
         if run.built_optimizer:  # until it is built, an optimizer reports a constant loss scale
             return self._trace(kind, batch, specs, general=general)
-        return _Trace(function, specs, general, function.variables)
+        call = tracing.Call(function, self._options, alone=self._group.workers == 1)
+        return _Trace(call, specs, general, function.variables)
 
     def _drop_stale_traces(self) -> None:
         self._replacements = variables.replacements

@@ -5,6 +5,7 @@ import functools
 from tfmulti.compat import points, variables
 from tfmulti.compat import saving as saving_points
 from tfmulti.engine import (
+    adam,
     agreement,
     batch_norm,
     gradients,
@@ -12,6 +13,7 @@ from tfmulti.engine import (
     losses,
     metrics,
     optimizers,
+    readback,
     resuming,
     saving,
     seeds,
@@ -80,6 +82,8 @@ def _connect_workers() -> None:
 @functools.cache
 def _connect_step() -> None:
     variables.allow_numbers()
+    ends = ("batch_end", "test_batch_end", "predict_batch_end")
+    saving_points.install(dict.fromkeys(ends, readback.batch_end))
     points.install(
         {
             "loss": losses.call,
@@ -97,6 +101,7 @@ def _connect_step() -> None:
             "moments": batch_norm.moments,
             "gradient": gradients.gradient,
             "apply": optimizers.apply,
+            "adam": adam.update,
             "next_seed": seeds.next_seed,
             "op_seed": seeds.op_seed,
             "update_metric": metrics.update,
