@@ -30,7 +30,7 @@ _MODELS = flags.DEFINE_list("models", list(networks.NETWORKS), "Which models.")
 _COUNTS = flags.DEFINE_list("counts", ["2", "4", "8"], "Numbers of devices.")
 _CONTENDERS = flags.DEFINE_list("contenders", list(CONTENDERS), "Which ways of training.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Processes for each figure.", lower_bound=1)
-_SECONDS = flags.DEFINE_float("seconds", 2, "Timed training in each process.", lower_bound=0)
+_SECONDS = flags.DEFINE_float("seconds", 1.5, "Timed training in each process.", lower_bound=0)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows in a step, over all devices.", 1)
 _GROWTH = flags.DEFINE_bool("growth", False, "Also measure memory after ten times the steps.")
 _JSON = flags.DEFINE_string("json", None, "Write every measurement to this file.")
@@ -49,7 +49,8 @@ TITLES = {
     "evaluate": "evaluate, ms a step",
     "predict": "predict, ms a step",
     "first": "Time to the first step, s",
-    "memory": "Peak memory, MiB",
+    "memory": "Peak memory of the host, MiB",
+    "card": "Peak memory of a card, MiB",
     "growth": "Peak memory after ten times the steps, as a factor",
 }
 
@@ -98,6 +99,24 @@ def report(results: dict[Job, list[dict[str, float]]]) -> None:
                 print(f"| {model} | {devices} | {' | '.join(cells)} |")
 
 
+def headline(results: dict[Job, list[dict[str, float]]]) -> None:
+    """A Markdown table of how many times stock's steps a second tfmulti's `fit` makes."""
+    step = {
+        (job.network, job.devices, job.contender): statistics.median(run["fit"] for run in runs)
+        for job, runs in results.items()
+        if runs
+    }
+    lines = [(model, devices) for model, devices, name in step if name == "stock"]
+    ours = [n for n in ("tfmulti", "rehearsal") if any((*line, n) in step for line in lines)]
+    if ours:
+        print(f"\nSteps a second against stock\n\n| Model | Devices | {' | '.join(ours)} |")
+        print("|---" * (len(ours) + 2) + "|")
+        for line in lines:
+            found = (step.get((*line, name)) for name in ours)
+            cells = (f"{step[(*line, 'stock')] / ms:.1f}x" if ms else "" for ms in found)
+            print(f"| {line[0]} | {line[1]} | {' | '.join(cells)} |")
+
+
 def _cell(values: list[float] | None, ours: list[float] | None) -> str:
     if not values:
         return ""
@@ -131,6 +150,7 @@ def main(_: list[str]) -> None:
             rows = [{**vars(job), "runs": runs} for job, runs in results.items()]
             pathlib.Path(_JSON.value).write_text(json.dumps(rows, indent=1))
     report(results)
+    headline(results)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ def measure(job: Job) -> dict[str, float]:
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     rows = tf.data.Dataset.from_tensor_slices(networks.data(job.network, model))
     data = rows.repeat().batch(job.batch_size, drop_remainder=True).take(16).cache().repeat()
-    data = data.prefetch(2)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # or each `fit` ends with a wait for the tuner's thread
+    data = data.prefetch(2).with_options(options)
 
     class Clock(keras.callbacks.Callback):
         def start(self, *_: Any, **__: Any) -> None:
@@ -69,6 +71,8 @@ def measure(job: Job) -> dict[str, float]:
     steps = max(5, round(job.seconds / 3 / fit(3, epochs=3)))
     results["fit"] = 1000 * fit(steps, epochs=4)
     results["memory"] = _peak()
+    if job.cards:
+        results["card"] = _card_peak(job)
     if job.growth:
         fit(steps * 10, epochs=4)
         results["growth"] = _peak() / results["memory"]
@@ -126,6 +130,17 @@ def _timed(action: Callable[[], Any]) -> float:
     began = time.perf_counter()
     action()
     return time.perf_counter() - began
+
+
+def _card_peak(job: Job) -> float:
+    """The most that the framework has had in use on its first card."""
+    if job.contender == "jax":
+        import jax
+
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**20
+    import tensorflow as tf
+
+    return tf.config.experimental.get_memory_info("GPU:0")["peak"] / 2**20
 
 
 def _peak() -> float:

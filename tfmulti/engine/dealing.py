@@ -1,6 +1,5 @@
 """Make one sequence of global batches from the workers' data, and give each worker its rows."""
 
-import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -12,6 +11,7 @@ import tensorflow as tf
 
 from tfmulti.data import sharding
 from tfmulti.engine import likeness, marks, peers
+from tfmulti.engine.ahead import AHEAD, read_ahead
 from tfmulti.engine.batches import Batch
 from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.likeness import Likeness
@@ -32,6 +32,7 @@ _CHIEFS_DATA = (
 )
 
 # One thread for all feeds, so that every worker reads ahead in the order that the program asked.
+# It is never shut down, since other workers wait for each read.
 _reader = concurrent.futures.ThreadPoolExecutor(1, "tfmulti-deal")
 
 
@@ -109,15 +110,9 @@ class Dealer:
             for batch in self._deal(read, blank):
                 yield send(batch) if send and isinstance(batch, Batch) else batch
 
-        dealt = deal()
         # A PyDataset's threads stop between epochs, and tf.distribute's iterators communicate.
         eager = self._given_as != "items" and isinstance(self.dataset, tf.data.Dataset)
-        coming = collections.deque(_reader.submit(next, dealt, None) for _ in range(2 * eager))
-        while True:  # what was asked for is never cancelled, since other workers wait for it
-            coming.append(_reader.submit(next, dealt, None))
-            if (batch := coming.popleft().result()) is None:
-                return
-            yield batch
+        return read_ahead(deal(), _reader, AHEAD if eager else 0)
 
     def _choose(self) -> Callable[..., Iterator[Any]]:
         if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it

@@ -1,5 +1,6 @@
 """The data of one `fit`, `evaluate` or `predict` call, epoch after epoch."""
 
+import dataclasses
 import itertools
 import secrets
 import time
@@ -47,7 +48,8 @@ class Epochs(compat.Epochs):
         if self._is_dataset:
             arguments["x"], transform = detach(arguments["x"])
         if transform and arguments.get("class_weight"):
-            transform = _then_weigh(transform, arguments.pop("class_weight"))
+            weights = arguments.pop("class_weight").items()
+            transform = _ThenWeigh(transform, tuple((k, float(v)) for k, v in weights))
         with tf.device(HOST):
             super().__init__(**arguments)
             self._given_as = compat.given_as(self)
@@ -181,6 +183,12 @@ class Order:
         return gather(numbers).with_options(options).prefetch(tf.data.AUTOTUNE)
 
 
-def _then_weigh(transform: Callable[[Any], Any], class_weight: Any) -> Callable[[Any], Any]:
-    weigh = compat.weigh_classes(class_weight)
-    return lambda element: weigh(*transform(element))
+@dataclasses.dataclass(frozen=True)
+class _ThenWeigh:
+    """An on-device map and then `class_weight`. Equal ones share a trace."""
+
+    transform: Callable[[Any], Any]
+    weights: tuple[tuple[int, float], ...]
+
+    def __call__(self, element: Any) -> Any:
+        return compat.weigh_classes(dict(self.weights))(*self.transform(element))

@@ -5,7 +5,6 @@ return the end of the data never interrupts a step, the trial can look at the fi
 losing it, and the wait for input can be timed.
 """
 
-import collections
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -21,13 +20,12 @@ import tensorflow as tf
 from tfmulti.compat import epochs, tracing
 from tfmulti.compat.datasets import DenseReader
 from tfmulti.engine import batches
+from tfmulti.engine.ahead import read_ahead
 from tfmulti.engine.batches import Batch, Form
 from tfmulti.engine.dealing import Dealer
 from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.meter import Meter
 from tfmulti.engine.rows import has_rows, row_count, window
-
-AHEAD = 2  # batches on their way to the devices
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
@@ -112,7 +110,7 @@ class Feed:
 
 
 def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Iterator[list[Any]]:
-    """The tensors of one pass, whose iterator is freed on another thread once it has nothing more to read.
+    """The tensors of one pass, whose iterator is freed on another thread once it is spent.
 
     Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.
     """
@@ -139,9 +137,6 @@ def _ahead(source: Iterator[Batch]) -> Iterator[Batch]:
     """Advance `source` on another thread, so that its copies overlap the step."""
     pool = concurrent.futures.ThreadPoolExecutor(1, "tfmulti-feed")
     try:
-        coming = collections.deque(pool.submit(next, source, None) for _ in range(AHEAD))
-        while (batch := coming.popleft().result()) is not None:
-            coming.append(pool.submit(next, source, None))
-            yield batch
+        yield from read_ahead(source, pool)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

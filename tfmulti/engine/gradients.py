@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfmulti.compat import variables
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.replica import Replica
+from tfmulti.engine.rows import cast
 
 
 def gradient(
@@ -64,7 +65,7 @@ def _seed(replica: Replica, target: Any, given: Any, for_variables: bool) -> Any
         factor = replica.share.real if for_variables else 1.0
     if isinstance(factor, float) and factor == 1:
         return start
-    return start * tf.cast(factor, target.dtype)
+    return start * cast(factor, target.dtype)
 
 
 def add(replica: Replica, gradients: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfmulti.compat import tracing
 from tfmulti.engine import collectives
 from tfmulti.engine.group import Group
-from tfmulti.engine.rows import Number, Share, row_count, take_rows
+from tfmulti.engine.rows import Number, Share, cast, row_count, take_rows
 from tfmulti.errors import Error
 
 Site = tuple[str, int]  # the nth scalar of one kind that a step handed over
@@ -79,7 +79,7 @@ def scaled(value: Any, factor: Number) -> Any:
     if not value.dtype.is_floating:
         return value * tf.cast(factor, value.dtype)
     # Not `zeros_like` for a known 0: the backward pass must take one path on all replicas.
-    return tf.math.multiply_no_nan(value, tf.cast(factor, value.dtype))
+    return tf.math.multiply_no_nan(value, cast(factor, value.dtype))
 
 
 @dataclasses.dataclass

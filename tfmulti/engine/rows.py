@@ -40,9 +40,15 @@ def share(rows: Number, start: Number, total: Number, parts: int, index: int) ->
     offset, count = divide(rows, parts, index)
     if isinstance(rows, int):
         return Share(max(count, 1), start + offset, total, float(count > 0), count / total)
-    own = tf.cast(count, tf.float32)
-    weight = own / tf.cast(total, tf.float32)
+    own = tf.cast(count, tf.float64)
+    weight = own / tf.cast(total, tf.float64)
     return Share(tf.maximum(count, 1), start + offset, total, tf.minimum(own, 1.0), weight)
+
+
+def cast(number: Number, dtype: tf.DType) -> tf.Tensor:
+    """`tf.cast`, which would take a Python float through float32 on its way to float64."""
+    exact = isinstance(number, float) and dtype == tf.float64
+    return tf.constant(number, dtype) if exact else tf.cast(number, dtype)
 
 
 def has_rows(value: Any) -> bool:
