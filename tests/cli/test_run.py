@@ -14,11 +14,14 @@ HOLD = ("--", "sh", "-c", "echo $$; exec sleep 600")
 
 # Says which signals it got by the time that it is told to stop.
 COUNT_SIGNALS = """
-import signal, time
+import os, select, signal, time
 got = []
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, lambda number, _: (got.append(number), print("got", flush=True)))
-print("ready", flush=True)
+    signal.signal(number, lambda number, _: (got.append(number), os.write(1, b"got\\n")))
+os.write(1, b"ready\\n")
+# A signal that comes just before a blocking read would be handled only after it.
+while not select.select([0], [], [], 0.05)[0]:
+    pass
 input()
 time.sleep(0.2)
 print("signals", *got)

@@ -321,7 +321,7 @@ def fail_with(fault, moment="on_epoch_begin"):
     model = built(on(1, peer_timeout=240))
     model.fit(X, LABELS, **FIT)
     on(1, peer_timeout=8)().__enter__()
-    broken = callbacks.LambdaCallback(**{moment: lambda *_: fault()})
+    broken = callbacks.LambdaCallback(**{moment: lambda *_, **__: fault()})
     return refusal(
         lambda: model.fit(X, LABELS, **FIT, callbacks=[broken] * (worker == workers - 1))
     )
