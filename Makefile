@@ -6,12 +6,15 @@ OLDEST := .venv-oldest
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-all test-oldest lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
 
 test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --durations=10 -m "not thorough"
+
+test-all: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --durations=10
 
 test-oldest: $(OLDEST)/installed

@@ -27,8 +27,14 @@ CORE = {
     "two_outputs",
     "uneven",
 }
-EVERYWHERE = [(2, "cpu"), (3, "rehearsal")]
-ALSO = [(1, "cpu"), (3, "cpu"), (2, "rehearsal")]
+EVERYWHERE = {(2, "cpu"): (), (3, "rehearsal"): ()}
+FOR_CORE = {
+    (1, "cpu"): pytest.mark.core,
+    (2, "cpu"): (),
+    (3, "cpu"): pytest.mark.thorough,
+    (2, "rehearsal"): pytest.mark.thorough,
+    (3, "rehearsal"): pytest.mark.core,
+}
 
 
 @functools.cache
@@ -39,11 +45,9 @@ def on_one_device(name):
 @pytest.mark.parametrize(
     ("name", "devices", "path"),
     [
-        pytest.param(
-            name, *setup, marks=[pytest.mark.core] * (name in CORE and setup not in ALSO[1:])
-        )
+        pytest.param(name, *setup, marks=marks)
         for name in CASES
-        for setup in EVERYWHERE + ALSO * (name in CORE)
+        for setup, marks in (FOR_CORE if name in CORE else EVERYWHERE).items()
     ],
     indirect=["path"],
 )

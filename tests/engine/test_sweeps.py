@@ -30,7 +30,9 @@ from tests.engine.kit import (
 )
 
 SETUPS = pytest.mark.parametrize(
-    ("devices", "path"), [(2, "cpu"), (3, "rehearsal")], indirect=["path"]
+    ("devices", "path"),
+    [pytest.param(2, "cpu", marks=pytest.mark.thorough), (3, "rehearsal")],
+    indirect=["path"],
 )
 ONE_EPOCH = {"epochs": 1}
 
