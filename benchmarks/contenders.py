@@ -39,16 +39,10 @@ class Job:
 def measure(job: Job) -> dict[str, float]:
     """Milliseconds a step, seconds to the first step, and peak memory in MiB."""
     keras, scope = _set_up(job)
-    import tensorflow as tf
-
     with scope():
         model = networks.NETWORKS[job.network](keras)
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    rows = tf.data.Dataset.from_tensor_slices(networks.data(job.network, model))
-    data = rows.repeat().batch(job.batch_size, drop_remainder=True).take(16).cache().repeat()
-    options = tf.data.Options()
-    options.autotune.enabled = False  # or each `fit` ends with a wait for the tuner's thread
-    data = data.prefetch(2).with_options(options)
+    data = networks.batches(job.network, model, job.batch_size)
 
     class Clock(keras.callbacks.Callback):
         def start(self, *_: Any, **__: Any) -> None:

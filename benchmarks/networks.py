@@ -75,3 +75,14 @@ def data(name: str, model: Any) -> tuple[np.ndarray, np.ndarray]:
     tokens = {"transformer": 1000, "embedding": 100_000}.get(name)
     x = rng.integers(0, tokens, shape, "int32") if tokens else rng.random(shape, "float32")
     return x, rng.integers(0, 10, ROWS)
+
+
+def batches(name: str, model: Any, size: int) -> Any:
+    """An endless dataset of full batches that cost next to nothing to read."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False  # or each `fit` ends with a wait for the tuner's thread
+    rows = tf.data.Dataset.from_tensor_slices(data(name, model)).repeat()
+    kept = rows.batch(size, drop_remainder=True).take(16).cache()
+    return kept.repeat().prefetch(2).with_options(options)
