@@ -8,7 +8,6 @@ measurement has a fresh process, and the contenders take turns. The peers need t
 """
 
 import collections
-import concurrent.futures
 import importlib.util
 import itertools
 import json
@@ -18,6 +17,7 @@ import os
 import pathlib
 import statistics
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import contenders
 import networks
@@ -71,6 +71,18 @@ def jobs(cards: int) -> list[Job]:
             options = (_BATCH_SIZE.value, _SECONDS.value, model == "dense", _GROWTH.value)
             found.append(Job(name, model, devices, bool(cards), *options))
     return list(dict.fromkeys(found))
+
+
+def in_fresh_process(job: Job) -> dict[str, float]:
+    """Fork from a process that has imported TensorFlow but never started it.
+
+    That import brings Keras with it and fixes its back end, so each back end has its own parent.
+    """
+    os.environ["KERAS_BACKEND"] = "jax" if job.contender == "jax" else "tensorflow"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["contenders", "tensorflow"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(quietly, job).result()
 
 
 def quietly(job: Job) -> dict[str, float]:
@@ -133,22 +145,21 @@ def main(_: list[str]) -> None:
     if cards < 2:
         cards, os.environ["CUDA_VISIBLE_DEVICES"] = 0, "-1"
     print(f"{cards} cards" if cards else f"Logical CPU devices that share {os.cpu_count()} cores")
-    # Children are forked from a process that has imported TensorFlow but never started it.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "tensorflow"])
     results: dict[Job, list[dict[str, float]]] = collections.defaultdict(list)
     planned = jobs(cards) * _ROUNDS.value
-    for done, job in enumerate(planned, 1):
-        label = f"[{done}/{len(planned)}] {job.network}, {job.contender} on {job.devices}"
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as for_jax, ProcessPoolExecutor(1, spawn) as for_others:
+        for done, job in enumerate(planned, 1):
+            label = f"[{done}/{len(planned)}] {job.network}, {job.contender} on {job.devices}"
+            parent = for_jax if job.contender == "jax" else for_others
             try:
-                results[job].append(pool.submit(quietly, job).result())
+                results[job].append(parent.submit(in_fresh_process, job).result())
                 print(f"{label}: {results[job][-1]['fit']:.3g} ms", file=sys.stderr, flush=True)
             except Exception as error:
                 print(f"{label} failed: {error!r:.300}", file=sys.stderr, flush=True)
-        if _JSON.value:
-            rows = [{**vars(job), "runs": runs} for job, runs in results.items()]
-            pathlib.Path(_JSON.value).write_text(json.dumps(rows, indent=1))
+            if _JSON.value:
+                rows = [{**vars(job), "runs": runs} for job, runs in results.items()]
+                pathlib.Path(_JSON.value).write_text(json.dumps(rows, indent=1))
     report(results)
     headline(results)
 

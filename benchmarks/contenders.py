@@ -62,6 +62,7 @@ def measure(job: Job) -> dict[str, float]:
     times: list[float] = []
     quiet = {"verbose": 0, "shuffle": False}
     results = {"first": _timed(lambda: fit(1))}
+    _verify(job, model)
     steps = max(5, round(job.seconds / 3 / fit(3, epochs=3)))
     results["fit"] = 1000 * fit(steps, epochs=4)
     results["memory"] = _peak()
@@ -85,7 +86,6 @@ def _set_up(job: Job) -> tuple[Any, Callable[[], Any]]:
     import tensorflow as tf
 
     if job.contender == "jax":
-        os.environ["KERAS_BACKEND"] = "jax"
         tf.config.set_visible_devices([], "GPU")  # it only reads the data
         import jax
 
@@ -118,6 +118,16 @@ def _set_up(job: Job) -> tuple[Any, Callable[[], Any]]:
         else {"devices": "cpu", "virtual_devices": job.devices}
     )
     return keras, lambda: tfmulti.scope(sync_batch_norm=job.network != "resnet_local", **where)
+
+
+def _verify(job: Job, model: Any) -> None:
+    """A contender on the wrong back end trains on one device and says nothing."""
+    if job.contender == "jax":
+        used = len(model.weights[0].value.devices())
+    else:
+        used = model.distribute_strategy.num_replicas_in_sync
+    if used != job.devices:
+        raise RuntimeError(f"{job.contender} trained on {used} devices and not on {job.devices}")
 
 
 def _timed(action: Callable[[], Any]) -> float:

@@ -39,6 +39,7 @@ def transformer(keras: ModuleType) -> Any:
 def resnet(keras: ModuleType, synchronized: bool = True) -> Any:
     """Two residual blocks, and five batch norms over the whole batch."""
     layers = keras.layers
+    synchronized &= keras.backend.backend() != "jax"  # where it is always so, and no option
 
     def normalized(x: Any) -> Any:
         x = layers.Conv2D(16, 3, padding="same", use_bias=False)(x)

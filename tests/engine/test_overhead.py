@@ -89,6 +89,7 @@ def test_logs_reach_the_host_only_for_a_callback_that_reads_them(monkeypatch):
     )
     fit, evaluate = (functools.partial(call, y=LABELS) for call in (model.fit, model.evaluate))
     for call in (fit, evaluate, model.predict):
+        reads(call)  # tracing also reads logs in older Keras
         assert reads(call, callbacks=[note]) - reads(call) == 12
     assert reads(fit, callbacks=[Old()]) - reads(fit) == 12
     assert reads(fit, verbose=1) - reads(fit, verbose=2) == 12

@@ -40,6 +40,7 @@ class Run:
     keras_state: dict[str, Any] = dataclasses.field(default_factory=tracing.thread_state)
     refusal: Error | None = None  # kept as raised, since Keras and AutoGraph rewrite messages
     built_optimizer: bool = False
+    zeros: dict[Any, tf.Tensor] = dataclasses.field(default_factory=dict)  # by shape and dtype
 
 
 class _Thread(threading.local):
