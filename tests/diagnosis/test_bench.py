@@ -11,6 +11,7 @@ from tests.diagnosis.kit import arrays, net, repeated, scope
 from tests.standin import Gpu, command
 from tfmulti.diagnosis import bench, bench_fit, plot
 from tfmulti.diagnosis.scaling import Point, Scaling
+from tfmulti.hardware import limits
 
 QUICK = ("--steps=2", "--repeats=2")
 PARTS = """
@@ -98,6 +99,19 @@ def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     result = run(script, "--batch_sizes=8", "SCRIPT")
     assert result.returncode == 1
     assert "on 2 devices: the script exited with code 1: AssertionError: has 2" in result.stdout
+
+
+def test_each_count_of_logical_devices_has_all_the_cores(run, tmp_path):
+    script = f"""
+    import tensorflow as tf
+    with open({str(tmp_path / "threads")!r}, "a") as file:
+        print(tf.config.threading.get_intra_op_parallelism_threads(), file=file)
+    build().fit(x, x)
+    """
+    result = run(script, "--devices=cpu", "--virtual_devices=2", "--batch_sizes=8", "SCRIPT")
+    assert result.returncode == 0, result.stderr
+    threads = [int(line) for line in (tmp_path / "threads").read_text().split()]
+    assert threads == [max(1, limits.cores()[0] // count) for count in (1, 2)]
 
 
 def test_a_script_that_never_fits(run):

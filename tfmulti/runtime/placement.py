@@ -117,7 +117,7 @@ def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
         cuts = [tf.config.LogicalDeviceConfiguration()] * (first + replicas)
         tf.config.set_logical_device_configuration(cpu, cuts)
         _process.cpus = replicas
-        _share_cpu(replicas)
+        share_cpu(replicas)
     if not started:
         _show_only([])
     what = "the CPU" if replicas == 1 else f"{replicas} logical devices that share the CPU"
@@ -127,7 +127,7 @@ def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
     return Placement(names, rehearsal, replicas > 1, f"Using {what} ({plan.reason})", plan)
 
 
-def _share_cpu(replicas: int) -> None:
+def share_cpu(replicas: int) -> None:
     """Keep replicas out of each other's way on one processor, unless the user has set these."""
     # Each op would spread over all cores, and wake threads that the other replicas are using.
     pools = tf.config.threading
