@@ -1,6 +1,6 @@
 """Compare tfmulti with plain Keras, stock MirroredStrategy, tf-keras and Keras on JAX.
 
-    python benchmarks/compare.py                       # everything: over an hour on two cores
+    python benchmarks/compare.py                       # everything: 50 minutes on two cores
     python benchmarks/compare.py --models=dense,cnn --counts=2 --contenders=stock,tfmulti
 
 It uses the machine's cards if it has two or more, and logical CPU devices otherwise. Each
