@@ -1,7 +1,9 @@
 import subprocess
 import sys
+import time
 
 import psutil
+import pytest
 
 from tests.standin import eventually
 from tfmulti.jobs.trees import Trees
@@ -47,6 +49,29 @@ def test_a_tree_gets_time_to_clean_up(tmp_path):
         pids(process, 1)
     process.stdout.close()
     assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("prelude", ["", "trap '' TERM"], ids=["SIGTERM", "SIGKILL"])
+def test_no_shell_goes_on_to_its_next_command(prelude, monkeypatch, tmp_path):
+    """As in `train; publish`, where the end of `train` must not start `publish`."""
+    send, pids_upwards = psutil.Process.send_signal, psutil.pids
+
+    def send_on_a_busy_machine(process, number):
+        send(process, number)
+        time.sleep(0.05)
+
+    monkeypatch.setattr(psutil.Process, "send_signal", send_on_a_busy_machine)
+    monkeypatch.setattr(psutil, "pids", lambda: pids_upwards()[::-1])  # as after pids wrap around
+    (tmp_path / "nest").write_text(
+        f"{prelude}\n"
+        "if [ $1 = 0 ]; then echo $$; exec sleep 600; fi\n"
+        "sh nest $(($1 - 1)); : > went_on_$1\n"
+    )
+    with Trees(grace=0.2) as trees:
+        process = trees.start(["sh", "nest", "7"], stdout=subprocess.PIPE, cwd=tmp_path)
+        pids(process, 1)
+    process.stdout.close()
+    assert [path.name for path in tmp_path.iterdir()] == ["nest"]
 
 
 def test_nothing_outlives_a_parent_that_is_killed():

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,8 +18,11 @@ MARKS = "TFMULTI_TREES"  # the trees that a process belongs to, outermost first
 _KILL_PATIENCE = 30.0  # a process can be stuck in a driver, where even SIGKILL has to wait
 
 
-def members(marks: Set[str], roots: Set[int]) -> set["psutil.Process"]:
-    """The live processes that bear a mark, are a root or in its group, or descend from those."""
+def members(marks: Set[str], roots: Set[int]) -> list["psutil.Process"]:
+    """The live processes that bear a mark, are a root or in its group, or descend from those.
+
+    Each comes before its children.
+    """
     import psutil
 
     found, children = [], dict[int, list[psutil.Process]]()
@@ -31,9 +34,19 @@ def members(marks: Set[str], roots: Set[int]) -> set["psutil.Process"]:
                 process.environ().get(MARKS, "").split()
             ):
                 found.append(process)
+    below = set(_descendants(found, children))
+    tops = [process for process in found if process not in below]
+    return list(filter(_alive, [*tops, *_descendants(tops, children)]))
+
+
+def _descendants(
+    processes: Iterable["psutil.Process"], children: Mapping[int, Sequence["psutil.Process"]]
+) -> list["psutil.Process"]:
+    unvisited = dict(children)
+    found = [child for process in processes for child in unvisited.pop(process.pid, ())]
     for process in found:  # grows as it goes
-        found.extend(children.pop(process.pid, ()))
-    return set(filter(_alive, found))
+        found.extend(unvisited.pop(process.pid, ()))
+    return found
 
 
 def _alive(process: "psutil.Process") -> bool:
@@ -50,7 +63,10 @@ def _alive(process: "psutil.Process") -> bool:
 
 
 def end(marks: Set[str], roots: Set[int], grace: float) -> None:
-    """Send SIGTERM, and SIGKILL to what is left after `grace` seconds."""
+    """Send SIGTERM, and SIGKILL to what is left after `grace` seconds.
+
+    Parents get each signal first. A shell that saw its child end would start its next command.
+    """
     import psutil
 
     left = members(marks, roots)
@@ -58,16 +74,18 @@ def end(marks: Set[str], roots: Set[int], grace: float) -> None:
         deadline = time.monotonic() + patience
         signalled: set[psutil.Process] = set()
         while left and time.monotonic() < deadline:
-            for process in left - signalled:
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(number)
-                    process.resume()  # a suspended process acts on no signal
-            signalled |= left
+            for process in left:
+                if process not in signalled:
+                    signalled.add(process)
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(number)
+                        process.resume()  # a suspended process acts on no signal
             time.sleep(0.02)
             # Look again only at the end: what a job starts while it cleans up gets to finish.
-            left = set(filter(_alive, left)) or members(marks, roots)
+            left = list(filter(_alive, left)) or members(marks, roots)
         if left:
-            left |= members(marks, roots)
+            # One that only its dead parent tied to the tree is now known by its own pid.
+            left = members(marks, {*roots, *(process.pid for process in left)})
 
 
 def _watch(mark: str, grace: float) -> None:
