@@ -10,7 +10,7 @@ import tensorflow as tf
 import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
 from tests.standin import GIB, Gpu
-from tfmulti.diagnosis import gauges
+from tfmulti.diagnosis import gauges, timings
 from tfmulti.engine import group as groups
 
 
@@ -53,6 +53,24 @@ def test_large_weights_and_few_rows_are_communication(path):
     report = watched(model, repeated(2, 6, width=2000))
     assert report.bottleneck == "communication"
     assert "share one processor" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "compute"),
+    [
+        ({1: 6, 2: 19}, 6),  # large weights, and a quicker kernel for one row
+        ({1: 6, 2: 19, 8: 22}, 3.5),
+        ({1: 6, 2: 22, 8: 19}, 0),  # noise must not make a share negative
+        ({1: 10, 2: 20}, 10),  # each row is the work
+        ({1: 10, 2: 20, 8: 80}, 70),
+    ],
+)
+def test_only_what_grows_with_the_rows_is_compute(milliseconds, compute, monkeypatch):
+    monkeypatch.setattr(timings, "_trace", lambda *_: lambda x, y: milliseconds[len(x)])
+    monkeypatch.setattr(timings, "_seconds", lambda call: call())
+    rows = max(milliseconds)
+    fixed, whole = timings.passes(net(8), next(iter(repeated(rows, 1))), rows)
+    assert whole - fixed == pytest.approx(compute)
 
 
 def test_slow_callbacks_are_named():

@@ -23,13 +23,22 @@ _passes: weakref.WeakKeyDictionary[keras.Model, dict[Any, Any]] = weakref.WeakKe
 
 def fastest(call: Callable[[], Any]) -> float:
     """The seconds of the quickest of several calls: more of them if they are short."""
-    times: list[float] = []
-    while len(times) < 3 or (sum(times) < 0.02 and len(times) < 20):
-        began = time.perf_counter()
-        call()
-        tf.test.experimental.sync_devices()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return in_turn([call], 0.02)[0]
+
+
+def in_turn(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
+    """The quickest time of each call. They alternate, so that a busy spell slows all alike."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or (sum(map(sum, rounds)) < seconds and len(rounds) < 20):
+        rounds.append([_seconds(call) for call in calls])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    call()
+    tf.test.experimental.sync_devices()
+    return time.perf_counter() - began
 
 
 @functools.lru_cache(4)
@@ -80,7 +89,7 @@ def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | 
     try:
         batch = sample if isinstance(sample, Batch) else batches.of(sample)
         with groups.aside():
-            one, many = batch.head(1), batch.head(rows)
+            few, many = batch.head(1 + (rows > 2)), batch.head(rows)
             specs = tuple(_any_rows(tensor) for tensor in many)
             known = _passes.setdefault(model, {})
             key = (batch.form.key, specs, *map(id, model.trainable_weights))
@@ -88,10 +97,22 @@ def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | 
                 known.clear()
                 known[key] = _trace(model, batch, specs)
             if function := known[key]:
-                return fastest(lambda: function(*one)), fastest(lambda: function(*many))
+                least, whole = in_turn([lambda: function(*few), lambda: function(*many)], 0.4)
+                return _one_row(min(least, whole), whole, rows), whole
     except Exception:  # whatever the user's layers make of this, their training is done and safe
         logger.debug("%s cannot be timed apart from its step.", model.name, exc_info=True)
     return None
+
+
+def _one_row(least: float, whole: float, rows: int) -> float:
+    """What one row would take in the kernels that the batch uses.
+
+    A lone row takes a shortcut in matrix products, past a cost that depends on the weights alone.
+    So `least` is the time for two rows, unless the batch has no more.
+    """
+    if rows > 2:
+        return max(least - (whole - least) / (rows - 2), 0.0)
+    return max(least, whole - least)  # the second row costs no more than the first
 
 
 def dispatch(model: keras.Model, devices: int) -> float:
