@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from tfmulti.diagnosis.check import check as check
     from tfmulti.diagnosis.learning_rate import scaled_learning_rate as scaled_learning_rate
     from tfmulti.diagnosis.monitor import Monitor as Monitor
-    from tfmulti.engine.step import step as step
     from tfmulti.flags import define_flags as define_flags
     from tfmulti.hardware.cluster import is_chief as is_chief
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
     from tfmulti.runtime.scope import scope as scope
     from tfmulti.stages.split import split_model as split_model
+    from tfmulti.training.step import step as step
 
 __version__ = "0.1.0"
 
@@ -37,7 +37,7 @@ _HOMES = {
     "mirror": "runtime.mirror",
     "multi_gpu_model": "runtime.mirror",
     "scope": "runtime.scope",
-    "step": "engine.step",
+    "step": "training.step",
     "split_model": "stages.split",
 }
 

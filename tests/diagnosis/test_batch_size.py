@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import tfmulti
 from tests.diagnosis.kit import arrays, net, repeated, scope
+from tfmulti.devices import group as groups
 from tfmulti.diagnosis import batch_size
-from tfmulti.engine import group as groups
 
 
 class Hungry(keras.layers.Layer):

@@ -10,8 +10,8 @@ import tensorflow as tf
 import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
 from tests.standin import GIB, Gpu
+from tfmulti.devices import group as groups
 from tfmulti.diagnosis import gauges, timings
-from tfmulti.engine import group as groups
 
 
 @pytest.mark.core

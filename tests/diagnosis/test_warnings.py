@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.kit import fit, net, repeated, scope
-from tfmulti.engine.meter import Meter
+from tfmulti.input.starvation import Meter
 
 pytestmark = pytest.mark.core
 

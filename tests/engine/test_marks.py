@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfmulti.engine import marks, wire
+from tfmulti.multiworker import fingerprints, transport
 
 Dataset = tf.data.Dataset
 
@@ -21,10 +21,10 @@ def kinds():
 
 @pytest.mark.core
 def test_every_kind_of_tensor_has_row_marks_and_survives_packing():
-    for tensor, back in zip(kinds(), wire.unpack(wire.pack(kinds())), strict=True):
+    for tensor, back in zip(kinds(), transport.unpack(transport.pack(kinds())), strict=True):
         assert (type(back), back.dtype) == (type(tensor), tensor.dtype)
-        assert len(set(marks.of_rows(tensor))) == 3
-        np.testing.assert_array_equal(marks.of_rows(back), marks.of_rows(tensor))
+        assert len(set(fingerprints.of_rows(tensor))) == 3
+        np.testing.assert_array_equal(fingerprints.of_rows(back), fingerprints.of_rows(tensor))
 
 
 @pytest.mark.core
@@ -40,7 +40,7 @@ def test_every_kind_of_tensor_has_row_marks_and_survives_packing():
     ],
 )
 def test_pipelines_differ_in_their_tensors_or_in_their_rows(build, same):
-    first, second = (marks.of_pipeline(build(i)) for i in range(2))
+    first, second = (fingerprints.of_pipeline(build(i)) for i in range(2))
     assert (first[0] == second[0], first[1] == second[1]) == same
 
 
@@ -48,5 +48,5 @@ def test_other_shards_under_one_name_differ(tmp_path):
     found = set()
     for text in ("a\n", "a\nb\n"):
         (tmp_path / "part").write_text(text)
-        found.add(marks.of_pipeline(tf.data.TextLineDataset(str(tmp_path / "part")))[1])
+        found.add(fingerprints.of_pipeline(tf.data.TextLineDataset(str(tmp_path / "part")))[1])
     assert len(found) == 2

@@ -14,7 +14,7 @@ from keras import layers
 import tfmulti
 from tests.stages import kit
 from tests.stages.kit import assert_close, mlp, one_batch, seeded
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
 from tfmulti.stages import is_split
 
 LOAD_WITHOUT_TFMULTI = """

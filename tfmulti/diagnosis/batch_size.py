@@ -12,11 +12,12 @@ import psutil
 import tensorflow as tf
 
 from tfmulti.compat import callbacks, parts
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
 from tfmulti.diagnosis.learning_rate import whole
-from tfmulti.engine import adoption, batches
-from tfmulti.engine import group as groups
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import limits
+from tfmulti.input import batches
 from tfmulti.log import logger
 from tfmulti.stages import state
 
@@ -145,16 +146,16 @@ def _without_collectives(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         if group:
-            adoption.adopt_layer(group, model)
+            mirroring.adopt_layer(group, model)
 
 
 @contextlib.contextmanager
 def _restoring(model: keras.Model) -> Iterator[None]:
     """An optimizer that has no slots yet is spared them: a twin takes the steps."""
-    fresh = [optimizer for optimizer in adoption.optimizers_of(model) if not optimizer.built]
+    fresh = [optimizer for optimizer in mirroring.optimizers_of(model) if not optimizer.built]
     spared = {k: v for k, v in vars(model).items() if any(v is each for each in fresh)}
     held = [*model.variables, *model.metrics_variables]
-    held += [v for optimizer in adoption.optimizers_of(model) for v in optimizer.variables]
+    held += [v for optimizer in mirroring.optimizers_of(model) for v in optimizer.variables]
     for layer in parts.layers(model):
         held += [value for value in vars(layer).values() if isinstance(value, tf.Variable)]
     values = [variable.numpy() for variable in held]

@@ -18,9 +18,9 @@ import tensorflow as tf
 
 from tfmulti import settings
 from tfmulti.compat import parts
+from tfmulti.devices import group as groups
 from tfmulti.diagnosis import bench_fit
 from tfmulti.diagnosis.child import tell
-from tfmulti.engine import group as groups
 from tfmulti.errors import RequestError
 from tfmulti.hardware import survey
 from tfmulti.runtime import mirror, placement, scope

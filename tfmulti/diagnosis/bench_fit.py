@@ -13,11 +13,11 @@ import tensorflow as tf
 from tfmulti.compat import callbacks
 from tfmulti.compat.points import Trainer
 from tfmulti.data import device_maps
+from tfmulti.devices import group as groups
+from tfmulti.devices.slices import has_rows, row_count
 from tfmulti.diagnosis.child import tell
-from tfmulti.engine import batches
-from tfmulti.engine import group as groups
-from tfmulti.engine.rows import has_rows, row_count
 from tfmulti.errors import Error
+from tfmulti.input import batches
 
 _WARM_UP = 3  # calls that trace, or that drain what was prefetched meanwhile
 _WINDOW_SECONDS = 0.2

@@ -13,14 +13,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import parts
-from tfmulti.engine import adoption, batches, pinned
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.engine import pinned
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.comparison import Comparison
-from tfmulti.engine.group import Group
 from tfmulti.engine.replica import Findings
 from tfmulti.engine.trial import ROWS, Trial
 from tfmulti.errors import Error
+from tfmulti.input import batches
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
 from tfmulti.tables import Table, Tabular
@@ -153,7 +155,7 @@ def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
     if not isinstance(model, keras.Model) or not model.compiled:
         raise Error("build() must return a compiled model: call model.compile(...) before return.")
     with groups.running(group):
-        adoption.adopt_model(group, model)  # it may have opened a scope of its own
+        mirroring.adopt_model(group, model)  # it may have opened a scope of its own
     if not all(inner.built for inner in parts.layers(model)):
         _train(model, batch)  # before draws are pinned, which would pin initial weights too
         groups.forget_functions(model)
@@ -162,7 +164,7 @@ def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
 
 
 def _state(model: keras.Model) -> list[Any]:
-    return [*model.weights, *(v for o in adoption.optimizers_of(model) for v in o.variables)]
+    return [*model.weights, *(v for o in mirroring.optimizers_of(model) for v in o.variables)]
 
 
 def _values(weight: Any) -> Any:

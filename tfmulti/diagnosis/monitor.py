@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tfmulti import tables
 from tfmulti.compat import callbacks, parts
+from tfmulti.devices import group as groups
 from tfmulti.diagnosis import timings
 from tfmulti.diagnosis.gauges import Gauges
 from tfmulti.diagnosis.tap import Tap, Totals
 from tfmulti.diagnosis.verdict import COMPUTING, Report
-from tfmulti.engine import group as groups
 from tfmulti.hardware import survey
 from tfmulti.hardware.cards import GIB, Card
 from tfmulti.hardware.cluster import is_chief

@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat.epochs import FETCHES_EAGERLY
-from tfmulti.engine.batches import Batch
-from tfmulti.engine.rows import has_rows, row_count
+from tfmulti.devices.slices import has_rows, row_count
+from tfmulti.input.batches import Batch
 
 # A batch that is ready still takes this long to hand over, and a pipeline this long to start.
 _HANDOVER, _START = 0.0005, 0.02

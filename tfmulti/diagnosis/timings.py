@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, tracing
 from tfmulti.compat.hooks import is_library
-from tfmulti.engine import batches, collectives
-from tfmulti.engine import group as groups
-from tfmulti.engine.batches import Batch
-from tfmulti.engine.group import Group
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
+from tfmulti.engine import collectives
+from tfmulti.input import batches
+from tfmulti.input.batches import Batch
 from tfmulti.log import logger
 
 _EFFECTS = ("Assign", "Scatter", "PyFunc", "Print", "Summary", "Collective", "Rng", "Insert")

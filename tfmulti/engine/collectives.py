@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import strategy as compat
-from tfmulti.engine.group import HOST, Group
+from tfmulti.devices.group import HOST, Group
 from tfmulti.errors import Error
 
 # Large enough to fill the links, small enough that reducing starts during the backward pass.

@@ -8,13 +8,15 @@ import tensorflow as tf
 
 from tfmulti.compat import tracing
 from tfmulti.compat.strategy import creating_variables, per_replica, quiet
-from tfmulti.engine import adoption, batch_norm, metrics
+from tfmulti.devices import mirroring
+from tfmulti.devices import slices as row_math
+from tfmulti.devices.group import HOST, Group
+from tfmulti.devices.slices import Number, Share, has_rows, row_count, take_rows
+from tfmulti.engine import metrics
 from tfmulti.engine import replica as replicas
-from tfmulti.engine import rows as row_math
-from tfmulti.engine.batches import Form
-from tfmulti.engine.group import HOST, Group
 from tfmulti.engine.replica import Replica, Run
-from tfmulti.engine.rows import Number, Share, has_rows, row_count, take_rows
+from tfmulti.input.batches import Form
+from tfmulti.training import batch_norm
 
 Body = Callable[[Replica, Any], Any]
 
@@ -103,6 +105,8 @@ def _creator(group: Group) -> Callable[..., Any]:
         kept = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
         single = options.get("synchronization") == tf.VariableSynchronization.ON_READ
         with replicas.acting_as(None):
-            return adoption.create(group, value, single=single, **{k: options.get(k) for k in kept})
+            return mirroring.create(
+                group, value, single=single, **{k: options.get(k) for k in kept}
+            )
 
     return create

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import variables
+from tfmulti.devices.slices import cast
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.replica import Replica
-from tfmulti.engine.rows import cast
 
 
 def gradient(

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, tracing
 from tfmulti.compat.hooks import is_library
-from tfmulti.engine import adoption
+from tfmulti.devices import mirroring
 from tfmulti.engine import replica as replicas
 
 
@@ -45,7 +45,7 @@ def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
         replica.losses.pop(id(inner), None)
         replica.half |= inner.compute_dtype in ("float16", "bfloat16")
     if replica.local == 0 and replica.in_model:
-        adoption.adopt_layer(replica.group, layer)  # it may be one that the step only refers to
+        mirroring.adopt_layer(replica.group, layer)  # it may be one that the step only refers to
 
 
 def set_attribute(original: Callable[..., Any], layer: keras.Layer, name: str, value: Any) -> None:

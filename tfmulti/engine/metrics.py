@@ -9,10 +9,11 @@ import tensorflow as tf
 from tfmulti.compat import parts
 from tfmulti.compat.hooks import is_library
 from tfmulti.compat.strategy import no_strategy
-from tfmulti.engine import adoption, collectives, rowwise
+from tfmulti.devices import mirroring
+from tfmulti.devices.slices import has_rows
+from tfmulti.engine import collectives, rowwise
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.replica import Replica
-from tfmulti.engine.rows import has_rows
 
 _PURPOSE = "a metric"
 
@@ -23,7 +24,7 @@ def update(original: Callable[..., Any], metric: keras.Metric, *args: Any, **kwa
     if replica is None or isinstance(metric, parts.METRIC_LISTS):
         return original(metric, *args, **kwargs)
     replica.require_top_level(_PURPOSE)
-    adoption.adopt_variables(replica.group, metric.variables, single=True)
+    mirroring.adopt_variables(replica.group, metric.variables, single=True)
 
     if (
         type(metric).update_state is keras.metrics.Mean.update_state
@@ -47,7 +48,7 @@ def read_or_reset(original: Callable[..., Any], metric: keras.Metric, *args: Any
     replica = replicas.current()
     if replica is None:
         return original(metric, *args)
-    adoption.adopt_variables(replica.group, metric.variables, single=True)
+    mirroring.adopt_variables(replica.group, metric.variables, single=True)
     return once(replica, lambda: original(metric, *args))
 
 

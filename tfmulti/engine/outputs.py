@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfmulti.devices.slices import has_rows
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.dependence import may_differ
 from tfmulti.engine.replica import Replica
-from tfmulti.engine.rows import has_rows
 
 _PURPOSE = "the step's results"
 

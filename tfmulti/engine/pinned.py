@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import tensorflow as tf
 
 from tfmulti.compat import draws, variables
-from tfmulti.engine import adoption
+from tfmulti.devices import mirroring
 from tfmulti.engine import replica as replicas
 
 # "by_row": a row draws the same numbers on any device. "alike": all rows draw the same numbers,
@@ -41,7 +41,7 @@ def pinning(mode: Mode, effects: Effects) -> Iterator[None]:
 
     def replace(kind: str, drawn: tf.Tensor, arguments: dict[str, Any]) -> Any:
         # Initial weights must be the ones that one device gets.
-        if adoption.is_creating() or not effects.is_ours():
+        if mirroring.is_creating() or not effects.is_ours():
             return drawn
         effects.drew = True
         if mode == "free":

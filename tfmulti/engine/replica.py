@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import tracing
+from tfmulti.devices.group import Group
+from tfmulti.devices.slices import Number, Share, cast, row_count, take_rows
 from tfmulti.engine import collectives
-from tfmulti.engine.group import Group
-from tfmulti.engine.rows import Number, Share, cast, row_count, take_rows
 from tfmulti.errors import Error
 
 Site = tuple[str, int]  # the nth scalar of one kind that a step handed over

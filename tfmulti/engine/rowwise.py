@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tfmulti.compat import parts
 from tfmulti.compat.hooks import is_library
+from tfmulti.devices.slices import has_rows, row_count, take_rows
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.replica import Replica
-from tfmulti.engine.rows import has_rows, row_count, take_rows
 
 # Keras's functions that reduce over the batch or compare rows with each other.
 _COUPLED = ("circle", "dice", "tversky")

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.engine import agreement, batches, dealing, execute, peers, pinned
-from tfmulti.engine.batches import Batch
+from tfmulti.devices.group import Group
+from tfmulti.engine import execute, pinned
 from tfmulti.engine.comparison import Comparison, Outcome
-from tfmulti.engine.group import Group
 from tfmulti.engine.replica import Findings, Replica, Run
 from tfmulti.errors import Error
+from tfmulti.input import batches, distribution
+from tfmulti.input.batches import Batch
 from tfmulti.log import logger
+from tfmulti.multiworker import agreement, peers
 
 ROWS = 7  # prime, so that the slices are uneven, and few enough for one device's memory
 
@@ -79,7 +81,7 @@ class Trial:
 
     def sample(self, batch: Batch, rows: int) -> Batch:
         """The rows to try, already through any on-device map."""
-        element = batch.form.fill(dealing.sample(self.group, batch, rows))
+        element = batch.form.fill(distribution.sample(self.group, batch, rows))
         if batch.transform:
             alone = Run(self.group, self.findings, whole=True, trial=True)
             head = batches.of(element)

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.devices.group import Group
 from tfmulti.engine import replica as replicas
-from tfmulti.engine.group import Group
 
 
 def is_wanted(group: Group, *, on_one_card: bool) -> bool:

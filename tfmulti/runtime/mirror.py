@@ -7,9 +7,9 @@ from typing import TypeVar
 import keras
 
 from tfmulti import settings
-from tfmulti.engine import adoption
-from tfmulti.engine import group as groups
-from tfmulti.engine.group import Group
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.runtime import strategy
@@ -93,5 +93,5 @@ def _adopt(model: Model, group: Group) -> Model:
             wanted,
         )
     with groups.running(group):
-        adoption.adopt_model(group, model)
+        mirroring.adopt_model(group, model)
     return model

@@ -11,12 +11,14 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, variables
 from tfmulti.compat.strategy import no_strategy
-from tfmulti.engine import adoption, agreement, trainer
-from tfmulti.engine import group as groups
-from tfmulti.engine.epochs import Epochs
-from tfmulti.engine.group import Group
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
+from tfmulti.multiworker import agreement
 from tfmulti.runtime import strategy
+from tfmulti.training import trainer
 
 Original = Callable[..., Any]
 
@@ -49,7 +51,7 @@ def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: 
         original(*call.args, **call.kwargs)
         if mixed and isinstance(scale, float | int) and model.optimizer is not None:
             model.optimizer.loss_scale_factor = scale
-        adoption.adopt_model(group, model)
+        mirroring.adopt_model(group, model)
     return None
 
 
@@ -60,7 +62,7 @@ def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> A
         stack.callback(_looping.reset, _looping.set(model))
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:
-            adoption.adopt_model(group, model)
+            mirroring.adopt_model(group, model)
             agreement.begin(group, model, original.__name__)
         return original(model, *args, **kwargs)
 
@@ -124,7 +126,7 @@ def _owner(model: keras.Model) -> Group | None:
         inner = (groups.owner(m) for m in parts.layers(model) if isinstance(m, keras.Model))
         mirrored = (strategy.group_of(variables.strategy_of(v)) for v in model.weights)
         if group := next(filter(None, (*inner, *mirrored)), None):
-            adoption.adopt_layer(group, model)
+            mirroring.adopt_layer(group, model)
     return groups.owner(model)
 
 
@@ -136,10 +138,10 @@ def _is_stray(model: keras.Model) -> bool:
 def _left_to_keras(model: keras.Model) -> Iterator[None]:
     """A model from outside stays on one device, even with an optimizer made in the block."""
     with groups.aside() if groups.current() else contextlib.nullcontext():
-        for optimizer in adoption.optimizers_of(model):
+        for optimizer in mirroring.optimizers_of(model):
             if strategy.group_of(variables.strategy_of(optimizer.variables[0])):
                 variables.bind(optimizer, tf.distribute.get_strategy())
-        held = [v for o in adoption.optimizers_of(model) for v in o.variables]
+        held = [v for o in mirroring.optimizers_of(model) for v in o.variables]
         for variable in (*held, *model.metrics_variables):
             if strategy.group_of(variables.strategy_of(variable)):
                 variables.replace(variable, tf.Variable)

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from tfmulti import settings as settings_module
-from tfmulti.engine import group as groups
-from tfmulti.engine.group import Group
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.runtime import overview, strategy, workers

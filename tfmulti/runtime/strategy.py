@@ -6,7 +6,7 @@ import sys
 import tensorflow as tf
 
 from tfmulti.compat.strategy import mirrored, no_strategy
-from tfmulti.engine.group import HOST, Group
+from tfmulti.devices.group import HOST, Group
 from tfmulti.errors import RequestError
 from tfmulti.hardware.cluster import Cluster
 from tfmulti.runtime import workers

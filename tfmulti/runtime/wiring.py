@@ -2,24 +2,14 @@
 
 import functools
 
+from tfmulti.checkpoint import backup, saving
 from tfmulti.compat import points, variables
 from tfmulti.compat import saving as saving_points
-from tfmulti.engine import (
-    adam,
-    agreement,
-    batch_norm,
-    gradients,
-    layers,
-    losses,
-    metrics,
-    optimizers,
-    readback,
-    resuming,
-    saving,
-    seeds,
-)
-from tfmulti.engine.group import Group
+from tfmulti.devices.group import Group
+from tfmulti.engine import gradients, layers, losses, metrics, seeds
+from tfmulti.multiworker import agreement
 from tfmulti.runtime import models
+from tfmulti.training import adam, batch_norm, logs, optimizers
 
 
 def connect(group: Group) -> None:
@@ -54,10 +44,10 @@ def _connect_models() -> None:
     saving_points.install(
         {
             **dict.fromkeys(("save_model", "save_weights", "save_h5"), saving.save),
-            "back_up": resuming.back_up,
-            "restore": resuming.restore,
-            "drop_backup": resuming.drop,
-            "callbacks": resuming.arrange,
+            "back_up": backup.back_up,
+            "restore": backup.restore,
+            "drop_backup": backup.drop,
+            "callbacks": backup.arrange,
         }
     )
 
@@ -83,7 +73,7 @@ def _connect_workers() -> None:
 def _connect_step() -> None:
     variables.allow_numbers()
     ends = ("batch_end", "test_batch_end", "predict_batch_end")
-    saving_points.install(dict.fromkeys(ends, readback.batch_end))
+    saving_points.install(dict.fromkeys(ends, logs.batch_end))
     points.install(
         {
             "loss": losses.call,

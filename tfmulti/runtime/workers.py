@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tfmulti.compat import workers as compat
 from tfmulti.compat.devices import runtime_started
-from tfmulti.engine import peers
 from tfmulti.errors import RequestError
 from tfmulti.hardware import cluster as clusters
 from tfmulti.hardware.cluster import Cluster
+from tfmulti.multiworker import peers
 from tfmulti.runtime.placement import Placement
 from tfmulti.settings import Settings
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, variables
 from tfmulti.compat import stages as compat
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.stages import state

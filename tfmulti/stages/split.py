@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import stages as compat
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.stages import memory, plan

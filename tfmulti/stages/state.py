@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, variables
 from tfmulti.compat import stages as compat
-from tfmulti.engine import adoption
+from tfmulti.devices import mirroring
 from tfmulti.stages.placement import short_name
 
 
@@ -49,7 +49,7 @@ def place_compiled(model: Any, homes: Sequence[str]) -> None:
     for metric in (*model.metrics, *parts.compiled_with(model)):
         if isinstance(metric, keras.Metric):
             move(filter(is_stray, metric.variables), homes[-1])
-    for optimizer in adoption.optimizers_of(model):
+    for optimizer in mirroring.optimizers_of(model):
         variables.bind(optimizer, tf.distribute.get_strategy())
         for each in variables.nested_optimizers(optimizer):
             vars(each)["build"] = functools.partial(_build, each)

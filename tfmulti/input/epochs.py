@@ -14,11 +14,12 @@ import tensorflow as tf
 from tfmulti.compat import epochs as compat
 from tfmulti.compat import tracing
 from tfmulti.data.device_maps import detach
-from tfmulti.engine import meter, peers
-from tfmulti.engine.dealing import Dealer
-from tfmulti.engine.feed import Feed
-from tfmulti.engine.group import HOST, Group
+from tfmulti.devices.group import HOST, Group
+from tfmulti.input import starvation
+from tfmulti.input.distribution import Dealer
+from tfmulti.input.feed import Feed
 from tfmulti.log import logger
+from tfmulti.multiworker import peers
 
 REPLAY_SECONDS = 60.0  # spent at most on reading the epochs that a resumed `fit` skips
 
@@ -67,7 +68,7 @@ class Epochs(compat.Epochs):
             )
             self._dataset = dealer.dataset
             compat.recount(self, lambda: dealer.count, self._peek)
-        timer = meter.of(model) if training else None
+        timer = starvation.of(model) if training else None
         length = self.data_adapter.num_batches if compat.holds_arrays(self) else None
         self._feed = Feed(group, self._dataset, transform, timer, dealer, length)
         # On one device Keras is fastest when it can fetch inside its own graph.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.engine.group import HOST
+from tfmulti.devices.group import HOST
 
 # Each thread that communicates has its own channel, since only one thread's order is certain.
 BEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))

@@ -8,10 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import tracing, variables
-from tfmulti.engine import execute, outputs, peers, trial, xla
-from tfmulti.engine.batches import Batch
-from tfmulti.engine.group import HOST, Group
+from tfmulti.devices.group import HOST, Group
+from tfmulti.engine import execute, outputs, trial, xla
 from tfmulti.engine.replica import Findings, Replica, Run
+from tfmulti.input.batches import Batch
+from tfmulti.multiworker import peers
 
 
 @dataclasses.dataclass

@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import datasets, origins
-from tfmulti.engine import marks, peers
-from tfmulti.engine.batches import Batch
 from tfmulti.errors import Error
+from tfmulti.input.batches import Batch
+from tfmulti.multiworker import fingerprints, peers
 
 # How far a stream is read ahead to compare it. The batches are kept and used.
 _BYTES, _BATCHES, _SECONDS = 32 << 20, 2000, 10.0
@@ -28,7 +28,7 @@ class Likeness(enum.Enum):
 def of_pipelines(dataset: tf.data.Dataset, counts: list[int | None]) -> Likeness:
     """Compare what the pipelines are built from. `counts` are their lengths in batches."""
     line = peers.program()
-    own = [*marks.of_pipeline(dataset), *_shards(dataset)]
+    own = [*fingerprints.of_pipeline(dataset), *_shards(dataset)]
     exact, choosing, shards, seeds = zip(*line.exchange("a dataset's sources", own), strict=True)
     if not _same(shards) and (not _same(seeds) or [0, 0] in seeds[0]):
         raise Error(
@@ -46,7 +46,7 @@ def start_alike(dataset: tf.data.Dataset) -> bool:
     """Whether the first batches are equal, as when each worker has a copy under another path."""
     first = tf.nest.flatten(next(iter(dataset), ()))
     tensors = (t for t in first if isinstance(t, tf.Tensor | tf.RaggedTensor | tf.SparseTensor))
-    return _same(peers.program().exchange("a dataset's first batch", marks.exact(tensors)))
+    return _same(peers.program().exchange("a dataset's first batch", fingerprints.exact(tensors)))
 
 
 def of_streams(
@@ -81,7 +81,7 @@ def _read(source: Iterator[Batch]) -> tuple[list[Batch], list[int] | None]:
         size += sum(map(_size, tf.nest.flatten(batch.parts, expand_composites=True)))
         if size > _BYTES or len(read) > _BATCHES or time.monotonic() - began > _SECONDS:
             return read, None
-    mark = sum(marks.of_contents(batch.parts[0]) for batch in read) % 2**64
+    mark = sum(fingerprints.of_contents(batch.parts[0]) for batch in read) % 2**64
     return read, [sum(batch.total for batch in read), mark]
 
 
@@ -95,7 +95,7 @@ def _shards(dataset: tf.data.Dataset) -> tuple[str, list[list[int]]]:
     """A mark of which shards a pipeline takes, and the seeds of the shuffles before them."""
     shards = [link for link in datasets.links(dataset) if datasets.kind(link) == "shard"]
     earlier = [link for shard in shards for link in datasets.links(shard)]
-    taken = marks.exact(t for shard in shards for t in origins.tensors(shard))
+    taken = fingerprints.exact(t for shard in shards for t in origins.tensors(shard))
     return taken, [origins.shuffle_seeds(e) for e in earlier if datasets.kind(e) == "shuffle"]
 
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfmulti.compat import parts, variables
 from tfmulti.compat.strategy import fresh_ground
-from tfmulti.engine import group as groups
-from tfmulti.engine.group import Group
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
 
 _creating = contextvars.ContextVar("creating", default=False)
 

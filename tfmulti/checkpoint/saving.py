@@ -17,9 +17,9 @@ import keras
 import psutil
 
 from tfmulti.compat import saving as compat
-from tfmulti.engine import group as groups
-from tfmulti.engine import peers
+from tfmulti.devices import group as groups
 from tfmulti.hardware.cluster import is_chief
+from tfmulti.multiworker import peers
 
 Original = Callable[..., Any]
 

@@ -19,13 +19,13 @@ import tensorflow as tf
 
 from tfmulti.compat import epochs, tracing
 from tfmulti.compat.datasets import DenseReader
-from tfmulti.engine import batches
-from tfmulti.engine.ahead import read_ahead
-from tfmulti.engine.batches import Batch, Form
-from tfmulti.engine.dealing import Dealer
-from tfmulti.engine.group import HOST, Group
-from tfmulti.engine.meter import Meter
-from tfmulti.engine.rows import has_rows, row_count, window
+from tfmulti.devices.group import HOST, Group
+from tfmulti.devices.slices import has_rows, row_count, window
+from tfmulti.input import batches
+from tfmulti.input.batches import Batch, Form
+from tfmulti.input.distribution import Dealer
+from tfmulti.input.read_ahead import read_ahead
+from tfmulti.input.starvation import Meter
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 

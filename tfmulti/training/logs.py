@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from tfmulti.compat import saving
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
 
 _Callback = keras.callbacks.Callback
 

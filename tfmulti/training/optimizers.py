@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from tfmulti.compat import variables
 from tfmulti.compat.strategy import fresh_ground, no_strategy
-from tfmulti.engine import adoption, gradients
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.engine import gradients
 from tfmulti.engine import replica as replicas
 from tfmulti.engine.dependence import may_differ
-from tfmulti.engine.group import Group
 from tfmulti.engine.replica import Replica
 
 
@@ -38,7 +39,7 @@ def apply(
                 f"The variable {_name(weight)} was made outside tfmulti.scope(), so the devices "
                 "have no copies of it to train. Create it inside the block."
             )
-    adoption.adopt_optimizer(replica.group, optimizer)
+    mirroring.adopt_optimizer(replica.group, optimizer)
     if not optimizer.built:
         build(replica.group, optimizer, weights)
         replica.run.built_optimizer = True

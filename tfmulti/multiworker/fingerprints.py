@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tfmulti.compat import datasets, origins
 from tfmulti.data import op_kinds, programs, sharding
-from tfmulti.engine.group import HOST
-from tfmulti.engine.rows import has_rows, row_count
+from tfmulti.devices.group import HOST
+from tfmulti.devices.slices import has_rows, row_count
 
 Marks = np.ndarray[Any, Any]
 

@@ -15,12 +15,16 @@ from typing import Any, TypeAlias
 import h5py
 import keras
 
+from tfmulti.checkpoint import saving
 from tfmulti.compat import saving as compat
 from tfmulti.compat import variables
-from tfmulti.engine import adoption, epochs, optimizers, peers, saving
-from tfmulti.engine import group as groups
-from tfmulti.engine.group import Group
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.input import epochs
 from tfmulti.log import logger
+from tfmulti.multiworker import peers
+from tfmulti.training import optimizers
 
 Original = Callable[..., Any]
 Backup: TypeAlias = keras.callbacks.BackupAndRestore
@@ -140,7 +144,7 @@ def _read(source: h5py.Group, backup: Backup, group: Group) -> dict[str, Any]:
     state: dict[str, Any] = json.loads(source["state"][()])
     streams = list(zip(compat.seed_generators(backup.model), state["seeds"], strict=False))
     if state["global_seed"] and (shared := compat.global_seeds(create=True)):
-        adoption.adopt_variables(group, [shared.state])
+        mirroring.adopt_variables(group, [shared.state])
         streams.append((shared, state["global_seed"]))
     for generator, seed in streams:
         for copy in variables.copies(generator.state):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.devices.group import HOST, Group
+from tfmulti.devices.slices import divide, has_rows, row_count, take_rows, window
 from tfmulti.engine import collectives
-from tfmulti.engine.group import HOST, Group
-from tfmulti.engine.rows import divide, has_rows, row_count, take_rows, window
 from tfmulti.errors import Error
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from tfmulti.compat import parts
 from tfmulti.compat.hooks import is_library
-from tfmulti.engine import batches, collectives, dealing, doubts, optimizers, xla
-from tfmulti.engine.batches import Batch
-from tfmulti.engine.group import Group
-from tfmulti.engine.program import Program
+from tfmulti.devices.group import Group
+from tfmulti.engine import collectives, doubts, xla
+from tfmulti.input import batches, distribution
+from tfmulti.input.batches import Batch
+from tfmulti.training import optimizers
+from tfmulti.training.program import Program
 
 
 class Mirrored:
@@ -45,9 +47,9 @@ class Mirrored:
         return results[0] if len(results) == 1 else tf.nest.map_structure(_joined, *results)
 
     def _run(self, batch: Any) -> Any:
-        if not isinstance(batch, Batch | dealing.Turns):  # from one of the `*_on_batch` calls
+        if not isinstance(batch, Batch | distribution.Turns):  # from one of the `*_on_batch` calls
             predicting = self._kind == "predict"
-            batch = dealing.of_call(self._group, batches.of(batch), predicting=predicting)
+            batch = distribution.of_call(self._group, batches.of(batch), predicting=predicting)
         return self.program(batch) if isinstance(batch, Batch) else batch.answer(self.program)
 
 

@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from tfmulti.compat import tracing
 from tfmulti.data.device_maps import detach
-from tfmulti.engine import batches, dealing, xla
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
 from tfmulti.engine import replica as replicas
-from tfmulti.engine.feed import Feed
-from tfmulti.engine.group import Group
-from tfmulti.engine.program import Program
+from tfmulti.engine import xla
 from tfmulti.errors import Error
+from tfmulti.input import batches, distribution
+from tfmulti.input.feed import Feed
+from tfmulti.training.program import Program
 
 
 class Step:
@@ -56,7 +57,7 @@ class Step:
             run = self._runner(group, keywords=True)
             if group.replicas == 1:
                 return run((args, kwargs))
-            return run(dealing.of_call(group, batches.of((args, kwargs))))
+            return run(distribution.of_call(group, batches.of((args, kwargs))))
 
     def over(self, dataset: tf.data.Dataset) -> Iterator[Any]:
         """Yield the step's result for each global batch, while later ones travel to the devices.

@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tfmulti.engine import wire
-from tfmulti.engine.group import Group
-from tfmulti.engine.watch import Watch
+from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.hardware.cluster import Cluster
+from tfmulti.multiworker import transport
+from tfmulti.multiworker.heartbeat import Watch
 
 
 class Peers:
@@ -19,8 +19,8 @@ class Peers:
         self.worker = cluster.worker
         self.count = len(cluster.addresses)
         self.watch = watch
-        self._channel = wire.Channel(key, self.worker, self.count)
-        self._in_order = key == wire.PROGRAM
+        self._channel = transport.Channel(key, self.worker, self.count)
+        self._in_order = key == transport.PROGRAM
 
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         """Every worker's `value`, as JSON gives it back."""
@@ -45,18 +45,18 @@ class Peers:
     def share_tensors(self, purpose: str, tensors: Sequence[Any], source: int = 0) -> list[Any]:
         """The tensors of `source`, on every worker."""
         if self.worker == source:
-            self.share(purpose, wire.pack(tensors), source)
+            self.share(purpose, transport.pack(tensors), source)
             return list(tensors)
-        return wire.unpack(self.share(purpose, b"", source))
+        return transport.unpack(self.share(purpose, b"", source))
 
     def scatter(self, purpose: str, parts: Sequence[Sequence[Any]], source: int) -> list[Any]:
         """This worker's tensors, of the `parts` that `source` has for each worker."""
-        packed = [b"" if i == source else wire.pack(part) for i, part in enumerate(parts)]
+        packed = [b"" if i == source else transport.pack(part) for i, part in enumerate(parts)]
         lengths = self.exchange(purpose, [len(data) for data in packed])[source]
         with self.watch.waiting(meeting=False):
             if self.worker != source:
                 data = self._channel.send(b"", lengths[self.worker], source, self.worker)
-                return wire.unpack(data)
+                return transport.unpack(data)
             for target, data in enumerate(packed):
                 self._channel.send(data, len(data), source, target)
         return list(parts[source])
@@ -70,18 +70,20 @@ def connect(cluster: Cluster, timeout: float) -> None:
     if not _lines:
         watch = Watch(cluster.addresses, cluster.worker, timeout)
         watch.start()
-        _lines.update({key: Peers(cluster, watch, key) for key in (wire.PROGRAM, wire.FEED)})
+        _lines.update(
+            {key: Peers(cluster, watch, key) for key in (transport.PROGRAM, transport.FEED)}
+        )
     program().watch.timeout = timeout
 
 
 def program() -> Peers:
     """The line of the thread that runs the user's program."""
-    return _lines[wire.PROGRAM]
+    return _lines[transport.PROGRAM]
 
 
 def feed() -> Peers:
     """The line of the thread that reads batches ahead."""
-    return _lines[wire.FEED]
+    return _lines[transport.FEED]
 
 
 def waiting(group: Group) -> contextlib.AbstractContextManager[None]:

@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from tfmulti.compat import saving, variables
 from tfmulti.compat.hooks import is_library
-from tfmulti.engine import adoption, marks, peers
-from tfmulti.engine import group as groups
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
 from tfmulti.engine.comparison import Outcome
-from tfmulti.engine.group import Group
 from tfmulti.engine.replica import Findings
+from tfmulti.multiworker import fingerprints, peers
 
 Original = Callable[..., Any]
 
@@ -34,9 +35,9 @@ def begin(group: Group, model: keras.Model, call: str) -> None:
         return
     measures = {id(variable) for variable in model.metrics_variables}
     held = [v for v in model.variables if id(v) not in measures]
-    held += [v for optimizer in adoption.optimizers_of(model) for v in optimizer.variables]
+    held += [v for optimizer in mirroring.optimizers_of(model) for v in optimizer.variables]
     values = [variables.copies(variable)[0].read_value() for variable in held]
-    own = [marks.exact([tf.reshape(value, [1, -1])]) for value in values]
+    own = [fingerprints.exact([tf.reshape(value, [1, -1])]) for value in values]
     everyone = line.exchange(f"{call} on a model of {len(held)} variables", own)
     for i, variable in enumerate(held):
         if any(each[i] != everyone[0][i] for each in everyone):
@@ -107,7 +108,7 @@ def _decide(model: keras.Model, moment: str) -> None:
     """Stop if any worker wants to, and go on at the chief's learning rates."""
     rates = [
         rate
-        for optimizer in adoption.optimizers_of(model)
+        for optimizer in mirroring.optimizers_of(model)
         for nested in variables.nested_optimizers(optimizer)
         for rate in nested.variables[:3]
         if rate.name == "learning_rate"

@@ -18,9 +18,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import workers
-from tfmulti.engine import wire
 from tfmulti.errors import Error
 from tfmulti.log import logger
+from tfmulti.multiworker import transport
 
 BEAT = 0.25  # seconds
 _OVERDUE = 2.0  # seconds without a beat, after which the peers' servers are asked
@@ -110,7 +110,7 @@ class Watch:
             raise Error(self._verdict)
 
     def _beat(self) -> None:
-        channel = wire.Channel(wire.BEATS, self._worker, len(self._addresses))
+        channel = transport.Channel(transport.BEATS, self._worker, len(self._addresses))
         with contextlib.suppress(tf.errors.OpError):  # whoever waits next finds out why
             while True:
                 own = _Beat(bool(self._waits), self._leaving, *self._position)

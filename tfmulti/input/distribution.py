@@ -10,14 +10,15 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.data import sharding
-from tfmulti.engine import likeness, marks, peers
-from tfmulti.engine.ahead import AHEAD, read_ahead
-from tfmulti.engine.batches import Batch
-from tfmulti.engine.group import HOST, Group
-from tfmulti.engine.likeness import Likeness
-from tfmulti.engine.peers import Peers
-from tfmulti.engine.rows import divide, has_rows, take_rows
+from tfmulti.devices.group import HOST, Group
+from tfmulti.devices.slices import divide, has_rows, take_rows
+from tfmulti.input import comparison
+from tfmulti.input.batches import Batch
+from tfmulti.input.comparison import Likeness
+from tfmulti.input.read_ahead import AHEAD, read_ahead
 from tfmulti.log import logger
+from tfmulti.multiworker import fingerprints, peers
+from tfmulti.multiworker.peers import Peers
 
 _NEXT = "the next batch"
 _OWN_DATA = (
@@ -117,7 +118,7 @@ class Dealer:
     def _choose(self) -> Callable[..., Iterator[Any]]:
         if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it
             return self._as_parts
-        found = likeness.of_pipelines(self.dataset, self._counts)
+        found = comparison.of_pipelines(self.dataset, self._counts)
         if found is Likeness.IDENTICAL and self._given_as == "arrays":
             return self._cut
         if self._predicting:
@@ -132,7 +133,7 @@ class Dealer:
         if found is not Likeness.DISTINCT or (
             self._given_as == "dataset"
             and len(set(self._counts)) == 1
-            and likeness.start_alike(self.dataset)
+            and comparison.start_alike(self.dataset)
         ):
             return self._compared
         _warn(self._group, _OWN_DATA)
@@ -165,11 +166,11 @@ class Dealer:
         self, source: Iterator[Batch], read: Callable[[], Iterator[Batch]]
     ) -> Iterator[Batch]:
         again = functools.partial(iter, ()) if self._given_as == "generator" else read
-        found, source = likeness.of_streams(source, again)
+        found, source = comparison.of_streams(source, again)
         self._deal = self._in_turns if found is Likeness.DISTINCT else self._chiefs
         if found is Likeness.DISTINCT:
             _warn(self._group, _OWN_DATA)
-        elif found is Likeness.UNKNOWN and marks.runs_python(self.dataset):
+        elif found is Likeness.UNKNOWN and fingerprints.runs_python(self.dataset):
             _warn(self._group, _CHIEFS_DATA % "batches from Python code")
         return source
 
@@ -243,7 +244,7 @@ def _rounds(
 
 
 def _mark(batch: Batch) -> tuple[int, str]:
-    return batch.total, marks.exact(batch.parts[0])
+    return batch.total, fingerprints.exact(batch.parts[0])
 
 
 def _from(owner: int, group: Group, line: Peers, batch: Batch, total: int) -> Batch:

@@ -1,0 +1,1 @@
+"""Atomic saves, and backups that resume a run."""

@@ -1,0 +1,1 @@
+"""Heartbeats, messages and agreement between workers."""

@@ -1,0 +1,1 @@
+"""The functions that Keras's loops call, and `tfmulti.step`."""
