@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tfmulti.data.pipeline import dataset as dataset
     from tfmulti.diagnosis.batch_size import find_batch_size as find_batch_size
     from tfmulti.diagnosis.check import check as check
+    from tfmulti.diagnosis.explain import explain as explain
     from tfmulti.diagnosis.learning_rate import scaled_learning_rate as scaled_learning_rate
     from tfmulti.diagnosis.monitor import Monitor as Monitor
     from tfmulti.flags import define_flags as define_flags
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that `import tfmulti` does not import TensorFlow.
 _HOMES = {
     "check": "diagnosis.check",
+    "explain": "diagnosis.explain",
     "dataset": "data.pipeline",
     "map_on_device": "data.device_maps",
     "offload": "data.offload",

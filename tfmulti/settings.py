@@ -27,7 +27,7 @@ class Settings:
     sync_batch_norm: bool = True
     xla: Literal["auto"] | bool = "auto"
     all_reduce: Literal["auto", "nccl", "ring", "one_device"] = "auto"
-    trial: bool = True
+    trial: bool | None = None  # accepted, and has no effect
     peer_timeout: float = 300.0
     rehearse: bool = False
     loss_scale: Literal["dynamic"] | float | None = None
@@ -76,7 +76,7 @@ OPTIONS = (
     Option("sync_batch_norm", values.boolean, "Normalize over the whole batch (default).", True),
     Option("xla", values.xla, "Compile the step with XLA: auto (default), true or false.", True),
     Option("all_reduce", _all_reduce, "auto (default), nccl, ring or one_device."),
-    Option("trial", values.boolean, "Try your own step or loss whole and split (default).", True),
+    Option("trial", values.boolean, "Has no effect.", True),
     Option("peer_timeout", values.seconds, "Seconds to wait for another worker (default 300)."),
     Option("rehearse", values.boolean, None),
     # Model Garden's names.

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,32 +53,6 @@ def wrap(owner: Any, name: str, around: Around, parameters: Sequence[str] = ()) 
     # AutoGraph calls a function with this mark as it is, and stays on for what that one calls.
     vars(hooked)["autograph_info__"] = None
     setattr(owner, name, hooked)
-
-
-def wrap_family(base: type, name: str, around: Around) -> None:
-    """`wrap` the method in `base` and in every subclass that has or will have its own."""
-    seen: weakref.WeakSet[type] = weakref.WeakSet()
-
-    def visit(cls: Any) -> None:
-        if inspect.isfunction(vars(cls).get(name)) and cls not in seen:
-            seen.add(cls)
-            wrap(cls, name, around)
-        for child in cls.__subclasses__():
-            visit(child)
-
-    if not callable(getattr(base, name, None)):
-        raise changed(f"{base.__name__}.{name}")
-    visit(base)
-    earlier = vars(base).get("__init_subclass__")
-
-    def subclassed(cls: type, /, **kwargs: Any) -> None:
-        if earlier:
-            earlier.__func__(cls, **kwargs)
-        else:
-            super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
-        visit(cls)
-
-    base.__init_subclass__ = classmethod(subclassed)  # type: ignore[assignment]
 
 
 def is_library(code: Any) -> bool:

@@ -1,6 +1,6 @@
-"""What the step needs to know about Keras's layers, losses and metrics."""
+"""What the step needs to know about Keras's layers and models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,20 +8,8 @@ import tensorflow as tf
 
 from tfmulti.compat.hooks import find
 
-_compile = "keras.src.trainers.compile_utils"
-# Metrics that only hand their arguments on to other metrics.
-METRIC_LISTS = (find(f"{_compile}:CompileMetrics"), find(f"{_compile}:MetricsList"))
-
 get_mask: Callable[[Any], Any] = find("keras.src.backend.common.masking:get_keras_mask")
 set_mask: Callable[[Any, Any], None] = find("keras.src.backend.common.masking:set_keras_mask")
-# The weights that a loss's denominator is the sum of.
-apply_mask: Callable[..., Any] = find("keras.src.losses.loss:apply_mask")
-
-
-def wrapped_function(part: Any) -> tuple[Any, dict[str, Any]]:
-    """The function inside a loss or a metric and its options, or (None, {})."""
-    function = getattr(part, "_fn" if isinstance(part, keras.metrics.Metric) else "fn", None)
-    return function, getattr(part, "_fn_kwargs", {})
 
 
 def reduction_axes(layer: keras.layers.BatchNormalization) -> list[int]:
@@ -29,24 +17,14 @@ def reduction_axes(layer: keras.layers.BatchNormalization) -> list[int]:
     return list(layer._reduction_axes)
 
 
-def pads_to_longest(layer: keras.layers.TextVectorization) -> bool:
-    """Whether the layer's output is as wide as the batch's longest text."""
-    return bool(
-        layer._output_mode == "int" and layer._output_sequence_length is None and not layer._ragged
-    )
-
-
 def layers(model: keras.Layer) -> list[keras.Layer]:
     """`model` and every layer in it, at any depth."""
     return list(model._flatten_layers())
 
 
-def operations(model: keras.Layer) -> Iterator[Any]:
-    """`layers`, and the bare `keras.ops` calls of Functional models."""
-    for layer in layers(model):
-        yield layer
-        if isinstance(layer, keras.Function):
-            yield from (op for op in layer.operations if not isinstance(op, keras.Layer))
+def metric_variables(model: keras.Layer) -> list[keras.Variable]:
+    """Those of the metrics that its layers hold. The user's own `metrics` may not work yet."""
+    return [v for layer in layers(model) for metric in layer._metrics for v in metric.variables]
 
 
 def compiled_with(model: keras.Model) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat.hooks import Around, find, wrap, wrap_family
+from tfmulti.compat.hooks import Around, find, wrap
 from tfmulti.compat.variables import Optimizer
 
 _backend = find("keras.src.backend.tensorflow.trainer")
@@ -16,8 +16,6 @@ _loss = find("keras.src.losses.loss")
 # Keras 3.16 renamed both trainers.
 Trainer = getattr(_backend, "TensorFlowTrainer", None) or find(f"{_backend.__name__}:Trainer")
 _BaseTrainer = getattr(_base, "BaseTrainer", None) or find(f"{_base.__name__}:Trainer")
-_Function = find("tensorflow.python.eager.polymorphic_function.polymorphic_function:Function")
-_Layer = keras.layers.Layer
 
 # name: (owner, attribute, parameters that the hook relies on)
 _POINTS = {
@@ -38,50 +36,42 @@ _POINTS = {
     "epoch_iterator": (_backend, "TFEpochIterator", ("distribute_strategy",)),
     # Keras must decide on XLA as it would for one card.
     "auto_jit": (_BaseTrainer, "_resolve_auto_jit_compile", ()),
-    # A loss may need all rows, or the whole batch's denominator.
-    "loss": (keras.losses.Loss, "__call__", ("y_true", "y_pred", "sample_weight")),
-    "reduce_loss": (_loss, "reduce_weighted_values", ("sample_weight", "mask", "reduction")),
-    # Keras and TensorFlow give each replica 1/N, whatever its rows.
+    # Inside the block these would give each device 1/N, though eager code has the whole batch.
     "scale_loss": (_loss, "scale_loss_for_distribution", ()),
     "unscale_loss": (_loss, "unscale_loss_for_distribution", ()),
-    "average_loss": (tf.nn, "compute_average_loss", ("global_batch_size",)),
+    "average_loss": (tf.nn, "compute_average_loss", ()),
     "regularization_loss": (tf.nn, "scale_regularization_loss", ()),
-    # Replicas share the layer objects, and would overwrite what a call leaves on them.
-    "add_loss": (_Layer, "add_loss", ("loss",)),
-    "own_losses": (_Layer, "_get_own_losses", ()),
-    "clear_losses": (_Layer, "_clear_losses", ()),
-    "set_attribute": (_Layer, "__setattr__", ()),
-    # The two built-in layers whose output depends on the other rows.
-    "moments": (keras.layers.BatchNormalization, "_moments", ("inputs", "mask")),
-    "vectorize_text": (keras.layers.TextVectorization, "call", ("inputs",)),
-    # The share goes in where the backward pass starts, and the sum comes out where it ends.
-    "gradient": (tf.GradientTape, "gradient", ("target", "sources", "output_gradients")),
+    # An optimizer would update each copy through the strategy, and its slots need copies too.
+    "apply": (Optimizer, "apply", ("grads", "trainable_variables")),
+    "apply_scaled": (keras.optimizers.LossScaleOptimizer, "apply", ("grads",)),
+    "add_slot": (
+        keras.optimizers.Optimizer,
+        "add_variable_from_reference",
+        ("reference_variable",),
+    ),
     # Every device repeats the update, and one kernel does the work of Keras's many ops.
     "adam": (keras.optimizers.Adam, "_backend_update_step", ("grads", "learning_rate")),
-    # Every random stream starts in one of these.
-    "next_seed": (keras.random.SeedGenerator, "next", ()),
-    "op_seed": (find("tensorflow.python.framework.random_seed"), "get_seed", ("op_seed",)),
-    # Replicas cannot meet inside a nested function.
-    "call_function": (_Function, "__call__", ()),
-}
-
-# Methods that subclasses override.
-_FAMILIES = {
-    "apply": (Optimizer, "apply"),
-    "update_metric": (keras.metrics.Metric, "update_state"),
-    "read_metric": (keras.metrics.Metric, "result"),
-    "reset_metric": (keras.metrics.Metric, "reset_state"),
+    # Keras calls this for an outermost layer, which a step may use without owning it.
+    "begin_call": (keras.layers.Layer, "_clear_losses", ()),
+    # For sync_batch_norm=False.
+    "batch_norm": (keras.layers.BatchNormalization, "call", ("inputs", "training", "mask")),
+    # `clear_session` calls this, which would drop the open scope.
+    "reset_graph": (tf.compat.v1, "reset_default_graph", ()),
 }
 
 
 def install(hooks: Mapping[str, Around]) -> None:
     """Route each named point through its hook, for the life of the process."""
     for name, around in hooks.items():
-        if name in _FAMILIES:
-            wrap_family(*_FAMILIES[name], around)
-        else:
-            owner, attribute, parameters = _POINTS[name]
-            wrap(owner, attribute, around, parameters)
+        owner, attribute, parameters = _POINTS[name]
+        wrap(owner, attribute, around, parameters)
+
+
+def report_replicas(replace: Callable[[int], int]) -> None:
+    """Pass every strategy's `num_replicas_in_sync` through `replace`."""
+    base = find("tensorflow.python.distribute.distribute_lib:StrategyBase")
+    usual = base.num_replicas_in_sync.fget
+    base.num_replicas_in_sync = property(lambda strategy: replace(usual(strategy)))
 
 
 def report_strategy(strategy_of: Callable[[keras.Model], Any]) -> None:

@@ -1,6 +1,7 @@
 """The places where Keras writes files, prints and calls callbacks, and a backup's private parts."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -99,3 +100,14 @@ def global_seeds(*, create: bool) -> keras.random.SeedGenerator | None:
     if create:
         find("keras.src.random.seed_generator:global_seed_generator")()
     return _state.get_global_attribute("global_seed_generator")
+
+
+@contextlib.contextmanager
+def fresh_global_seeds() -> Iterator[None]:
+    """For a while, let that stream start from one fixed seed."""
+    usual = global_seeds(create=False)
+    _state.set_global_attribute("global_seed_generator", keras.random.SeedGenerator(1))
+    try:
+        yield
+    finally:
+        _state.set_global_attribute("global_seed_generator", usual)

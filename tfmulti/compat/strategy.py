@@ -9,9 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat.hooks import find
+from tfmulti.compat.mirrored import take_over
 
-_PerReplica = find("tensorflow.python.distribute.values:PerReplica")
 _default_graph = tf.compat.v1.get_default_graph
 
 # Two strategies with the same keys mix up their collectives. A user's own starts at 0.
@@ -32,6 +31,7 @@ def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
         strategy.extended._communication_options = tf.distribute.experimental.CommunicationOptions(
             implementation=tf.distribute.experimental.CommunicationImplementation.RING
         )
+    take_over(strategy)
     return strategy
 
 
@@ -51,16 +51,43 @@ def quiet() -> Iterator[None]:
         tf.get_logger().removeFilter(is_kept)
 
 
-def per_replica(values: Sequence[tf.Tensor]) -> Any:
-    """One tensor for each local replica, in the form that the strategy's reductions take."""
-    return _PerReplica(values)
+class _Both(contextlib.ExitStack):
+    """A strategy's scope and ours. Entering it by hand works without keeping a reference."""
+
+    def __init__(self, scope: Any, ours: Callable[[], Any]) -> None:
+        super().__init__()
+        self._scope, self._ours = scope, ours
+
+    def __enter__(self) -> Any:
+        _entered.append(self)
+        self.callback(_entered.remove, self)
+        strategy = self.enter_context(self._scope)
+        self.enter_context(self._ours())
+        return strategy
 
 
-def all_gather(strategy: tf.distribute.Strategy, values: Sequence[tf.Tensor]) -> Sequence[Any]:
-    """Concatenate along the rows onto every replica; `Strategy.gather` delivers to one."""
-    value = _PerReplica(values)
-    gathered = strategy.extended._gather_to(value, value, axis=0)
-    return tuple(strategy.experimental_local_results(gathered))
+_entered: list[_Both] = []
+
+
+def extend_scope(strategy: tf.distribute.Strategy, ours: Callable[[], Any]) -> None:
+    """Let `strategy.scope()` also enter the context manager `ours()`."""
+    usual = strategy.scope
+    strategy.scope = lambda: _Both(usual(), ours)
+
+
+def default_with_scope(ours: Callable[[], Any]) -> tf.distribute.Strategy:
+    """A twin of the default strategy, whose `scope()` enters `ours()` and nothing else."""
+    with no_strategy():
+        default = tf.distribute.get_strategy()
+    twin = object.__new__(type(default))
+    vars(twin).update(vars(default))
+    twin.scope = lambda: _Both(contextlib.nullcontext(twin), ours)
+    return twin
+
+
+def group_key(strategy: tf.distribute.Strategy) -> int:
+    """A key for collectives over the strategy's devices, which its own never take."""
+    return int(strategy._collective_key_base) + 500
 
 
 @contextlib.contextmanager

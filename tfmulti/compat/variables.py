@@ -1,7 +1,7 @@
 """The `tf.Variable` behind a Keras variable, and its copies on several devices."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfmulti.compat.hooks import find
 
 _Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
-_container = find("tensorflow.python.distribute.distribute_utils:value_container")
 Optimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
 
 _RETIRED = "_tfmulti_retired"
@@ -32,17 +31,6 @@ def copies(variable: Any) -> Sequence[tf.Variable]:
     """A variable's copies on this machine: itself, unless it is distributed."""
     stored = storage(variable)
     return tuple(stored._values) if isinstance(stored, _Distributed) else (stored,)
-
-
-def allow_numbers() -> None:
-    """Let `int(optimizer.iterations)` and `float(rate)` work on mirrored variables too."""
-    _Distributed.__int__ = lambda variable: int(variable.numpy())
-    _Distributed.__float__ = lambda variable: float(variable.numpy())
-
-
-def container(copy: tf.Variable) -> Any:
-    """The distributed variable that `copy` belongs to, or `copy`."""
-    return _container(copy)
 
 
 def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
@@ -100,31 +88,17 @@ def moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[tf.Variable, tf
 
 
 @contextlib.contextmanager
-def one_copy(optimizer: Any, variables: Iterable[Any], index: int) -> Iterator[Callable[..., Any]]:
-    """Show Keras only copy `index` of an optimizer and its variables, as on one device.
-
-    Yields the function that picks that copy of a bare `tf.Variable`.
-    """
-
-    def pick(variable: Any) -> Any:
-        return variable._values[index] if isinstance(variable, _Distributed) else variable
-
-    optimizers = nested_optimizers(optimizer)
-    undo: list[tuple[dict[str, Any], str, Any]] = []
-
-    def put(owner: Any, name: str, value: Any) -> None:
-        undo.append((vars(owner), name, vars(owner)[name]))
-        vars(owner)[name] = value
-
+def bound(optimizer: Any, strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """`bind`, for a while."""
+    before = [(each, noted_strategy(each)) for each in nested_optimizers(optimizer)]
     try:
-        held = [v for nested in optimizers for v in (*nested.variables, *trained_by(nested))]
-        for variable in (*variables, *held):
-            if isinstance(variable, keras.Variable) and strategy_of(variable):
-                put(variable, "_value", pick(variable._value))
-        for nested in optimizers:
-            put(nested, "_distribution_strategy", tf.distribute.get_strategy())
-            put(nested, "_trainable_variables", [pick(v) for v in trained_by(nested)])
-        yield pick
+        bind(optimizer, strategy)
+        yield
     finally:
-        for attributes, name, value in reversed(undo):
-            attributes[name] = value
+        for each, noted in before:
+            vars(each)["_distribution_strategy"] = noted
+
+
+def noted_strategy(optimizer: Any) -> tf.distribute.Strategy | None:
+    """The strategy through which an optimizer updates its variables."""
+    return vars(optimizer).get("_distribution_strategy")

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat.hooks import find
+from tfmulti.compat.mirrored import take_over
 from tfmulti.compat.strategy import quiet
 
 _context = find("tensorflow.python.eager.context:context")
@@ -70,7 +71,9 @@ def strategy(
             tf.distribute.Strategy.__init__(self, Extended(self, resolver, options))
 
     with quiet():
-        return MultiWorkerMirroredStrategy()
+        made = MultiWorkerMirroredStrategy()
+    take_over(made)
+    return made
 
 
 def probe(worker: int, seconds: float) -> str:

@@ -25,9 +25,7 @@ class DeviceMaps:
         self._traces: collections.Counter[int] = collections.Counter()
         self._eager: dict[int, Any] = {}
 
-    def __call__(self, element: Any) -> Any:
-        context = tf.distribute.get_replica_context()
-        replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
+    def __call__(self, element: Any, replica: int = 0) -> Any:
         first, last = self.chain[0], self.chain[-1]
         tensors = datasets.to_tensors(first.takes, element)
         if not tf.executing_eagerly():

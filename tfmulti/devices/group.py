@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -23,11 +23,12 @@ class Group:
     devices: tuple[str, ...]  # this worker's, in replica order
     settings: Settings
     prefetch: bool = False  # slices are cut in tf.data and sent ahead to the devices
-    collective: bool = False  # sums go through NCCL or the ring, not through one device
+    all_reduce: str = "one_device"  # or "nccl" or "ring"
     pinned: bool = False  # one device, which TensorFlow would not have picked by itself
     workers: int = 1
     worker: int = 0
     uuids: tuple[str, ...] = ()  # of the cards behind the devices, where NVML knows them
+    same_draws: bool = False  # `tf.random` ops draw whole, so that they equal one device's
 
     @property
     def replicas(self) -> int:
@@ -41,6 +42,7 @@ class _Open(threading.local):
 
 _open = _Open()
 _latest: Group | None = None
+_by_strategy: dict[tf.distribute.Strategy, Group] = {}
 _owners: weakref.WeakKeyDictionary[keras.Model, Group | None] = weakref.WeakKeyDictionary()
 
 
@@ -52,6 +54,17 @@ def current() -> Group | None:
 def latest() -> Group | None:
     """The open scope, or else the one that this process opened last."""
     return _open.group or _latest
+
+
+def register(group: Group) -> Group:
+    """Note that `group` is the last to use its strategy."""
+    _by_strategy[group.strategy] = group
+    return group
+
+
+def of_strategy(strategy: tf.distribute.Strategy | None) -> Group | None:
+    """The group that last used `strategy`, if that is one of ours."""
+    return _by_strategy.get(strategy)
 
 
 def owner(model: keras.Model) -> Group | None:
@@ -100,9 +113,27 @@ def running(group: Group) -> Iterator[None]:
         stack.enter_context(aside())
         if group.pinned:
             stack.enter_context(tf.device(group.devices[0]))
+        stack.enter_context(_policy(group))
+        yield
+
+
+@contextlib.contextmanager
+def _policy(group: Group) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
         if group.settings.dtype:
             stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
             keras.config.set_dtype_policy(group.settings.dtype)
+        yield
+
+
+@contextlib.contextmanager
+def in_strategy(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """What the `scope()` of one of our strategies adds to TensorFlow's."""
+    group = of_strategy(strategy)
+    if group is None or (_open.group and _open.group.strategy is strategy):
+        yield
+        return
+    with _policy(group), _opened(group):
         yield
 
 
@@ -113,5 +144,13 @@ def entered(group: Group) -> Iterator[None]:
     _latest = group
     # Any scope of a strategy, even the default one, would stop a nested one from opening.
     distributed = group.strategy.scope() if group.replicas > 1 else contextlib.nullcontext()
-    with running(group), distributed, _opened(group):
+    with running(group), _opened(group), distributed:
         yield
+
+
+def keep_open(reset_graph: Callable[[], None]) -> None:
+    """`clear_session` drops the default graph, which holds the open scope, and the dtype policy."""
+    if _open.group is None:
+        reset_graph()
+    elif _open.group.settings.dtype:
+        keras.config.set_dtype_policy(_open.group.settings.dtype)

@@ -1,6 +1,5 @@
 """Put variables that were made elsewhere on a group's devices, in place and with their values."""
 
-import contextvars
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,27 +11,25 @@ from tfmulti.compat.strategy import fresh_ground
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 
-_creating = contextvars.ContextVar("creating", default=False)
-
 
 def create(group: Group, *args: Any, single: bool = False, **kwargs: Any) -> tf.Variable:
     """A `tf.Variable` with a copy on each device, or a `single` one on the first."""
     mirrored = group.replicas > 1 and not single
-    token = _creating.set(True)
-    try:
-        with (
-            fresh_ground(),
-            tf.device(None),
-            group.strategy.scope() if mirrored else tf.device(group.devices[0]),
-        ):
-            return tf.Variable(*args, **kwargs)
-    finally:
-        _creating.reset(token)
+    with (
+        fresh_ground(),
+        tf.device(None),
+        group.strategy.scope() if mirrored else tf.device(group.devices[0]),
+    ):
+        return tf.Variable(*args, **kwargs)
 
 
-def is_creating() -> bool:
-    """Whether this thread is inside `create`, running an initializer."""
-    return _creating.get()
+def equalize(held: Iterable[Any]) -> None:
+    """Give all copies of these variables the value of the first."""
+    for variable in held:
+        first, *others = variables.copies(variable)
+        if first.synchronization != tf.VariableSynchronization.ON_READ:
+            for copy in others:
+                copy.assign(first, read_value=False)
 
 
 def adopt_variables(group: Group, held: Iterable[Any], *, single: bool = False) -> bool:
@@ -56,7 +53,7 @@ def adopt_layer(group: Group, layer: keras.Layer) -> bool:
         if isinstance(inner, keras.Model) and groups.owner(inner) != group:
             groups.assign(inner, group)
             parts.forget_strategy(inner)
-    measures = {id(variable) for variable in layer.metrics_variables}
+    measures = {id(variable) for variable in parts.metric_variables(layer)}
     return adopt_variables(group, (v for v in layer.variables if id(v) not in measures))
 
 
@@ -66,11 +63,11 @@ def adopt_optimizer(group: Group, optimizer: Any) -> bool:
     return adopt_variables(group, optimizer.variables)
 
 
-def adopt_model(group: Group, model: keras.Model) -> None:
+def adopt_model(group: Group, model: keras.Model, *, metrics: bool = True) -> None:
     """Adopt everything that training `model` reads or writes."""
     moved = adopt_layer(group, model)
     # A metric has one copy, so that reading it never waits for another device or worker.
-    moved |= adopt_variables(group, model.metrics_variables, single=True)
+    moved |= metrics and adopt_variables(group, model.metrics_variables, single=True)
     for optimizer in optimizers_of(model):
         moved |= adopt_optimizer(group, optimizer)
     if moved and group.replicas == 1:  # our own traces notice by themselves
@@ -80,6 +77,13 @@ def adopt_model(group: Group, model: keras.Model) -> None:
 def optimizers_of(model: keras.Model) -> list[Any]:
     """The compiled optimizer, and others kept as attributes, as a GAN does."""
     return [value for value in vars(model).values() if isinstance(value, variables.Optimizer)]
+
+
+def state_of(model: keras.Model) -> list[keras.Variable]:
+    """The variables that every device has a copy of: weights, seeds and the optimizers'."""
+    measures = {id(variable) for variable in parts.metric_variables(model)}
+    held = [variable for variable in model.variables if id(variable) not in measures]
+    return held + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
 
 
 def _maker(group: Group, single: bool) -> Callable[..., tf.Variable]:

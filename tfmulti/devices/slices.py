@@ -1,54 +1,24 @@
-"""How a batch's rows are divided among replicas."""
+"""How a batch's examples are divided among devices, and put together again."""
 
-import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-Number = Any  # a Python number when the trace knows the batch's size, else a scalar tensor
+Number = Any  # a Python number, or a scalar tensor in a trace
 
 
-@dataclasses.dataclass(frozen=True)
-class Share:
-    """A replica's rows. With no rows of its own it runs on a copy of one, and counts for 0."""
-
-    size: Number  # rows that it runs on, at least 1
-    offset: Number  # of its first row in the batch
-    total: Number  # rows in the batch
-    real: Number  # 1.0, or 0.0 for the copy
-    weight: Number  # its own rows over `total`
-
-
-def divide(rows: Number, parts: int, index: int) -> tuple[Number, Number]:
-    """The start and length of part `index`. The first parts take one row more than the rest."""
-    each, extra = rows // parts, rows % parts
-    if isinstance(rows, int):
+def divide(examples: Number, parts: int, index: int) -> tuple[Number, Number]:
+    """The start and length of part `index`. The first parts take one more than the rest."""
+    each, extra = examples // parts, examples % parts
+    if isinstance(examples, int):
         return index * each + min(index, extra), each + (index < extra)
     return index * each + tf.minimum(index, extra), each + tf.cast(index < extra, each.dtype)
 
 
-def window(rows: Number, parts: int, index: int) -> tuple[Number, Number]:
-    """Like `divide`, but an empty part is the first row: no layer may see zero rows."""
-    start, count = divide(rows, parts, index)
-    if isinstance(rows, int):
-        return (start, count) if count else (0, 1)
-    return start * tf.minimum(count, 1), tf.maximum(count, 1)
-
-
-def share(rows: Number, start: Number, total: Number, parts: int, index: int) -> Share:
-    """Part `index` of a worker's `rows`, which begin at `start` in a batch of `total`."""
-    offset, count = divide(rows, parts, index)
-    if isinstance(rows, int):
-        return Share(max(count, 1), start + offset, total, float(count > 0), count / total)
-    own = tf.cast(count, tf.float64)
-    weight = own / tf.cast(total, tf.float64)
-    return Share(tf.maximum(count, 1), start + offset, total, tf.minimum(own, 1.0), weight)
-
-
-def cast(number: Number, dtype: tf.DType) -> tf.Tensor:
-    """`tf.cast`, which would take a Python float through float32 on its way to float64."""
-    exact = isinstance(number, float) and dtype == tf.float64
-    return tf.constant(number, dtype) if exact else tf.cast(number, dtype)
+def counts(examples: int, parts: int) -> tuple[int, ...]:
+    """The lengths of all the parts."""
+    return tuple(divide(examples, parts, index)[1] for index in range(parts))
 
 
 def has_rows(value: Any) -> bool:
@@ -74,3 +44,22 @@ def take_rows(rows: Any, start: Number, count: Number) -> Any:
     part = tf.sparse.slice(rows, begin, tf.concat([[tf.cast(count, tf.int64)], rest], 0))
     part.set_shape([count if isinstance(count, int) else None, *rows.shape[1:]])
     return part
+
+
+def concat(slices: Sequence[Any]) -> Any:
+    """Dense, ragged or sparse slices in a row. Dense ones are padded as `padded_batch` pads."""
+    if len(slices) == 1:
+        return slices[0]
+    if isinstance(slices[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(slices), expand_nonconcat_dims=True)
+    widths = {tuple(each.shape[1:]) for each in slices if isinstance(each, tf.Tensor)}
+    if len(widths) > 1:
+        widest = [max(sizes) for sizes in zip(*widths, strict=True)]
+        filler = tf.zeros((), slices[0].dtype)
+
+        def padded(each: tf.Tensor) -> tf.Tensor:
+            missing = [[0, want - has] for want, has in zip(widest, each.shape[1:], strict=True)]
+            return tf.pad(each, [[0, 0], *missing], constant_values=filler)
+
+        slices = list(map(padded, slices))
+    return tf.concat(slices, 0)

@@ -140,8 +140,8 @@ class _HostMemory:
 def _without_collectives(model: keras.Model) -> Iterator[None]:
     """A device that fails inside a collective can abort all collectives for good."""
     group = groups.owner(model)
-    if group and group.collective:
-        groups.assign(model, dataclasses.replace(group, collective=False))
+    if group and group.all_reduce != "one_device" and group.workers == 1:
+        groups.assign(model, dataclasses.replace(group, all_reduce="one_device"))
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -12,15 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import parts, saving, tracing
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
-from tfmulti.engine import pinned
-from tfmulti.engine import replica as replicas
-from tfmulti.engine.comparison import Comparison
-from tfmulti.engine.replica import Findings
-from tfmulti.engine.trial import ROWS, Trial
+from tfmulti.diagnosis import samples
 from tfmulti.errors import Error
 from tfmulti.input import batches
 from tfmulti.runtime import strategy
@@ -62,7 +58,7 @@ def check(
 ) -> CheckReport:
     """Train `build()` for a few steps on one device and on the scope's, from the same weights.
 
-    Random layers draw the same numbers for a row in both runs, and TF32 is off.
+    Both runs draw the same random numbers, and TF32 is off.
 
     Args:
         build: Returns a new, compiled model.
@@ -80,53 +76,37 @@ def check(
             "check compares one device with several on one machine. Call it in one process, "
             "inside a scope of several devices, such as tfmulti.scope(virtual_devices=2)."
         )
-    sample = list(itertools.islice(_batches(data, batch_size), steps))
+    sample = list(itertools.islice(samples.batches(data, batch_size), steps))
     if not sample:
         raise Error("The data has no batches. Pass arrays, or a dataset that is not used up.")
 
-    notes: list[str] = []
+    reduced = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
-        return _compare(build, sample, group, notes)
-    except Error as refusal:
-        if not group.settings.trial:
-            raise
-        notes.append(f"fit refuses this model. {' '.join(str(refusal).splitlines())}")
-    untried = dataclasses.replace(group, settings=dataclasses.replace(group.settings, trial=False))
-    return dataclasses.replace(_compare(build, sample, untried, notes), matches=False)
+        return _compare(build, sample, dataclasses.replace(group, same_draws=True))
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(reduced)
 
 
-def _compare(
-    build: Callable[[], Any], sample: list[Any], group: Group, notes: list[str]
-) -> CheckReport:
-    report, drew = _attempt(build, sample, group, "by_row", notes)
-    if drew and not report:  # layers such as MixUp pair rows at random, within a device's slice
-        return _attempt(build, sample, group, "alike", notes)[0] or report
-    return report
-
-
-def _attempt(
-    build: Callable[[], Any], sample: list[Any], group: Group, mode: pinned.Mode, notes: list[str]
-) -> tuple[CheckReport, bool]:
-    one, many = (
-        _built(build, g, sample[0]) for g in (strategy.narrowed(group, group.devices[:1]), group)
-    )
-    for source, copy in zip(_state(one), _state(many), strict=True):
-        copy.assign(source.numpy())
-    start = [_values(weight) for weight in one.weights]
-    layer, idle = _first_output_that_differs(many, group, sample[0], mode)
-
-    effects = pinned.Effects()
-    with pinned.pinning(mode, effects):
-        for model, batch in itertools.product((one, many), sample):
-            _train(model, batch)
-
+def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> CheckReport:
+    alone = strategy.narrowed(group, group.devices[:1])
+    one, many = (_built(build, each, sample[0]) for each in (alone, group))
     half = any(inner.compute_dtype in ("float16", "bfloat16") for inner in parts.layers(one))
     tolerance = HALF_TOLERANCE if half else TOLERANCE
+    idle = _idle_weights(one, sample[0], 1e-2 if half else 1e-5)
+    for source, copy in zip(*map(mirroring.state_of, (one, many)), strict=True):
+        copy.assign(source.numpy())
+    start = [_values(weight) for weight in one.weights]
+    for model in (one, many):
+        with saving.fresh_global_seeds(), tracing.seeded(1):
+            for batch in sample:
+                _train(model, batch)
+
     # Adam and its kin blow rounding up to a full step where a gradient is 0.
     compared = [
         (ours, _values(ours) - _values(theirs), _values(theirs) - before)
         for ours, theirs, before in zip(many.weights, one.weights, start, strict=True)
-        if ours.path not in idle
+        if id(theirs) not in idle
     ]
     floor = 0.1 * max((np.linalg.norm(moved) for _, _, moved in compared), default=0)
     off = [
@@ -134,18 +114,15 @@ def _attempt(
         for weight, error, moved in compared
         if not np.linalg.norm(error) <= tolerance * (np.linalg.norm(moved) + floor) + 1e-7
     ]
-    if off and not layer:
-        holders = (each for each in parts.layers(many) if any(w is off[0] for w in each.weights))
-        layer = list(holders)[-1].name
-    more = ["Random layers drew the same numbers for a row in both runs."] * effects.drew
-    more += ["Half precision rounds more, so the tolerance is wider."] * half
+    holders = [
+        each for each in parts.layers(many) if off and any(w is off[0] for w in each.weights)
+    ]
+    notes = ["Half precision rounds more, so the tolerance is wider."] * half
     if off and not group.settings.sync_batch_norm:
-        more.append("With sync_batch_norm=False, batch norm differs from one device by design.")
+        notes.append("With sync_batch_norm=False, batch norm differs from one device by design.")
     largest = np.max([np.abs(error).max(initial=0) for _, error, _ in compared], initial=0)
-    report = CheckReport(
-        not layer, float(largest), layer, group.replicas, len(sample), (*notes, *more)
-    )
-    return report, effects.drew
+    layer = holders[-1].name if off else None
+    return CheckReport(not off, float(largest), layer, group.replicas, len(sample), tuple(notes))
 
 
 def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
@@ -157,14 +134,10 @@ def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
     with groups.running(group):
         mirroring.adopt_model(group, model)  # it may have opened a scope of its own
     if not all(inner.built for inner in parts.layers(model)):
-        _train(model, batch)  # before draws are pinned, which would pin initial weights too
+        _train(model, batch)
         groups.forget_functions(model)
     random.setstate(state)
     return model
-
-
-def _state(model: keras.Model) -> list[Any]:
-    return [*model.weights, *(v for o in mirroring.optimizers_of(model) for v in o.variables)]
 
 
 def _values(weight: Any) -> Any:
@@ -178,54 +151,21 @@ def _train(model: keras.Model, batch: Any) -> None:
         model.train_function(iter([batch]))
 
 
-def _batches(data: Any, batch_size: int) -> Iterator[Any]:
-    if isinstance(data, keras.utils.PyDataset):
-        return (data[i] for i in range(data.num_batches or 2**31))
-    if not all(hasattr(leaf, "__array__") for leaf in tf.nest.flatten(data)):
-        return (batch for batch in data)
-    arrays = tf.nest.map_structure(np.asarray, tuple(data) if isinstance(data, list) else data)
-    lengths = {len(array) for array in tf.nest.flatten(arrays)}
-    if len(lengths) > 1:
-        raise Error(f"The arrays differ in length: {sorted(lengths)}. Pass one label for each row.")
-    return (
-        tf.nest.map_structure(lambda array, at=start: array[at : at + batch_size], arrays)
-        for start in range(0, max(lengths, default=0), batch_size)
-    )
+def _idle_weights(model: keras.Model, batch: Any, rounding: float) -> set[int]:
+    """The ids of those whose gradient is 0 but for rounding, such as a bias before a batch norm."""
+    norms: dict[int, float] = {}
 
+    def measure(gradients: Any, weights: Any = None) -> None:
+        for gradient, weight in zip(gradients, weights or (), strict=False):
+            if gradient is not None:
+                norms[id(weight)] = float(tf.linalg.global_norm([gradient]))
 
-def _first_output_that_differs(
-    model: keras.Model, group: Group, batch: Any, mode: pinned.Mode
-) -> tuple[str | None, set[str]]:
-    """The layer where a split forward pass first departs, and the weights with no gradient."""
-    seen: dict[int, list[tuple[str, tf.Tensor]]] = {}
-    names: list[str] = []
-    usual = keras.Layer.__call__
-
-    def spying(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        result = usual(layer, *args, **kwargs)
-        if replica := replicas.current():
-            seen[replica.local] += [(layer.name, value) for value in tf.nest.flatten(result)]
-        return result
-
-    def outputs_of_layers(element: Any) -> list[Any]:
-        replica = replicas.current()
-        assert replica is not None
-        mine = seen.setdefault(replica.local, [])
-        mine.clear()
-        model.train_step(element)
-        names[:] = [name for name, _ in mine]
-        size = replica.share.size
-        return [v if tf.is_tensor(v) and v.shape[:1] == [size] else None for _, v in mine]
-
-    whole_batch = batches.of(batch)
-    trial = Trial(group, outputs_of_layers, Findings())
-    with (
-        contextlib.suppress(Exception),  # then the weights alone decide
-        groups.running(group),
-        mock.patch.object(keras.Layer, "__call__", spying),
-    ):
-        sample = trial.sample(whole_batch, max(2, min(ROWS, whole_batch.total)))
-        whole = trial.outcome(sample, mode, whole=True)
-        index = Comparison(whole, trial.outcome(sample, mode)).differing_output(Findings())
-        return None if index is None else names[index], whole.idle_weights()
-    return None, set()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.suppress(Exception))  # then all weights count
+        stack.enter_context(groups.running(groups.owner(model)))  # type: ignore[arg-type]
+        for optimizer in mirroring.optimizers_of(model):
+            stack.enter_context(mock.patch.dict(vars(optimizer), apply=measure))
+        whole = batches.of(batch)
+        model.train_step(whole.form.fill(whole.parts[0]))
+    floor = rounding * max(norms.values(), default=0)
+    return {key for key, norm in norms.items() if norm <= floor < np.inf}

@@ -103,7 +103,7 @@ def _exercise(asked: dict[str, Any]) -> None:
     import tensorflow as tf
 
     from tfmulti.diagnosis import timings
-    from tfmulti.runtime import placement, scope, strategy
+    from tfmulti.runtime import placement, scope
 
     group = scope.open_group(**asked)
     placed = placement.place(group.settings)
@@ -128,13 +128,11 @@ def _exercise(asked: dict[str, Any]) -> None:
     if (count := len(group.devices)) > 1:
         tell(stage="summing over the devices")
         pattern = np.arange(_FLOATS, dtype="float32") % 251
-        values = timings.on_each(group, lambda index: [pattern * (index + 1)])
-        add = timings.reduction(group)
-        total = pattern * (count * (count + 1) // 2)
-        right = all(np.array_equal(tensor.numpy(), total) for [tensor] in add(values))
-        speed = pattern.nbytes / timings.fastest(lambda: add(values))
-        how = strategy.all_reduce(group.settings, group.prefetch)
-        how = "ring" if how == "nccl" and placed.shared else how
+        values = timings.on_each(group, lambda index: [pattern[None] * (index + 1)])
+        [sums] = timings.reduction(group, values, from_each=True)()
+        right = bool(np.all(sums.numpy() == pattern * (count * (count + 1) // 2)))
+        speed = pattern.nbytes / timings.fastest(timings.reduction(group, values))
+        how = group.all_reduce
         tell(all_reduce={"right": right, "bytes_per_second": speed, "how": how, "devices": count})
 
 

@@ -1,5 +1,6 @@
 """Time the parts of a step apart from the step. Nothing here writes to a model."""
 
+import dataclasses
 import functools
 import time
 import weakref
@@ -9,14 +10,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts, tracing
+from tfmulti.compat import parts
 from tfmulti.compat.hooks import is_library
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.engine import collectives
 from tfmulti.input import batches
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
+from tfmulti.training import signatures
+from tfmulti.training.program import Program
 
 _EFFECTS = ("Assign", "Scatter", "PyFunc", "Print", "Summary", "Collective", "Rng", "Insert")
 _passes: weakref.WeakKeyDictionary[keras.Model, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -42,14 +44,21 @@ def _seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-@functools.lru_cache(4)
-def reduction(group: Group) -> Any:
-    """The step's own sum over the devices, with the result on every device."""
+def reduction(
+    group: Group, values: Sequence[Sequence[tf.Tensor]], *, from_each: bool = False
+) -> Callable[[], Any]:
+    """A call that all-reduces `values[device][i]`, which have a first axis of 1, as a step does.
 
-    def add(values: Sequence[Sequence[tf.Tensor]]) -> Any:
-        return on_each(group, collectives.add(group, values).__getitem__)
+    It returns the sums, or `from_each` device the sums that it got.
+    """
 
-    return tf.function(add, autograph=False)
+    def add(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        sums = [tf.reduce_sum(tensor, 0) for tensor in tensors]
+        pairs = zip(tensors, sums, strict=True)
+        return [tf.zeros_like(tensor) + total for tensor, total in pairs] if from_each else sums
+
+    batch = dataclasses.replace(batches.of(list(values[0])), parts=values, total=group.replicas)
+    return functools.partial(Program(group, add, "The sum"), batch)
 
 
 def on_each(group: Group, make: Callable[[int], Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
@@ -68,13 +77,10 @@ def communication(group: Group, model: keras.Model) -> float:
     dense = [weight for weight in model.trainable_weights if id(weight) not in sparse]
     if sum(tf.TensorShape(weight.shape).num_elements() for weight in dense) < 10_000:
         return 0.0
-    add = reduction(group)
 
     def seconds(shape: Callable[[Any], Any]) -> float:
-        values = on_each(group, lambda _: [tf.ones(shape(w), w.dtype) for w in dense])
-        call = tracing.Call(add.get_concrete_function(values), alone=group.workers == 1)
-        flat = tf.nest.flatten(values)
-        return fastest(lambda: call(flat))
+        values = on_each(group, lambda _: [tf.ones([1, *shape(w)], w.dtype) for w in dense])
+        return fastest(reduction(group, values))
 
     with groups.aside():
         return max(seconds(lambda weight: weight.shape) - seconds(lambda _: [1]), 0.0)
@@ -91,7 +97,7 @@ def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | 
         batch = sample if isinstance(sample, Batch) else batches.of(sample)
         with groups.aside():
             few, many = batch.head(1 + (rows > 2)), batch.head(rows)
-            specs = tuple(_any_rows(tensor) for tensor in many)
+            specs = tuple(signatures.covering([tf.type_spec_from_value(tensor)]) for tensor in many)
             known = _passes.setdefault(model, {})
             key = (batch.form.key, specs, *map(id, model.trainable_weights))
             if key not in known:
@@ -124,14 +130,6 @@ def dispatch(model: keras.Model, devices: int) -> float:
 @functools.cache
 def _empty() -> Any:
     return tf.function(lambda: tf.zeros(()), autograph=False)
-
-
-def _any_rows(tensor: Any) -> tf.TypeSpec:
-    spec = tf.type_spec_from_value(tensor)
-    if isinstance(spec, tf.RaggedTensorSpec):
-        shape = [None, *spec.shape[1:]]
-        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    return type(spec)([None, *spec.shape[1:]], spec.dtype) if spec.shape.rank else spec
 
 
 def _trace(model: keras.Model, batch: Batch, specs: Sequence[tf.TypeSpec]) -> Any:

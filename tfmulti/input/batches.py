@@ -1,19 +1,23 @@
 """One batch on its way to the step, taken apart into tensors and the structure around them."""
 
+import argparse
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import types
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.devices import slices
 from tfmulti.devices.group import HOST, Group
-from tfmulti.devices.slices import divide, has_rows, row_count, take_rows, window
-from tfmulti.engine import collectives
-from tfmulti.errors import Error
+from tfmulti.devices.slices import has_rows, row_count, take_rows
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
-_VALUES = (bool, int, float, str, bytes)  # other Python objects count by identity
+
+# Called with a device's slice of a batch and the device's number.
+Transform = Callable[[Any, int], Any]
 
 
 class Form:
@@ -25,7 +29,7 @@ class Form:
         self._flat = [... if i in self._places else leaf for i, leaf in enumerate(flat)]
         self._structure = tf.nest.pack_sequence_as(element, self._flat)
         nesting = repr(tf.nest.pack_sequence_as(element, [None] * len(flat)))
-        self.key = (nesting, *(repr(v) if isinstance(v, _VALUES) else id(v) for v in self._flat))
+        self.key = (nesting, *map(_key, self._flat))
 
     def tensors(self, element: Any) -> list[Any]:
         """The tensors of an element that has this form."""
@@ -40,76 +44,96 @@ class Form:
         return tf.nest.pack_sequence_as(self._structure, flat)
 
 
+def _key(leaf: Any) -> Hashable:
+    """Equal for equal Python values, even if one is a later state of the same object."""
+    if isinstance(leaf, float):
+        return repr(leaf)  # NaN differs from itself, and 0.0 equals -0.0
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+        return type(leaf), Form(fields, lambda _: False).key
+    if isinstance(leaf, set):
+        return frozenset(leaf)
+    if isinstance(leaf, slice | types.SimpleNamespace | argparse.Namespace):
+        return repr(leaf)
+    if isinstance(leaf, Hashable) and not tf.is_tensor(leaf):
+        return type(leaf), leaf
+    return id(leaf)  # the form keeps it alive
+
+
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """This worker's rows of one global batch."""
+    """This worker's examples of one global batch."""
 
     form: Form
-    parts: Sequence[Sequence[Any]]  # the tensors: whole, or already cut for each local replica
-    rows: int  # how many are real; if none, the tensors still hold one row
-    start: int  # of those rows in the global batch
-    total: int  # rows in the global batch
-    transform: Callable[[Any], Any] | None = None  # to run on each slice, on its device
+    parts: Sequence[Sequence[Any]]  # the tensors: in one piece, or cut for each of its devices
+    total: int = 0  # examples in the global batch
+    divided: tuple[bool, ...] = ()  # which tensors hold examples; all workers have the rest whole
+    counts: tuple[int, ...] = ()  # the examples of each device of all workers, if not even
+    transform: Transform | None = None  # to run on each slice, on its device
     varies: bool = False  # trace for any batch size from the start
+    zipped: bool = False  # tensors of other lengths are batches too, as they are in a dataset
+
+    def holding(self, tensors: Sequence[Any]) -> "Batch":
+        """A batch like this one, of which these are all the tensors, whole.
+
+        Its length is that of the first matrix, or else vector. No result depends on the choice.
+        """
+        lengths = [int(row_count(tensor)) if has_rows(tensor) else None for tensor in tensors]
+        ranked = zip(tensors, lengths, strict=True)
+        total = max(ranked, key=lambda pair: min(pair[0].shape.rank, 2), default=(None, 0))[1] or 0
+        divided = tuple(length == total for length in lengths)
+        return dataclasses.replace(self, parts=[tensors], total=total, divided=divided, counts=())
+
+    def device_counts(self, group: Group) -> tuple[int, ...]:
+        """The examples of each device of all workers."""
+        return self.counts or _even(self.total, group.workers, len(group.devices))
+
+    def joined(self) -> list[Any]:
+        """This worker's tensors in one piece each, on the host."""
+        columns = zip(zip(*self.parts, strict=True), self.divided, strict=True)
+        with tf.device(HOST):
+            return [slices.concat(column) if divided else column[0] for column, divided in columns]
 
     def head(self, count: int) -> list[Any]:
-        """The first `count` rows on the host, repeated if there are too few."""
+        """The first `count` examples, repeated if there are too few."""
 
-        def first(column: Sequence[Any]) -> Any:
-            if not has_rows(column[0]):
-                return column[0]
-            rows = take_rows(collectives.concat(column), 0, min(max(self.rows, 1), count))
-            return take_rows(collectives.concat([rows] * -(-count // row_count(rows))), 0, count)
+        def first(tensor: Any) -> Any:
+            rows = take_rows(tensor, 0, min(int(row_count(tensor)), count))
+            return take_rows(slices.concat([rows] * -(-count // int(row_count(rows)))), 0, count)
 
         with tf.device(HOST):
-            return [first(column) for column in zip(*self.parts, strict=True)]
+            return [first(t) if d else t for t, d in zip(self.joined(), self.divided, strict=True)]
+
+    def cut(self, examples: int, parts: int, index: int) -> list[Any]:
+        """Part `index` of the tensors, which are in one piece and hold `examples`."""
+        span = slices.divide(examples, parts, index)
+        pairs = zip(self.parts[0], self.divided, strict=True)
+        with tf.device(HOST):
+            return [take_rows(tensor, *span) if divided else tensor for tensor, divided in pairs]
 
     def for_worker(self, group: Group) -> "Batch":
-        """This worker's rows of a batch that every worker holds whole."""
+        """This worker's examples of a batch that every worker holds whole."""
         if group.workers == 1:
             return self
-        start, rows = divide(self.total, group.workers, group.worker)
-        span = window(self.total, group.workers, group.worker)
-        with tf.device(HOST):
-            tensors = [take_rows(t, *span) if has_rows(t) else t for t in self.parts[0]]
-        return dataclasses.replace(self, parts=[tensors], rows=rows, start=start)
+        return dataclasses.replace(self, parts=[self.cut(self.total, group.workers, group.worker)])
 
 
-def count_rows(tensors: Sequence[Any]) -> int:
-    """The batch's length, which all its tensors must agree on."""
-    lengths = {int(row_count(tensor)) for tensor in tensors if has_rows(tensor)}
-    if len(lengths) > 1:
-        raise Error(
-            f"The parts of a batch differ in length ({', '.join(map(str, sorted(lengths)))}), so "
-            "it is not clear what a row is. Give every tensor of a batch the same first dimension, "
-            "and let the step reach tables and constants by name. Or pass num_gpus=1."
-        )
-    if not any(lengths):
-        raise Error(
-            "The batch has no rows to divide among the devices. Pass arrays whose first axis is "
-            "the batch, and call .batch(size) on a dataset."
-        )
-    return lengths.pop()
+@functools.lru_cache(256)
+def _even(total: int, workers: int, devices: int) -> tuple[int, ...]:
+    return spread(slices.counts(total, workers), devices)
 
 
-def of(element: Any, transform: Callable[[Any], Any] | None = None) -> Batch:
-    """The batch for a nest of tensors or arrays that holds all its rows."""
+def spread(by_worker: Sequence[int], devices: int) -> tuple[int, ...]:
+    """The examples of each device, from those of each worker."""
+    return tuple(count for own in by_worker for count in slices.counts(own, devices))
+
+
+def of(element: Any, transform: Transform | None = None) -> Batch:
+    """The batch for a nest of tensors or arrays that holds all its examples."""
     with tf.device(HOST):
         element = tf.nest.map_structure(_as_tensor, element)
     form = Form(element, lambda leaf: isinstance(leaf, _TENSORS))
-    tensors = form.tensors(element)
-    rows = count_rows(tensors)
-    return Batch(form, [tensors], rows, 0, rows, transform)
-
-
-def of_part(element: Any) -> Batch:
-    """`of`, for this worker's part of a distributed dataset's batch, which may have no rows."""
-    with tf.device(HOST):
-        element = tf.nest.map_structure(_as_tensor, element)
-    form = Form(element, lambda leaf: isinstance(leaf, _TENSORS))
-    if any(has_rows(tensor) and row_count(tensor) for tensor in form.tensors(element)):
-        return of(element)
-    return Batch(form, (), 0, 0, 0)
+    return Batch(form, (), transform=transform).holding(form.tensors(element))
 
 
 def _as_tensor(leaf: Any) -> Any:
@@ -118,7 +142,7 @@ def _as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, tf.experimental.Optional):  # how Keras's generators carry a None
         return None
     if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
-        return collectives.concat(leaf.values)
+        return slices.concat(leaf.values)
     if hasattr(leaf, "__array__") and not tf.is_tensor(leaf):
         return tf.convert_to_tensor(np.asarray(leaf))
     return leaf

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tfmulti.data import sharding
 from tfmulti.devices.group import HOST, Group
-from tfmulti.devices.slices import divide, has_rows, take_rows
+from tfmulti.devices.slices import concat, has_rows, row_count, take_rows
 from tfmulti.input import comparison
-from tfmulti.input.batches import Batch
+from tfmulti.input.batches import Batch, spread
 from tfmulti.input.comparison import Likeness
 from tfmulti.input.read_ahead import AHEAD, read_ahead
 from tfmulti.log import logger
@@ -68,7 +68,7 @@ def of_call(group: Group, batch: Batch, *, predicting: bool = False) -> Any:
     if seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     _warn(group, _CHIEFS_DATA % "batches for one call")
-    return _from(0, group, line, batch, seen[0][0])
+    return _from(0, group, line, batch, seen[0])
 
 
 class Dealer:
@@ -152,7 +152,7 @@ class Dealer:
             if live.count(live[0]) == len(seen):
                 yield (batch or blank).for_worker(self._group)
             elif not first and live.count(live[0]) == len(live):  # some have more of the same
-                yield _from(seen.index(live[0]), self._group, line, batch or blank, live[0][0])
+                yield _from(seen.index(live[0]), self._group, line, batch or blank, live[0])
             else:
                 rest: Iterator[Batch] = itertools.chain([batch] if batch else [], source)
                 if first:
@@ -180,10 +180,10 @@ class Dealer:
 
     def _in_turns(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
         """Each worker's batches are global batches. One that has run out skips its turn."""
-        for batch, totals in _rounds(read(), lambda batch: batch.total):
-            for owner, total in enumerate(totals):
-                if total:
-                    yield _from(owner, self._group, peers.feed(), batch or blank, total)
+        for batch, seen in _rounds(read(), lambda batch: (batch.total, batch.divided)):
+            for owner, each in enumerate(seen):
+                if each:
+                    yield _from(owner, self._group, peers.feed(), batch or blank, each)
 
     def _each_its_own(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Any]:
         for batch, seen in _rounds(read(), _mark):
@@ -191,44 +191,48 @@ class Dealer:
 
     def _as_parts(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
         """The workers' batches side by side are one global batch."""
-        line, last, filled = peers.feed(), blank, False
-        for batch, counts in _rounds(read(), lambda batch: batch.rows):
-            rows = [count or 0 for count in counts]
-            own = rows[line.worker]
-            if batch and (own or not last.parts):
-                last = batch
-            if not filled and not all(rows):  # a worker with no rows runs on a copy of one
-                owner = rows.index(max(rows))
-                row = line.share_tensors(_NEXT, last.head(1) if own else [], owner)
-                last = last if own else dataclasses.replace(last, parts=[row], rows=1)
-            filled = True
-            yield dataclasses.replace(
-                last,
-                parts=last.parts if own else [last.head(1)],
-                rows=own,
-                start=sum(rows[: line.worker]),
-                total=sum(rows),
-                varies=True,  # workers that traced for different shapes could pack sums differently
-            )
+        group, like = self._group, blank
+        for batch, seen in _rounds(read(), _shapes):
+            like = batch or like
+            lengths = [{shape[0] for shape in shapes or () if shape} for shapes in seen]
+            widths = [[shape[1:] for shape in shapes or ()] for shapes in seen]
+            if all(len(each) == 1 for each in lengths) and widths.count(widths[0]) == len(widths):
+                counts = spread([min(each) for each in lengths], len(group.devices))
+                yield dataclasses.replace(like, total=sum(counts), counts=counts, varies=True)
+            else:  # a worker has run out, or has padded its examples to another length
+                owners = [owner for owner, each in enumerate(lengths) if any(each)]
+                own = like.parts[0] if batch else []
+                whole = _joined(peers.feed(), own, owners)
+                yield dataclasses.replace(like.holding(whole), varies=True).for_worker(group)
 
 
-def sample(group: Group, batch: Batch, count: int) -> list[Any]:
-    """`batch.head(count)` of the global batch, the same on all workers."""
-    if group.workers == 1:
-        return batch.head(count)
-    line, parts = peers.program(), list[list[Any]]()
-    rows = 0
-    for owner, has in enumerate(line.exchange("a trial", batch.rows)):
-        if wanted := min(has, count - rows):
-            part = line.share_tensors("a trial", batch.head(wanted), owner)
-            if not parts or _row_shapes(part) == _row_shapes(parts[0]):  # else padded otherwise
-                parts.append(part)
-                rows += wanted
-    return Batch(batch.form, parts, rows, 0, rows).head(count)
+def _shapes(batch: Batch) -> list[list[int | None]]:
+    return [
+        [int(row_count(t)), *(t.shape[1:] if isinstance(t, tf.Tensor) else ())]
+        if has_rows(t)
+        else []
+        for t in batch.parts[0]
+    ]
 
 
-def _row_shapes(tensors: Sequence[Any]) -> list[Any]:
-    return [t.shape[1:] for t in tensors if isinstance(t, tf.Tensor) and has_rows(t)]
+def _joined(line: Peers, tensors: Sequence[Any], owners: Sequence[int]) -> list[Any]:
+    """The tensors of these workers, one after another."""
+    shared = [line.share_tensors("a whole batch", tensors, owner) for owner in owners]
+    with tf.device(HOST):
+        return [
+            concat(each) if has_rows(each[0]) else each[0] for each in zip(*shared, strict=True)
+        ]
+
+
+def whole(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Any]:
+    """The global batch's tensors, on every worker. Those not `chosen` stay this worker's part."""
+    tensors = batch.joined()
+    places = [i for i, each in enumerate(chosen or batch.divided) if each]
+    if group.workers > 1 and places:
+        joined = _joined(peers.program(), [tensors[i] for i in places], range(group.workers))
+        for place, tensor in zip(places, joined, strict=True):
+            tensors[place] = tensor
+    return tensors
 
 
 def _rounds(
@@ -243,18 +247,16 @@ def _rounds(
         yield batch, seen
 
 
-def _mark(batch: Batch) -> tuple[int, str]:
-    return batch.total, fingerprints.exact(batch.parts[0])
+def _mark(batch: Batch) -> tuple[int, tuple[bool, ...], str]:
+    return batch.total, batch.divided, fingerprints.exact(batch.parts[0])
 
 
-def _from(owner: int, group: Group, line: Peers, batch: Batch, total: int) -> Batch:
-    """This worker's rows of the batch that `owner` holds."""
+def _from(owner: int, group: Group, line: Peers, batch: Batch, seen: Sequence[Any]) -> Batch:
+    """This worker's part of the batch that `owner` holds, as `_mark` has described it."""
     everyone = range(group.workers) if group.worker == owner else ()
-    with tf.device(HOST):
-        cuts = [batch.for_worker(dataclasses.replace(group, worker=i)).parts[0] for i in everyone]
-    start, rows = divide(total, group.workers, group.worker)
+    cuts = [batch.cut(batch.total, group.workers, worker) for worker in everyone]
     tensors = line.scatter(_NEXT, cuts, owner)
-    return dataclasses.replace(batch, parts=[tensors], rows=rows, start=start, total=total)
+    return dataclasses.replace(batch, parts=[tensors], total=seen[0], divided=tuple(seen[1]))
 
 
 def _to_predict(
@@ -263,7 +265,7 @@ def _to_predict(
     if batch and seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     owners = [owner for owner, each in enumerate(seen) if each]
-    turns = [_from(owner, group, line, batch or blank, seen[owner][0]) for owner in owners]
+    turns = [_from(owner, group, line, batch or blank, seen[owner]) for owner in owners]
     return Turns(turns, owners.index(group.worker) if batch else None)
 
 

@@ -16,6 +16,7 @@ from tfmulti.compat import tracing
 from tfmulti.data.device_maps import detach
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input import starvation
+from tfmulti.input.batches import Transform
 from tfmulti.input.distribution import Dealer
 from tfmulti.input.feed import Feed
 from tfmulti.log import logger
@@ -39,7 +40,7 @@ class Epochs(compat.Epochs):
 
     def __init__(self, group: Group, model: keras.Model, **arguments: Any) -> None:
         training = "class_weight" in arguments  # only `fit` passes it, for its training data
-        transform: Callable[[Any], Any] | None = None
+        transform: Transform | None = None
         self._group = group
         self._begun = self._skipped = 0  # epochs
         self._opened: Iterator[Any] | None = None
@@ -48,7 +49,8 @@ class Epochs(compat.Epochs):
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
         if self._is_dataset:
             arguments["x"], transform = detach(arguments["x"])
-        if transform and arguments.get("class_weight"):
+        is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
+        if (transform or is_distributed) and arguments.get("class_weight"):
             weights = arguments.pop("class_weight").items()
             transform = _ThenWeigh(transform, tuple((k, float(v)) for k, v in weights))
         with tf.device(HOST):
@@ -186,10 +188,11 @@ class Order:
 
 @dataclasses.dataclass(frozen=True)
 class _ThenWeigh:
-    """An on-device map and then `class_weight`. Equal ones share a trace."""
+    """Any on-device map and then `class_weight`. Equal ones share a trace."""
 
-    transform: Callable[[Any], Any]
+    transform: Transform | None
     weights: tuple[tuple[int, float], ...]
 
-    def __call__(self, element: Any) -> Any:
-        return compat.weigh_classes(dict(self.weights))(*self.transform(element))
+    def __call__(self, element: Any, device: int = 0) -> Any:
+        element = self.transform(element, device) if self.transform else element
+        return compat.weigh_classes(dict(self.weights))(*element)

@@ -1,18 +1,16 @@
 """Batches from a dataset, cut and sent ahead to the devices where that pays.
 
 A batch is fetched before the traced step and not inside it. That costs one eager op, and in
-return the end of the data never interrupts a step, the trial can look at the first batch without
-losing it, and the wait for input can be timed.
+return the end of the data never interrupts a step, and the wait for input can be timed.
 """
 
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -20,9 +18,9 @@ import tensorflow as tf
 from tfmulti.compat import epochs, tracing
 from tfmulti.compat.datasets import DenseReader
 from tfmulti.devices.group import HOST, Group
-from tfmulti.devices.slices import has_rows, row_count, window
+from tfmulti.devices.slices import divide
 from tfmulti.input import batches
-from tfmulti.input.batches import Batch, Form
+from tfmulti.input.batches import Batch, Form, Transform
 from tfmulti.input.distribution import Dealer
 from tfmulti.input.read_ahead import read_ahead
 from tfmulti.input.starvation import Meter
@@ -37,7 +35,7 @@ class Feed:
         self,
         group: Group,
         dataset: Any,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform | None = None,
         meter: Meter | None = None,
         dealer: Dealer | None = None,
         length: int | None = None,  # in batches, for a dataset that does not know its own
@@ -45,7 +43,6 @@ class Feed:
         self._group = group
         self._dealer = dealer or (Dealer(group, dataset) if group.workers > 1 else None)
         self._dataset = self._dealer.dataset if self._dealer else dataset
-        self._transform = transform
         self._length = None if self._dealer else length
         self.meter = meter
         # None stands for a part that is missing, however the dataset carries it.
@@ -54,15 +51,17 @@ class Feed:
         )
         self._form = Form(spec, lambda leaf: leaf is not None)
         self._specs = self._form.tensors(spec)
-        self._varies = not epochs.FETCHES_EAGERLY and any(
+        varies = not epochs.FETCHES_EAGERLY and any(
             each.shape.rank and each.shape[0] is None for each in self._specs
         )
+        self._blank = Batch(self._form, (), transform=transform, varies=varies, zipped=True)
+        self._senders: dict[tuple[bool, ...], tracing.Call] = {}
 
     def __iter__(self) -> Iterator[Batch]:
         travels = self._group.prefetch and self._specs and all(map(_can_travel, self._specs))
         if self._dealer:
-            blank = Batch(self._form, (), 0, 0, 0, self._transform, self._varies)
-            source = self._dealer.batches(self._on_host, blank, self._sent if travels else None)
+            send = self._sent if travels else None
+            source = self._dealer.batches(self._on_host, self._blank, send)
         else:
             source = _ahead(map(self._sent, self._on_host())) if travels else self._on_host()
         # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
@@ -77,20 +76,18 @@ class Feed:
 
     def _on_host(self) -> Iterator[Batch]:
         if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
-            yield from map(batches.of_part if self._dealer else batches.of, self._dataset)
+            yield from (batches.of(each, self._blank.transform) for each in self._dataset)
             return
-        for tensors in _elements(self._dataset, self._form, self._length):
-            if self._group.replicas > 1:
-                rows = batches.count_rows(tensors)
-            else:
-                rows = next((int(row_count(t)) for t in tensors if has_rows(t)), 1)
-            yield Batch(self._form, [tensors], rows, 0, rows, self._transform, self._varies)
+        yield from map(self._blank.holding, _elements(self._dataset, self._form, self._length))
 
     def _sent(self, batch: Batch) -> Batch:
-        return dataclasses.replace(batch, parts=self._send(list(batch.parts[0])))
+        if 0 in batch.device_counts(self._group):  # it will not be split
+            return batch
+        if batch.divided not in self._senders:
+            self._senders[batch.divided] = self._sender(batch.divided)
+        return dataclasses.replace(batch, parts=self._senders[batch.divided](list(batch.parts[0])))
 
-    @functools.cached_property
-    def _send(self) -> tracing.Call:
+    def _sender(self, divided: tuple[bool, ...]) -> tracing.Call:
         """One call that cuts a batch and copies the slices to all devices at once."""
         devices = self._group.devices
 
@@ -98,11 +95,16 @@ class Feed:
             parts = []
             for index, device in enumerate(devices):
                 with tf.device(HOST):
-                    rows = row_count(next(filter(has_rows, tensors)))
-                    start, count = window(rows, len(devices), index)
-                    cut = [t[start : start + count] if has_rows(t) else t for t in tensors]
+                    examples = tf.shape(tensors[divided.index(True)])[0]
+                    start, count = divide(examples, len(devices), index)
+                    cut = [
+                        t[start : start + count] if d else t
+                        for t, d in zip(tensors, divided, strict=True)
+                    ]
                 with tf.device(device):
-                    parts.append([tf.identity(tensor) for tensor in cut])
+                    parts.append(
+                        [tf.identity(t) if d else t for t, d in zip(cut, divided, strict=True)]
+                    )
             return parts
 
         specs = [tf.TensorSpec([None] * spec.shape.rank, spec.dtype) for spec in self._specs]

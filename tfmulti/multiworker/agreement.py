@@ -1,11 +1,10 @@
-"""Keep the workers' weights, verdicts and callbacks' decisions equal to the chief's."""
+"""Keep the workers' weights and callbacks' decisions equal to the chief's."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import saving, variables
@@ -13,8 +12,6 @@ from tfmulti.compat.hooks import is_library
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
-from tfmulti.engine.comparison import Outcome
-from tfmulti.engine.replica import Findings
 from tfmulti.multiworker import fingerprints, peers
 
 Original = Callable[..., Any]
@@ -33,44 +30,27 @@ def begin(group: Group, model: keras.Model, call: str) -> None:
     line = peers.program()
     if call.endswith("_on_batch") and all(line.exchange(call, model in _compared)):
         return
-    measures = {id(variable) for variable in model.metrics_variables}
-    held = [v for v in model.variables if id(v) not in measures]
-    held += [v for optimizer in mirroring.optimizers_of(model) for v in optimizer.variables]
+    equalize(f"{call} on a model", mirroring.state_of(model))
+    _compared.add(model)
+
+
+def equalize(purpose: str, held: Sequence[Any]) -> None:
+    """Give every worker the chief's values of the variables that differ."""
+    line = peers.program()
     values = [variables.copies(variable)[0].read_value() for variable in held]
     own = [fingerprints.exact([tf.reshape(value, [1, -1])]) for value in values]
-    everyone = line.exchange(f"{call} on a model of {len(held)} variables", own)
+    everyone = line.exchange(f"{purpose} of {len(held)} variables", own)
     for i, variable in enumerate(held):
         if any(each[i] != everyone[0][i] for each in everyone):
-            [value] = line.share_tensors(call, [values[i]])
+            [value] = line.share_tensors(purpose, [values[i]])
             for copy in variables.copies(variable):
                 copy.assign(value)
-    _compared.add(model)
 
 
 def forget(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Around a call that may change weights on this worker alone."""
     _compared.clear()
     return original(*args, **kwargs)
-
-
-def verdict(group: Group, difference: str | None, split: Outcome, findings: Findings) -> str | None:
-    """The chief's result of a trial, unless the workers wrote different values to a variable."""
-    if group.workers == 1:
-        return difference
-    state = [w for w in split.state.values() if w.after[0].dtype.is_numeric]
-    written = [np.asarray(write.after[0], "float64").ravel() for write in state]
-    sizes = [[values @ np.cos(np.arange(len(values))), np.abs(values).sum()] for values in written]
-    own = [difference, list(findings.outputs.items()), sizes]
-    everyone = peers.program().exchange("a trial's verdict", own)
-    found: str | None = everyone[0][0]
-    outputs, chiefs = everyone[0][1:]
-    findings.outputs = dict(outputs)
-    for _, _, theirs in everyone:
-        for write, want, got in zip(state, chiefs, theirs, strict=False):
-            if not np.allclose(want, got, 0, 1e-5 * want[1], equal_nan=True):
-                name = write.variable.name
-                return found or f"the workers write different values to the variable {name}"
-    return found
 
 
 def train_begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,1 +1,1 @@
-"""Apply a plan to TensorFlow and connect the engine to Keras."""
+"""Apply a plan to TensorFlow and connect the step to Keras."""

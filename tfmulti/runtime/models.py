@@ -17,7 +17,6 @@ from tfmulti.devices.group import Group
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.multiworker import agreement
-from tfmulti.runtime import strategy
 from tfmulti.training import trainer
 
 Original = Callable[..., Any]
@@ -51,7 +50,8 @@ def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: 
         original(*call.args, **call.kwargs)
         if mixed and isinstance(scale, float | int) and model.optimizer is not None:
             model.optimizer.loss_scale_factor = scale
-        mirroring.adopt_model(group, model)
+        # A subclass's `compile` may make its metrics after this call.
+        mirroring.adopt_model(group, model, metrics=False)
     return None
 
 
@@ -124,7 +124,7 @@ def _owner(model: keras.Model) -> Group | None:
     """The model's group. One put together later from a scope's layers joins that scope."""
     if not groups.is_assigned(model):
         inner = (groups.owner(m) for m in parts.layers(model) if isinstance(m, keras.Model))
-        mirrored = (strategy.group_of(variables.strategy_of(v)) for v in model.weights)
+        mirrored = (groups.of_strategy(variables.strategy_of(v)) for v in model.weights)
         if group := next(filter(None, (*inner, *mirrored)), None):
             mirroring.adopt_layer(group, model)
     return groups.owner(model)
@@ -139,10 +139,8 @@ def _left_to_keras(model: keras.Model) -> Iterator[None]:
     """A model from outside stays on one device, even with an optimizer made in the block."""
     with groups.aside() if groups.current() else contextlib.nullcontext():
         for optimizer in mirroring.optimizers_of(model):
-            if strategy.group_of(variables.strategy_of(optimizer.variables[0])):
+            if groups.of_strategy(variables.noted_strategy(optimizer)):
                 variables.bind(optimizer, tf.distribute.get_strategy())
-        held = [v for o in mirroring.optimizers_of(model) for v in o.variables]
-        for variable in (*held, *model.metrics_variables):
-            if strategy.group_of(variables.strategy_of(variable)):
-                variables.replace(variable, tf.Variable)
+                for variable in filter(variables.strategy_of, optimizer.variables):
+                    variables.replace(variable, tf.Variable)
         yield

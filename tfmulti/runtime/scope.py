@@ -1,6 +1,7 @@
 """`tfmulti.scope()`."""
 
 import contextlib
+import functools
 from typing import Any
 
 import keras
@@ -29,7 +30,7 @@ class Scope(contextlib.ContextDecorator):
         entered = groups.entered(group)
         entered.__enter__()
         self._open.append(entered)
-        return group.strategy
+        return strategy.for_user(group)
 
     def __exit__(self, *exception: Any) -> None:
         self._open.pop().__exit__(*exception)
@@ -63,7 +64,7 @@ def scope(
         sync_batch_norm: Normalize over the whole batch. Default: True.
         xla: True, False or "auto", which compiles wherever Keras would on one card.
         all_reduce: "auto", "nccl", "ring" or "one_device".
-        trial: Try your own step, loss or layers on a few rows, whole and split. Default: True.
+        trial: Has no effect. Accepted so that older programs run.
         peer_timeout: Seconds to wait for another worker. Default: 300.
 
     Raises:
@@ -75,7 +76,7 @@ def scope(
 
 
 def open_group(**arguments: Any) -> Group:
-    """Choose devices, build the strategy and connect the engine."""
+    """Choose devices, build the strategy and install the hooks."""
     global _announced
     if keras.backend.backend() != "tensorflow":
         raise RequestError(
@@ -85,6 +86,8 @@ def open_group(**arguments: Any) -> Group:
     from tfmulti.runtime import wiring  # checks the hook points, which differ by back end
 
     settings = settings_module.resolve(**arguments)
+    if settings.trial is not None:
+        _say_no_trial()
     with groups.aside():
         cluster, settings = workers.discover(settings)
         placement = place(settings)
@@ -96,16 +99,18 @@ def open_group(**arguments: Any) -> Group:
     return group
 
 
+@functools.cache
+def _say_no_trial() -> None:
+    logger.info("The setting `trial` is no longer needed: every step gives one device's result.")
+
+
 def _describe(placement: Placement, group: Group) -> str:
     settings = group.settings
     notes = [settings.dtype] if settings.dtype else []
     if group.workers > 1:
         notes.append(f"worker {group.worker} of {group.workers}")
     if group.replicas > 1:
-        how = strategy.all_reduce(settings, placement.cards, across_workers=group.workers > 1)
-        # TensorFlow falls back to the ring on logical devices, which NCCL does not know.
-        how = "ring" if how == "nccl" and placement.shared else how
-        notes.append(f"all_reduce={how}")
+        notes.append(f"all_reduce={group.all_reduce}")
         if not settings.sync_batch_norm:
             notes.append("batch norm per device")
     if settings.xla != "auto":

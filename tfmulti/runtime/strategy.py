@@ -1,11 +1,13 @@
 """Build the strategy for a placement, or reuse the one that was built for it before."""
 
 import dataclasses
+import functools
 import sys
 
 import tensorflow as tf
 
-from tfmulti.compat.strategy import mirrored, no_strategy
+from tfmulti.compat.strategy import default_with_scope, extend_scope, mirrored, no_strategy
+from tfmulti.devices import group as groups
 from tfmulti.devices.group import HOST, Group
 from tfmulti.errors import RequestError
 from tfmulti.hardware.cluster import Cluster
@@ -13,22 +15,22 @@ from tfmulti.runtime import workers
 from tfmulti.runtime.placement import Placement
 from tfmulti.settings import Settings
 
-_built: dict[tuple[tuple[str, ...], str], tf.distribute.Strategy] = {}
-_groups: dict[tf.distribute.Strategy, Group] = {}
+# By devices, all-reduce and dtype. The last is there for the sake of the strategy's own `scope()`.
+_built: dict[tuple[tuple[str, ...], str, str | None], tf.distribute.Strategy] = {}
 
 
 def group_for(placement: Placement, settings: Settings, cluster: Cluster | None = None) -> Group:
     """The group of a scope that has these devices, on each worker of `cluster`."""
     how = all_reduce(settings, placement.cards, across_workers=cluster is not None)
-    group = Group(
-        None, (), settings, placement.cards, how != "one_device", uuids=placement.plan.uuids
-    )
+    # NCCL refuses two devices that are cuts of one GPU, and knows nothing of CPUs.
+    used = "ring" if how == "nccl" and placement.shared else how
+    group = Group(None, (), settings, placement.cards, used, uuids=placement.plan.uuids)
     if cluster is None:
         return narrowed(group, placement.devices)
-    key = (placement.devices, f"{how} across workers")
+    key = (placement.devices, f"{how} across workers", settings.dtype)
     if key not in _built:
         with no_strategy():
-            _built[key] = workers.start(cluster, placement.devices, how)
+            _built[key] = _extended(workers.start(cluster, placement.devices, how))
     workers.meet(cluster, placement, settings, how)
     group = dataclasses.replace(
         group,
@@ -37,8 +39,7 @@ def group_for(placement: Placement, settings: Settings, cluster: Cluster | None 
         workers=len(cluster.addresses),
         worker=cluster.worker,
     )
-    _groups[group.strategy] = group
-    return group
+    return groups.register(group)
 
 
 def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
@@ -49,22 +50,29 @@ def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
         with no_strategy():
             default = tf.distribute.get_strategy()
         usual = "/device:GPU:0" if tf.config.get_visible_devices("GPU") else HOST
-        alone = dataclasses.replace(group, prefetch=False, collective=False)
+        alone = dataclasses.replace(group, prefetch=False, all_reduce="one_device")
         return dataclasses.replace(
             alone, strategy=default, devices=devices, pinned=devices[0] != usual
         )
-    key = (devices, all_reduce(group.settings, group.prefetch))
+    how = all_reduce(group.settings, group.prefetch)
+    key = (devices, how, group.settings.dtype)
     if key not in _built:
         with no_strategy():
-            _built[key] = mirrored(*key)
-    group = dataclasses.replace(group, strategy=_built[key], devices=devices, pinned=False)
-    _groups[group.strategy] = group
-    return group
+            _built[key] = _extended(mirrored(devices, how))
+    changes = {"strategy": _built[key], "devices": devices, "pinned": False}
+    return groups.register(dataclasses.replace(group, **changes))
 
 
-def group_of(strategy: tf.distribute.Strategy | None) -> Group | None:
-    """The group that last used `strategy`, if that is one of ours."""
-    return _groups.get(strategy)
+def _extended(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
+    extend_scope(strategy, functools.partial(groups.in_strategy, strategy))
+    return strategy
+
+
+def for_user(group: Group) -> tf.distribute.Strategy:
+    """The strategy that a scope yields. Its own `scope()` opens the group again."""
+    if group.replicas > 1 or not (group.settings.dtype or group.pinned):
+        return group.strategy
+    return default_with_scope(functools.partial(groups.entered, group))
 
 
 def all_reduce(settings: Settings, cards: bool, *, across_workers: bool = False) -> str:

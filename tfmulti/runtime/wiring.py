@@ -1,15 +1,15 @@
-"""Connect the engine to the hook points. Done once, when the first scope opens."""
+"""Connect tfmulti to the hook points. Done once, when the first scope opens."""
 
 import functools
 
 from tfmulti.checkpoint import backup, saving
-from tfmulti.compat import points, variables
+from tfmulti.compat import points
 from tfmulti.compat import saving as saving_points
+from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.engine import gradients, layers, losses, metrics, seeds
 from tfmulti.multiworker import agreement
 from tfmulti.runtime import models
-from tfmulti.training import adam, batch_norm, logs, optimizers
+from tfmulti.training import adam, batch_norm, logs, optimizers, trace, trainer
 
 
 def connect(group: Group) -> None:
@@ -39,6 +39,7 @@ def _connect_models() -> None:
             "make_predict_function": models.make_function("predict"),
             "epoch_iterator": models.epoch_iterator,
             "auto_jit": models.auto_jit,
+            "reset_graph": groups.keep_open,
         }
     )
     saving_points.install(
@@ -71,31 +72,17 @@ def _connect_workers() -> None:
 
 @functools.cache
 def _connect_step() -> None:
-    variables.allow_numbers()
     ends = ("batch_end", "test_batch_end", "predict_batch_end")
-    saving_points.install(dict.fromkeys(ends, logs.batch_end))
+    saving_points.install({**dict.fromkeys(ends, logs.batch_end), "epoch_end": trainer.epoch_end})
+    losses = ("scale_loss", "unscale_loss", "average_loss", "regularization_loss")
+    points.report_replicas(trace.replicas)
     points.install(
         {
-            "loss": losses.call,
-            "reduce_loss": losses.reduce,
-            "scale_loss": losses.unscaled,
-            "unscale_loss": losses.unscaled,
-            "average_loss": losses.average,
-            "regularization_loss": losses.regularization,
-            "add_loss": layers.add_loss,
-            "own_losses": layers.own_losses,
-            "clear_losses": layers.begin_call,
-            "set_attribute": layers.set_attribute,
-            "vectorize_text": layers.vectorize_text,
-            "call_function": layers.call_function,
-            "moments": batch_norm.moments,
-            "gradient": gradients.gradient,
-            "apply": optimizers.apply,
+            **dict.fromkeys(losses, optimizers.unscaled),
+            **dict.fromkeys(("apply", "apply_scaled"), optimizers.apply),
+            "add_slot": optimizers.add_slot,
             "adam": adam.update,
-            "next_seed": seeds.next_seed,
-            "op_seed": seeds.op_seed,
-            "update_metric": metrics.update,
-            "read_metric": metrics.read_or_reset,
-            "reset_metric": metrics.read_or_reset,
+            "begin_call": trace.begin_call,
+            "batch_norm": batch_norm.call,
         }
     )

@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from tfmulti.compat import variables
 from tfmulti.compat.hooks import is_library
-from tfmulti.engine import replica as replicas
-from tfmulti.engine.replica import Run
+from tfmulti.training import trace
 
 # The kernel works out `1 - beta` in the variable's dtype, and Keras in Python. For the default
 # 0.999 in float32 the two differ by 1.3e-5 of their size. Where it is more, Keras's ops run.
@@ -28,11 +27,11 @@ def update(
     trainable_variables: Sequence[Any],
     learning_rate: Any,
 ) -> None:
-    """Update this replica's copies of the variables and of their moments."""
+    """Update the variables and their moments."""
     stored = [variables.storage(variable) for variable in trainable_variables]
     dtypes = dict.fromkeys(variable.dtype for variable in stored)
-    replica = replicas.computing()
-    if replica is None or not all(_fits(optimizer, dtype) for dtype in dtypes):
+    tracer = trace.current()
+    if tracer is None or not all(_fits(optimizer, dtype) for dtype in dtypes):
         original(optimizer, grads, trainable_variables, learning_rate)
         return
     scalars = {dtype: _scalars(optimizer, learning_rate, dtype) for dtype in dtypes}
@@ -44,7 +43,7 @@ def update(
             # cannot express. So the rows go into the moments, and the kernel gets zeros.
             _add_rows(first, grad.values, grad.indices, optimizer.beta_1)
             _add_rows(second, tf.square(grad.values), grad.indices, optimizer.beta_2)
-            grad = _zeros(replica.run, variable)
+            grad = _zeros(tracer, variable)
         handles = {"var": variable.handle, "m": first.handle, "v": second.handle}
         tf.raw_ops.ResourceApplyAdam(grad=grad, **handles, **scalars[variable.dtype])
 
@@ -73,15 +72,15 @@ def _scalars(optimizer: Any, learning_rate: Any, dtype: tf.DType) -> dict[str, t
     }
 
 
-def _zeros(run: Run, like: tf.Variable) -> tf.Tensor:
-    """Each card makes its own. Logical CPUs share their memory, and so one tensor."""
-    if tf.DeviceSpec.from_string(like.device).device_type != "CPU":
+def _zeros(tracer: trace.Tracer, like: tf.Variable) -> tf.Tensor:
+    """Each GPU makes its own. Logical CPUs share their memory, and so one tensor."""
+    if tracer.group.prefetch:
         return tf.zeros(like.shape, like.dtype)
     key = (tuple(like.shape), like.dtype)
-    if key not in run.zeros:
+    if key not in tracer.zeros:
         with tf.init_scope(), tf.device(like.device):
-            run.zeros[key] = tf.zeros(*key)
-    return run.zeros[key]
+            tracer.zeros[key] = tf.zeros(*key)
+    return tracer.zeros[key]
 
 
 def _add_rows(moment: tf.Variable, rows: tf.Tensor, indices: tf.Tensor, beta: float) -> None:

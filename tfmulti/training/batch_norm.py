@@ -1,4 +1,7 @@
-"""Batch normalization over the whole batch, or per device with one set of moving statistics."""
+"""Batch normalization on each device by itself, for `sync_batch_norm=False`.
+
+Over the whole batch it needs no code: the partitioner all-reduces the layer's means.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,49 +9,56 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts, variables
-from tfmulti.engine import replica as replicas
-from tfmulti.engine.replica import Replica
+from tfmulti.compat import parts
+from tfmulti.partition.traced import SLICE_MEAN
+from tfmulti.training import trace
 
 
-def moments(
-    original: Callable[..., Any], layer: keras.layers.BatchNormalization, inputs: Any, mask: Any
-) -> tuple[Any, Any]:
-    """The whole batch's mean and variance, from one reduction."""
-    replica = replicas.current()
-    if replica is None:
-        return original(layer, inputs, mask)  # type: ignore[no-any-return]
-    if mask is None:  # not through the layer, whose own synchronization weighs replicas alike
-        mean, variance = keras.ops.moments(inputs, parts.reduction_axes(layer))
-    else:
-        mean, variance = original(layer, inputs, mask)
-    if replica.run.whole:
-        return mean, variance
-    # A trial always synchronizes, so that it judges the rest of the model.
-    if not (replica.group.settings.sync_batch_norm or layer.synchronized or replica.run.trial):
-        replica.drifting[id(layer)] = layer
-        return mean, variance
+def call(
+    original: Callable[..., Any],
+    layer: keras.layers.BatchNormalization,
+    inputs: Any,
+    training: Any = None,
+    mask: Any = None,
+) -> Any:
+    """Normalize each example by its device's statistics, and keep the batch's average of them."""
+    tracer, axes = trace.current(), parts.reduction_axes(layer)
+    is_local = tracer and not (tracer.group.settings.sync_batch_norm or layer.synchronized)
+    if not (is_local and training and layer.trainable and 0 in axes) or getattr(
+        layer, "renorm", False
+    ):
+        return original(layer, inputs, training=training, mask=mask)
 
-    if mask is None:
-        count = tf.ones_like(mean) * tf.cast(tf.size(inputs) // tf.size(mean), mean.dtype)
-    else:
-        valid = tf.broadcast_to(tf.cast(mask, mean.dtype)[..., None], tf.shape(inputs))
-        count = tf.reshape(tf.reduce_sum(valid, parts.reduction_axes(layer)), tf.shape(mean))
-    own = replicas.scaled(tf.stack([count, mean, variance]), replica.share.real)
-    # Each replica fills its own row of a table, so the sum is the table. Centred squares keep
-    # their digits where E[x²] - E[x]² loses them all, as at a mean of 3,000 in float32.
-    around = [[replica.index, replica.count - replica.index - 1]] + [[0, 0]] * own.shape.rank
-    [table] = replica.add("batch norm", [tf.pad(own[None], around)])
-    counts, means, variances = tf.unstack(table, 3, axis=1)
-    weights = tf.stop_gradient(tf.math.divide_no_nan(counts, tf.reduce_sum(counts, 0)))
-    mean = tf.reduce_sum(weights * means, 0)
-    return mean, tf.reduce_sum(weights * (variances + tf.square(means - mean)), 0)
+    x = tf.cast(inputs, keras.backend.result_type(inputs.dtype, "float32"))
+    valid = (
+        None if mask is None else tf.broadcast_to(tf.cast(mask, x.dtype)[..., None], tf.shape(x))
+    )
+
+    def plain_mean(values: tf.Tensor) -> tf.Tensor:
+        return _slice_mean(tf.reduce_mean(values, [axis for axis in axes if axis], keepdims=True))
+
+    def local_mean(values: tf.Tensor) -> tf.Tensor:
+        if valid is None:
+            return plain_mean(values)
+        return tf.math.divide_no_nan(plain_mean(values * valid), plain_mean(valid))
+
+    mean = local_mean(x)
+    variance = local_mean(tf.math.squared_difference(x, tf.stop_gradient(mean)))
+    for moving, new in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        moving.assign(moving * layer.momentum + tf.reduce_mean(new, axes) * (1 - layer.momentum))
+
+    def along_channels(weight: keras.Variable) -> tf.Tensor:
+        return tf.reshape(
+            tf.cast(weight, x.dtype), [1 if i in axes else -1 for i in range(x.shape.rank)]
+        )
+
+    scale = tf.math.rsqrt(variance + layer.epsilon)
+    scale = scale * along_channels(layer.gamma) if layer.scale else scale
+    shift = along_channels(layer.beta) - mean * scale if layer.center else -mean * scale
+    return tf.cast(x * scale + shift, layer.compute_dtype)
 
 
-def reconcile(replica: Replica) -> None:
-    """Average the moving statistics that each replica updated from its own rows."""
-    moving = [v for layer in replica.drifting.values() for v in layer.non_trainable_weights]
-    copies = [variables.copies(variable)[replica.local] for variable in moving]
-    shares = [replicas.scaled(copy.read_value(), replica.share.weight) for copy in copies]
-    for copy, mean in zip(copies, replica.add("moving statistics", shares), strict=True):
-        copy.assign(mean)
+@tf.custom_gradient
+def _slice_mean(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """Averaging within each slice is a symmetric linear map, and so its own gradient."""
+    return tf.identity(values, SLICE_MEAN), _slice_mean

@@ -1,84 +1,114 @@
-"""The whole optimizer runs on each device's own copy, from the same global gradient."""
+"""Keras's optimizers run as on one device, in a step and in the user's own eager loop."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tfmulti.compat import variables
+from tfmulti.compat import tracing, variables
 from tfmulti.compat.strategy import fresh_ground, no_strategy
+from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
-from tfmulti.engine import gradients
-from tfmulti.engine import replica as replicas
-from tfmulti.engine.dependence import may_differ
-from tfmulti.engine.replica import Replica
+from tfmulti.errors import Error
+from tfmulti.log import logger
+from tfmulti.partition.traced import SPARSE_GRADIENT
+from tfmulti.training import trace
+
+Original = Callable[..., Any]
+
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def build(group: Group, optimizer: Any, weights: Sequence[Any]) -> None:
     """Give the optimizer its slots, with a copy on every device."""
-    with replicas.acting_as(None), fresh_ground(), tf.device(None), group.strategy.scope():
+    with fresh_ground(), tf.device(None), group.strategy.scope():
         variables.build(optimizer, weights)
 
 
-def apply(
-    original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
-) -> Any:
-    """Clipping, accumulation, averaging and the overflow check all see what one device sees."""
-    replica = replicas.current()
-    if replica is None or not len(grads):
+def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    """Update each variable once. The variable or the partitioner sees to its copies."""
+    if trainable_variables is not None:
+        trainable_variables = list(trainable_variables)
+    tracer = trace.running()
+    weights = (
+        variables.trained_by(optimizer) if trainable_variables is None else trainable_variables
+    )
+    group = next(filter(None, map(_group_of, weights)), None)
+    is_touched = tracer or group or _is_in_block() or _is_ours(optimizer)
+    if not is_touched or _is_in_replica():
+        return original(optimizer, grads, trainable_variables)
+    if group:
+        mirroring.adopt_optimizer(group, optimizer)
+    if tracer is None and group:
+        _say_one_device(group, optimizer)
+    if tracer := trace.current():
+        # Until it is built, this optimizer reports a loss scale that never changes.
+        scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        tracer.again |= scales and not optimizer.built and bool(len(grads))
+        grads = list(map(_marked, grads))
+    with no_strategy(), variables.bound(optimizer, tf.distribute.get_strategy()):
         return original(optimizer, grads, trainable_variables)
 
-    named = trainable_variables is not None
-    weights = list(trainable_variables) if named else variables.trained_by(optimizer)
-    if len(weights) != len(grads):
-        return original(optimizer, grads, trainable_variables)  # for Keras's own message
-    for weight in weights:
-        if variables.strategy_of(weight) is not replica.group.strategy:
-            raise replica.refuse(
-                f"The variable {_name(weight)} was made outside tfmulti.scope(), so the devices "
-                "have no copies of it to train. Create it inside the block."
-            )
-    mirroring.adopt_optimizer(replica.group, optimizer)
-    if not optimizer.built:
-        build(replica.group, optimizer, weights)
-        replica.run.built_optimizer = True
 
-    grads = _agreed(replica, list(grads), weights)
-    if replica.run.trial:
-        pairs = zip(weights, grads, strict=True)
-        replica.gradients += [(_name(weight), g) for weight, g in pairs if g is not None]
-        return None
-    with (
-        replicas.acting_as(None),
-        no_strategy(),
-        variables.one_copy(optimizer, weights, replica.local) as pick,
-    ):
-        return original(optimizer, grads, [pick(w) for w in weights] if named else None)
+def add_slot(
+    original: Original, optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A slot has copies wherever its weight has, whenever it is made."""
+    group = _group_of(reference_variable)
+    if _is_in_replica() or not (group or trace.running() or _is_in_block() or _is_ours(optimizer)):
+        return original(optimizer, reference_variable, *args, **kwargs)
+    with fresh_ground(), tf.device(None):
+        strategy = group.strategy if group else tf.distribute.get_strategy()
+        with strategy.scope(), variables.bound(optimizer, strategy):
+            return original(optimizer, reference_variable, *args, **kwargs)
 
 
-def _name(weight: Any) -> str:
-    return str(getattr(weight, "path", weight.name))
+def unscaled(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Around the functions that divide a loss by the number of replicas."""
+    if not _is_in_block():
+        return original(*args, **kwargs)
+    with no_strategy():
+        return original(*args, **kwargs)
 
 
-def _agreed(replica: Replica, grads: list[Any], weights: list[Any]) -> list[Any]:
-    """Make sure that all replicas apply the same gradients, whatever the step did to them."""
-    if replica.nested:  # replicas cannot meet here, and the trial has seen that they agree
-        return grads
-    checked: set[int] = set()
-    own = [i for i, g in enumerate(grads) if g is not None and may_differ(replica, g, checked)]
+def _group_of(variable: Any) -> Group | None:
+    return groups.of_strategy(variables.strategy_of(variable))
 
-    def part(i: int) -> Any:
-        # Noise added to a summed gradient must be drawn once, so the first replica's counts.
-        # A gradient that no tape summed is this replica's alone, and counts for its share.
-        summed = id(variables.storage(weights[i])) in replica.reduced
-        factor = float(replica.index == 0) if summed else replica.share.weight
-        grad = grads[i]
-        if isinstance(grad, tf.IndexedSlices):
-            values = replicas.scaled(grad.values, factor)
-            return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
-        return replicas.scaled(tf.convert_to_tensor(grad), factor)
 
-    for i, total in zip(own, gradients.add(replica, [part(i) for i in own]), strict=True):
-        grads[i] = total
-    return grads
+def _is_ours(optimizer: Any) -> bool:
+    return groups.of_strategy(variables.noted_strategy(optimizer)) is not None
+
+
+def _is_in_block() -> bool:
+    ours = groups.of_strategy(tf.distribute.get_strategy())
+    return ours is not None and tf.distribute.in_cross_replica_context()
+
+
+def _is_in_replica() -> bool:
+    """Whether this is the user's own `strategy.run`, which is plain tf.distribute."""
+    return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
+
+
+def _marked(gradient: Any) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    parts = (tf.identity(each, SPARSE_GRADIENT) for each in (gradient.values, gradient.indices))
+    return tf.IndexedSlices(*parts, gradient.dense_shape)
+
+
+def _say_one_device(group: Group, optimizer: Any) -> None:
+    if tracing.is_compiling():
+        raise Error(
+            "XLA cannot update the copies of a weight on several devices from one function. In "
+            "place of @tf.function(jit_compile=True), type @tfmulti.step(jit_compile=True)."
+        )
+    if optimizer not in _warned:
+        _warned.update(variables.nested_optimizers(optimizer))
+        logger.warning(
+            "This training loop runs on one device of %d. To use them all, put @tfmulti.step on "
+            "the function that takes a batch, in place of any @tf.function.",
+            group.replicas,
+        )

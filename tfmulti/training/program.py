@@ -1,26 +1,99 @@
-"""A function written for one device, made into a traced step over a group's replicas."""
+"""A function written for one device, traced once and partitioned over a group's devices."""
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import tracing, variables
+from tfmulti.compat import mirrored, tracing, variables
+from tfmulti.compat.strategy import group_key
+from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group
-from tfmulti.engine import execute, outputs, trial, xla
-from tfmulti.engine.replica import Findings, Replica, Run
+from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
-from tfmulti.multiworker import peers
+from tfmulti.log import logger
+from tfmulti.multiworker import agreement, peers
+from tfmulti.partition import traced
+from tfmulti.partition.nodes import Mesh
+from tfmulti.partition.partitioner import Argument, Partitioned, Signature
+from tfmulti.partition.summary import Summary
+from tfmulti.training import origins, signatures, trace
+from tfmulti.training.maps import Maps
+from tfmulti.training.signatures import Operand, Signatures
+
+LEAST_SPLIT = 0.75  # of a step's work; below that it gets a warning
+_MOST_SHAPES = 1000  # that are remembered, so that ever new lengths do not fill the memory
+
+# Collectives of one size share a key, so two threads must not run steps that have some at once.
+_collectives = threading.Lock()
 
 
-@dataclasses.dataclass
+def wants_xla(group: Group, *, on_one_gpu: bool) -> bool:
+    """As the scope says, or else wherever one GPU would compile."""
+    return on_one_gpu if group.settings.xla == "auto" else group.settings.xla
+
+
+def mesh_of(group: Group) -> Mesh:
+    return Mesh(
+        group.devices,
+        HOST,
+        group.workers,
+        group.worker,
+        group.prefetch,
+        group.all_reduce,
+        group_key(group.strategy),
+        group.settings.num_packs,
+        group.same_draws,
+    )
+
+
 class _Trace:
-    call: tracing.Call
-    specs: Sequence[Sequence[tf.TypeSpec]]
-    general: bool  # takes any number of rows, and so the batch's extent as a tensor
-    held: Sequence[tf.Variable]
+    """One trace of the step, and its partitioned forms."""
+
+    def __init__(self, group: Group, function: Any, specs: Sequence[tf.TypeSpec]) -> None:
+        self.function, self.specs = function, specs
+        self.ops = traced.read(function)
+        self.held = function.variables  # the graph alone would let them go
+        self.partitioned: dict[Signature, Partitioned] = {}
+        self._is_late = tracing.has_late_captures(function)
+        owners = [mirrored.owner(tensor) for tensor in function.captured_inputs]
+        self.mirrored = [owner for owner in owners if owner is not None]
+        # The step writes only the first copy of a variable that another scope has mirrored.
+        self.foreign = [v for v in self.mirrored if v.distribute_strategy is not group.strategy]
+        shapes = {id(variable.handle): variable.shape for variable in self.held}
+        self._copies: list[list[tf.Tensor] | None] = []
+        arguments = []
+        for tensor, owner in zip(function.captured_inputs, owners, strict=True):
+            copies = None
+            if owner is not None and owner.distribute_strategy is group.strategy:
+                copies = [copy.handle for copy in variables.copies(owner)]
+            elif group.prefetch and tensor.dtype.is_floating and not self._is_late:
+                copies = [_on(device, tensor) for device in group.devices]
+            is_handle = tensor.dtype in (tf.resource, tf.variant)
+            shape = shapes.get(id(tensor), tf.TensorShape(None)) if is_handle else tensor.shape
+            fixed = shape.is_fully_defined() and (is_handle or not self._is_late)
+            arguments.append(Argument(tuple(shape) if fixed else None, by_device=bool(copies)))
+            self._copies.append(copies)
+        self.signatures = Signatures(specs, arguments)
+        self._captures: list[tf.Tensor] | None = None
+
+    def captures(self) -> list[tf.Tensor]:
+        if self._captures is None or self._is_late:
+            pairs = zip(self._copies, self.function.captured_inputs, strict=True)
+            self._captures = [each for copies, tensor in pairs for each in copies or [tensor]]
+        return self._captures
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """How batches of one shape are run."""
+
+    trace: _Trace
+    partitioned: Partitioned
+    numbers: list[tf.Tensor]
 
 
 class Program:
@@ -32,123 +105,165 @@ class Program:
         function: Callable[[Any], Any],
         name: str,
         *,
-        doubted: Callable[[], bool],
         eager: bool = False,
         compiled: bool = False,
-        predicting: bool = False,
     ) -> None:
-        self._group = group
-        self._function = function
-        self._name = name
-        self._doubted = doubted
-        self._eager = eager
-        self._compiled = compiled
-        self._options = tracing.clustering_options() if compiled else None
-        self._predicting = predicting
-        self._findings: dict[Any, Findings] = {}
+        self._group, self._function, self._name = group, function, name
+        self._eager, self._compiled = eager, compiled
+        self._maps = Maps(group)
         # For each kind of batch: a trace for the first shapes seen, then one for all others.
         self._traces: dict[Any, list[_Trace]] = {}
-        self._by_shapes: dict[Any, _Trace] = {}
+        self._calls: dict[Any, _Call] = {}  # by the shapes of a batch
         self._replacements = variables.replacements
+        self._has_warned = False
 
     @property
     def functions(self) -> list[Any]:
         """The concrete functions traced so far."""
-        return [trace.call.function for traces in self._traces.values() for trace in traces]
+        return [each.function for traces in self._traces.values() for each in traces]
+
+    @property
+    def partitioned(self) -> list[Partitioned]:
+        """Their forms for several devices."""
+        return [
+            p for traces in self._traces.values() for t in traces for p in t.partitioned.values()
+        ]
 
     def __call__(self, batch: Batch) -> Any:
-        kind = (
-            batch.form.key,
-            batch.transform,
-            len(batch.parts),
-            *(t.dtype for t in batch.parts[0]),
-        )
-        # A batch of one row cannot show whether rows affect each other, so a longer one is tried.
-        if kind not in self._findings or (self._findings[kind].rows == 1 and batch.total > 1):
-            self._try(kind, batch)
-        extent = (batch.rows, batch.start, batch.total)
+        batch = self._maps(batch) if batch.transform else batch
         if self._eager or tf.config.functions_run_eagerly():
-            with peers.waiting(self._group):
-                return self._run(Run(self._group, self._findings[kind]), batch, batch.parts, extent)
+            return self._eagerly(batch)
+        call, tensors = self._prepare(batch)
+        summary = call.partitioned.summary
+        if summary.split_share < LEAST_SPLIT and not self._has_warned:
+            self._warn(summary)
+        locks = summary.collectives and self._group.all_reduce != "one_device"
+        try:
+            with _collectives if locks else contextlib.nullcontext(), peers.waiting(self._group):
+                results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
+        except BaseException:  # some devices may have got further than others
+            mirroring.equalize(call.trace.mirrored)
+            raise
+        mirroring.equalize(call.trace.foreign)
+        return tracing.pack_results(call.trace.function, results)
 
+    def summary(self, batch: Batch) -> Summary:
+        """How the step is partitioned for such a batch. It is not run."""
+        batch = self._maps(batch) if batch.transform else batch
+        return self._prepare(batch)[0].partitioned.summary
+
+    def _eagerly(self, batch: Batch) -> Any:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s runs eagerly, and so on one device of %d. To use them all, leave "
+                "run_eagerly and tf.config.run_functions_eagerly off.",
+                self._name,
+                self._group.replicas,
+            )
+        element = batch.form.fill(distribution.whole(self._group, batch))
+        with trace.on_one_device(self._group), tf.device(self._group.devices[0]):
+            return self._function(element)
+
+    def _prepare(self, batch: Batch) -> tuple[_Call, list[tf.Tensor]]:
         if self._replacements != variables.replacements:
             self._drop_stale_traces()
-        tensors = [tensor for part in batch.parts for tensor in part]
-        shapes = (kind, extent, *(tuple(tensor.shape) for tensor in tensors))
-        trace = self._by_shapes.get(shapes) or self._choose(kind, shapes, batch)
-        if trace.general:
-            with tf.device(HOST):
-                tensors.append(tf.constant(extent))
-        with peers.waiting(self._group):
-            return trace.call(tf.nest.flatten(tensors, expand_composites=True))
+        counts = batch.device_counts(self._group)
+        columns = self._columns(batch, counts)
+        kind = (batch.form.key, *((type(c[0]), c[0].dtype, c[0].shape.rank) for c in columns))
+        key = (kind, counts, batch.zipped, *(tuple(t.shape) for column in columns for t in column))
+        call = self._calls.get(key) or self._call(kind, batch, columns, counts)
+        if len(self._calls) < _MOST_SHAPES:
+            self._calls[key] = call
+        return call, tf.nest.flatten(columns, expand_composites=True)
 
-    def _try(self, kind: Any, batch: Batch) -> None:
-        findings = Findings()
-        if self._group.settings.trial and self._doubted():
-            findings = trial.run(self._group, self._function, self._name, batch)
-        if self._findings.get(kind, findings) is not findings:
-            self._traces.pop(kind, None)
-            self._by_shapes.clear()
-        self._findings[kind] = findings
+    def _columns(self, batch: Batch, counts: tuple[int, ...]) -> list[Sequence[Any]]:
+        """Each tensor of the batch: whole, or as the slices of this worker's devices."""
+        group, own = self._group, len(self._group.devices)
+        if len(batch.parts) == 1 == group.workers:
+            return [[tensor] for tensor in batch.parts[0]]
+        # No kernel may get zero examples, so a batch that is too short is not split.
+        stay = [
+            d and all(counts) and isinstance(t, tf.Tensor)
+            for t, d in zip(batch.parts[0], batch.divided, strict=True)
+        ]
+        wanted = [d and not s for d, s in zip(batch.divided, stay, strict=True)]
+        whole = distribution.whole(group, batch, wanted) if any(wanted) else batch.parts[0]
+        parts = batch.parts
+        if len(parts) < own and any(stay):
+            examples = sum(counts[group.worker * own :][:own])
+            parts = [batch.cut(examples, own, index) for index in range(own)]
+        return [
+            [part[i] for part in parts] if stays else [whole[i]] for i, stays in enumerate(stay)
+        ]
 
-    def _run(self, run: Run, batch: Batch, parts: Sequence[Any], extent: Sequence[Any]) -> Any:
-        def body(replica: Replica, element: Any) -> Any:
-            result = self._function(element)
-            execute.finish(replica)
-            trial.verify(replica)
-            return outputs.combine(replica, result, predicting=self._predicting)
+    def _call(
+        self, kind: Any, batch: Batch, columns: Sequence[Sequence[Any]], counts: tuple[int, ...]
+    ) -> _Call:
+        group, operands = self._group, []
+        for column, divided in zip(columns, batch.divided, strict=True):
+            spec = tf.type_spec_from_value(column[0])
+            if divided and all(counts):
+                is_cut = len(column) > 1 or (group.workers > 1 and isinstance(spec, tf.TensorSpec))
+                operands.append(Operand(signatures.with_length(spec, batch.total), counts, is_cut))
+            else:
+                operands.append(Operand(spec, signatures.even(spec, group.replicas) * batch.zipped))
+        chosen = self._trace(kind, batch, [operand.spec for operand in operands])
+        call = chosen.signatures.of(operands, exact=self._compiled)
+        if call.signature not in chosen.partitioned:
+            chosen.partitioned[call.signature] = Partitioned(
+                chosen.ops, call.signature, mesh_of(group), call.varying, compiled=self._compiled
+            )
+        with tf.device(HOST):
+            numbers = [tf.constant(each, tf.int32) for each in (*call.varying, *call.counts)]
+        return _Call(chosen, chosen.partitioned[call.signature], numbers)
 
-        return execute.on_replicas(run, body, batch.form, parts, extent, batch.transform)[0]
-
-    def _choose(self, kind: Any, shapes: Any, batch: Batch) -> _Trace:
+    def _trace(self, kind: Any, batch: Batch, specs: Sequence[tf.TypeSpec]) -> _Trace:
         traces = self._traces.setdefault(kind, [])
-        specs = [[tf.type_spec_from_value(tensor) for tensor in part] for part in batch.parts]
-        if not traces and not batch.varies:
-            traces.append(self._trace(kind, batch, specs, general=False))
-        else:
-            flat = [
-                spec for part in [*specs, *(traces[-1].specs if traces else ())] for spec in part
-            ]
-            width = len(specs[0])
-            specs = [[_covering(flat[i::width]) for i in range(width)]] * len(specs)
-            if not (traces and traces[-1].general and traces[-1].specs == specs):
-                traces.append(self._trace(kind, batch, specs, general=True))
-        if len(self._by_shapes) < 1000:  # inputs of ever new lengths must not fill the memory
-            self._by_shapes[shapes] = traces[-1]
+        for each in traces:
+            if all(own.is_subtype_of(has) for own, has in zip(specs, each.specs, strict=True)):
+                return each
+        function = None
+        if traces or batch.varies:
+            columns = zip(specs, *(each.specs for each in traces), strict=True)
+            pairs = zip(columns, batch.divided, strict=True)
+            loose = [signatures.covering(column, any_length=divided) for column, divided in pairs]
+            # Code that needs `x.shape[0]` gets a trace for each shape, as under tf.function.
+            with contextlib.suppress(TypeError, ValueError):
+                function, specs = trace.trace(self._group, self._function, batch.form, loose), loose
+        if function is None:
+            function = trace.trace(self._group, self._function, batch.form, specs)
+        traces.append(_Trace(self._group, function, specs))
+        if self._group.workers > 1:
+            agreement.equalize("a step", [v for v in _wholes(function) if v.trainable])
         return traces[-1]
-
-    def _trace(self, kind: Any, batch: Batch, specs: Any, *, general: bool) -> _Trace:
-        run = Run(self._group, self._findings[kind])
-        fixed = (batch.rows, batch.start, batch.total)
-        empty = dataclasses.replace(batch, parts=())  # the trace must not keep the rows alive
-
-        def step(parts: Any, extent: tf.Tensor | None = None) -> Any:
-            with tf.device(HOST):
-                numbers = fixed if extent is None else tf.unstack(extent)
-            with xla.marking() if self._compiled else contextlib.nullcontext():
-                return self._run(run, empty, parts, numbers)
-
-        signature = [specs, tf.TensorSpec([3], tf.int32)] if general else [specs]
-        function = tf.function(step, autograph=False).get_concrete_function(*signature)
-        if run.built_optimizer:  # until it is built, an optimizer reports a constant loss scale
-            return self._trace(kind, batch, specs, general=general)
-        call = tracing.Call(function, self._options, alone=self._group.workers == 1)
-        return _Trace(call, specs, general, function.variables)
 
     def _drop_stale_traces(self) -> None:
         self._replacements = variables.replacements
-        held = (v for traces in self._traces.values() for trace in traces for v in trace.held)
+        held = (v for traces in self._traces.values() for each in traces for v in each.held)
         if any(map(variables.is_retired, held)):
             self._traces.clear()
-            self._by_shapes.clear()
+            self._calls.clear()
+
+    def _warn(self, summary: Summary) -> None:
+        self._has_warned = True
+        largest = max(summary.gathers, key=lambda gather: gather.size, default=None)
+        logger.warning(
+            "%s does %.0f%% of its work on the whole batch on every device, so more devices help "
+            "little.%s The result is right. tfmulti.explain(model, data) tells more.",
+            self._name,
+            100 * (1 - summary.split_share),
+            f" {origins.describe(largest.op)} needs the whole batch." if largest else "",
+        )
 
 
-def _covering(specs: Sequence[tf.TypeSpec]) -> tf.TypeSpec:
-    """The narrowest spec that takes all of `specs` with any number of rows."""
-    spec = specs[0].most_specific_common_supertype(specs[1:]) or specs[0]
-    if not spec.shape.rank:
-        return spec
-    shape = [None, *spec.shape[1:]]
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    return type(spec)(shape, spec.dtype)
+def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
+    with tf.device(device):
+        return tf.identity(tensor)
+
+
+def _wholes(function: Any) -> list[tf.Variable]:
+    """A function's variables, in the order of its captures, which is the same on all workers."""
+    by_handle = {id(variable.handle): variable for variable in function.variables}
+    handles = [tensor for tensor in function.captured_inputs if id(tensor) in by_handle]
+    return [by_handle[id(h)] if mirrored.owner(h) is None else mirrored.owner(h) for h in handles]

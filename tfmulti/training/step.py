@@ -1,8 +1,9 @@
 """`tfmulti.step`: one device's meaning for a hand-written training step."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, overload
 
 import tensorflow as tf
 
@@ -10,19 +11,30 @@ from tfmulti.compat import tracing
 from tfmulti.data.device_maps import detach
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.engine import replica as replicas
-from tfmulti.engine import xla
 from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
 from tfmulti.input.feed import Feed
-from tfmulti.training.program import Program
+from tfmulti.training import trace
+from tfmulti.training.program import Program, wants_xla
+
+_BOUND = "_tfmulti_steps"
+
+
+class _Bound(weakref.WeakKeyDictionary[Any, Any]):
+    """An object's steps. A copy of the object starts with none, and Keras does not track them."""
+
+    def __reduce__(self) -> Any:
+        return _Bound, ()
+
+    def __deepcopy__(self, memo: Any) -> "_Bound":
+        return _Bound()
 
 
 class Step:
     """What `step` returns."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._xla = tracing.wants_xla(function)
+    def __init__(self, function: Callable[..., Any], jit_compile: bool | None = None) -> None:
+        self._xla = tracing.wants_xla(function) if jit_compile is None else jit_compile
         self._function = getattr(function, "python_function", function)
         self._group = groups.current()
         self._runners: dict[tuple[Group | None, bool], Any] = {}
@@ -32,9 +44,11 @@ class Step:
     def __get__(self, instance: Any, owner: type | None = None) -> "Step":
         if instance is None:
             return self
-        bound = vars(instance)[self._name] = Step(self._function.__get__(instance))
-        bound._xla = self._xla
-        return bound
+        # Not under its own name, which `super()` would reach for the subclass's step too.
+        bound = vars(instance).setdefault(_BOUND, _Bound())
+        if self not in bound:
+            bound[self] = Step(self._function.__get__(instance), self._xla)
+        return bound[self]  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the step on one global batch."""
@@ -43,18 +57,18 @@ class Step:
                 f"{self._name} takes a batch. To run it over a dataset, type: "
                 f"for result in {self._name}.over(dataset): ..."
             )
-        if replicas.current():  # called by another step
+        if trace.running():  # called by another step
             return self._function(*args, **kwargs)
-        group = self._chosen()
+        group = self.group()
         if group is None:
-            return self._runner(None, keywords=True)((args, kwargs))
+            return self.runner(None, keywords=True)((args, kwargs))
         if group.replicas > 1 and not tf.executing_eagerly():
             raise Error(
                 f"{self._name} is traced already. Remove the @tf.function around the code that "
                 "calls it."
             )
         with groups.running(group):
-            run = self._runner(group, keywords=True)
+            run = self.runner(group, keywords=True)
             if group.replicas == 1:
                 return run((args, kwargs))
             return run(distribution.of_call(group, batches.of((args, kwargs))))
@@ -69,10 +83,10 @@ class Step:
                 f"{self._name}.over takes a tf.data.Dataset, not a {type(dataset).__name__}. "
                 f"For anything else, type: for batch in data: {self._name}(*batch)"
             )
-        return self._results(self._chosen(), dataset)
+        return self._results(self.group(), dataset)
 
     def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Any]:
-        run = self._runner(group, keywords=False)
+        run = self.runner(group, keywords=False)
         if group is None:
             yield from map(run, dataset)
             return
@@ -84,12 +98,13 @@ class Step:
                     result = run(batch.form.fill(batch.parts[0]), batch.transform)
             yield result
 
-    def _chosen(self) -> Group | None:
-        # The weights that the step trains stay in the scope that it first ran in.
+    def group(self) -> Group | None:
+        """The step stays in the scope that it first ran in, as the weights that it trains do."""
         self._group = self._group or groups.latest()
         return self._group
 
-    def _runner(self, group: Group | None, *, keywords: bool) -> Any:
+    def runner(self, group: Group | None, *, keywords: bool) -> Any:
+        """What runs a batch that is `(args, kwargs)`, or without `keywords` a dataset's element."""
         if (group, keywords) not in self._runners:
             self._runners[group, keywords] = self._build(group, keywords)
         return self._runners[group, keywords]
@@ -103,23 +118,33 @@ class Step:
             plain = tf.executing_eagerly()
             return (self._function if plain else tracing.converted(self._function))(*args, **kwargs)
 
-        compiled = xla.is_wanted(group, on_one_card=self._xla) if group else self._xla
+        compiled = wants_xla(group, on_one_gpu=self._xla) if group else self._xla
         if group and group.replicas > 1:
             name = f"The step {self._name}"
-            return Program(group, call, name, doubted=lambda: True, compiled=compiled)
+            return Program(group, call, name, compiled=compiled)
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
         inner = traced(call, jit_compile=True) if compiled else call
-        return traced(lambda element, first=None: inner(first(element) if first else element))
+        return traced(lambda element, first=None: inner(first(element, 0) if first else element))
 
 
-def step(fn: Callable[..., Any]) -> Step:
+@overload
+def step(fn: Callable[..., Any], *, jit_compile: bool | None = None) -> Step: ...
+@overload
+def step(*, jit_compile: bool | None = None) -> Callable[[Callable[..., Any]], Step]: ...
+def step(fn: Callable[..., Any] | None = None, *, jit_compile: bool | None = None) -> Any:
     """Run a `GradientTape` step that was written for one device on all the scope's devices.
 
     Use it in place of `@tf.function`. Call the result with a global batch, or run it over a
     dataset with `.over(dataset)`. It returns what the function returns on one device.
+
+    Args:
+        fn: The step. It may also take tensors that are not the batch, and Python values.
+        jit_compile: Compile it with XLA, as `tf.function` does. The scope's `xla` overrules this.
     """
+    if fn is None:
+        return functools.partial(step, jit_compile=jit_compile)
     if not callable(fn):
         raise Error(
             f"tfmulti.step takes a function, not a {type(fn).__name__}. Type @tfmulti.step."
         )
-    return Step(fn)
+    return Step(fn, jit_compile)

@@ -8,25 +8,26 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import parts, saving
 from tfmulti.compat.hooks import is_library
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring, slices
 from tfmulti.devices.group import Group
-from tfmulti.engine import collectives, doubts, xla
 from tfmulti.input import batches, distribution
 from tfmulti.input.batches import Batch
+from tfmulti.multiworker import agreement
 from tfmulti.training import optimizers
-from tfmulti.training.program import Program
+from tfmulti.training.program import Program, wants_xla
 
 
 class Mirrored:
     """A model's train, test or predict function on several devices."""
 
     def __init__(self, group: Group, model: keras.Model, kind: str) -> None:
-        doubts.refuse_stateful(model)
         step = getattr(model, f"{kind}_step")
         if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
             optimizers.build(group, model.optimizer, model.trainable_weights)
-        compiled = xla.is_wanted(group, on_one_card=model.jit_compile)
+        compiled = wants_xla(group, on_one_gpu=model.jit_compile)
         self._group = group
         self._model = model
         self._kind = kind
@@ -34,10 +35,8 @@ class Mirrored:
             group,
             step,
             f"The {kind}_step of {model.name}",
-            doubted=lambda: doubts.is_doubted(model, kind),
             eager=model.run_eagerly,
             compiled=compiled and parts.supports_xla(model),
-            predicting=kind == "predict",
         )
 
     def __call__(self, data: Any) -> Any:
@@ -73,12 +72,22 @@ class Alone:
         if not isinstance(batch, Batch):
             return batch
         element = batch.form.fill(batch.parts[0])
-        return self._traced(batch.transform)(element) if batch.transform else element
+        return self._traced(batch.transform)(element, 0) if batch.transform else element
 
-    def _trace(self, transform: Callable[[Any], Any]) -> Any:
+    def _trace(self, transform: batches.Transform) -> Any:
         if self._model.run_eagerly:
             return transform
         return tf.function(transform, autograph=False, reduce_retracing=True)
+
+
+def epoch_end(original: Callable[..., Any], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    """Some GPU kernels are not deterministic, so the copies can drift apart by rounding."""
+    model = saving.model_of(callbacks)
+    group = groups.owner(model) if model else None
+    if model and group and group.prefetch:
+        mirroring.equalize(mirroring.state_of(model))
+        agreement.begin(group, model, "the end of an epoch")
+    original(callbacks, *args, **kwargs)
 
 
 def _execution(model: keras.Model, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -88,4 +97,4 @@ def _execution(model: keras.Model, iterator: Iterator[Any]) -> Iterator[Any]:
 
 
 def _joined(*results: Any) -> Any:
-    return collectives.concat(results) if results[0].shape.rank else tf.stack(results)
+    return slices.concat(results) if results[0].shape.rank else tf.stack(results)

@@ -1,0 +1,116 @@
+"""`tfmulti.explain`: how a step is partitioned, and what has to run on the whole batch."""
+
+import collections
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+from rich.filesize import decimal
+
+from tfmulti.data.device_maps import detach
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.diagnosis import samples
+from tfmulti.errors import Error
+from tfmulti.input import batches
+from tfmulti.partition.summary import Summary
+from tfmulti.tables import Table, Tabular
+from tfmulti.training import origins, trainer
+from tfmulti.training.program import Program
+from tfmulti.training.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    """Where a step needs a tensor of the whole batch on every device."""
+
+    op: str
+    layer: str  # empty outside any layer or loss
+    line: str  # such as "train.py:12"
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation(Tabular):
+    """What one step on one batch communicates. Sizes that depend on the data are estimates."""
+
+    devices: int
+    examples: int
+    collectives: int
+    all_reduce_bytes: int
+    sparse_gradient_bytes: int
+    gathers: tuple[Gather, ...]  # the largest first
+    split_share: float  # of the work on examples, from 0 to 1
+
+    def table(self) -> Table:
+        size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
+        notes = [f"All-reduced: {size} in {self.collectives} collective{plural}."]
+        if self.sparse_gradient_bytes:
+            notes.append(f"Sparse gradients, all-gathered: {decimal(self.sparse_gradient_bytes)}.")
+        notes += ["No activation is gathered."] * (not self.gathers)
+        if self.examples < self.devices:
+            notes = ["The batch has fewer examples than there are devices, so it is not split."]
+        return Table(
+            ("Gathered for", "Layer", "Line", "Size"),
+            [(each.op, each.layer, each.line, decimal(each.bytes)) for each in self.gathers],
+            right=("Size",),
+            title=f"On {self.devices} devices, {math.floor(100 * self.split_share)}% of the work "
+            f"on a batch of {self.examples} is split.",
+            notes=notes,
+        )
+
+
+def explain(model: keras.Model | Step, data: Any, *, batch_size: int = 32) -> Explanation:
+    """Say how a step is divided among the scope's devices. Nothing is trained.
+
+    Args:
+        model: A model of a scope, or a `tfmulti.step`. For a model that is not compiled, this
+            explains `predict`.
+        data: Arrays `x`, `(x, y)` or `(x, y, weights)`, or any iterable of batches.
+        batch_size: For arrays.
+    """
+    if not isinstance(model, keras.Model | Step):
+        raise Error(
+            f"explain takes a Keras model or a tfmulti.step, not a {type(model).__name__}. "
+            "Type: tfmulti.explain(model, data)"
+        )
+    if batch_size < 1:
+        raise Error(f"batch_size must be at least 1, not {batch_size}.")
+    group = model.group() if isinstance(model, Step) else groups.owner(model)
+    if group is None or group.replicas == 1:
+        raise Error(
+            "On one device there is nothing to explain. Build the model inside a scope of several "
+            "devices, such as tfmulti.scope(virtual_devices=2)."
+        )
+    data, transform = detach(data) if isinstance(data, tf.data.Dataset) else (data, None)
+    element = next(samples.batches(data, batch_size), None)
+    if element is None:
+        raise Error("The data has no batches. Pass arrays, or a dataset that is not used up.")
+    with groups.running(group):
+        batch = dataclasses.replace(batches.of(element, transform), zipped=True)
+        summary = _program(model, group).summary(batch.for_worker(group))
+    return _explanation(summary, group.replicas, batch.total)
+
+
+def _program(model: keras.Model | Step, group: Group) -> Program:
+    if isinstance(model, Step):
+        return model.runner(group, keywords=False)  # type: ignore[no-any-return]
+    mirroring.adopt_model(group, model)
+    trains = model.compiled and model.optimizer is not None
+    return trainer.Mirrored(group, model, "train" if trains else "predict").program
+
+
+def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
+    sizes: collections.Counter[tuple[str, str, str]] = collections.Counter()
+    for each in summary.gathers:
+        op_type = each.op.type if each.op else ""
+        sizes[op_type, origins.layer_of(each.op), origins.line_of(each.op)] += each.size
+    gathers = tuple(Gather(*place, size) for place, size in sizes.most_common())
+    share = 1.0 if math.isnan(summary.split_share) else summary.split_share
+    share *= examples >= devices
+    return Explanation(
+        devices, examples, summary.collectives, summary.reduced, summary.sparse, gathers, share
+    )

@@ -1,1 +1,0 @@
-"""The step: feed, shares, losses, gradients, batch norm, seeds and saving."""

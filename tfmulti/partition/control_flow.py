@@ -1,0 +1,164 @@
+"""Partition the bodies of branches and loops, and join what comes out of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from tfmulti.partition import sizes
+from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Site, Split, Value
+from tfmulti.partition.nodes import Block, Tensor
+from tfmulti.partition.sizes import Shape, Size
+
+if TYPE_CHECKING:
+    from tfmulti.partition.propagation import Propagation
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    """What holds for a value in every branch, or in every pass of a loop."""
+
+    shape: Shape | None
+    layout: Layout
+    known: tuple[tuple[int, ...], tuple[Size | None, ...]] | None  # a shape and its entries
+    empty: bool = False
+    whole_batch: bool = False
+    shared: bool = False
+
+    @classmethod
+    def of(cls, value: Value, began: int) -> "_Kind":
+        """Without the sizes that came to be after `began`, which mean nothing outside the body."""
+
+        def outer(size: Size | None) -> Size | None:
+            return None if size is None or sizes.serial_of(size) > began else size
+
+        shape = value.shape and tuple(sizes.UNKNOWN if outer(s) is None else s for s in value.shape)
+        known = value.known
+        entries = None if known is None else (known.shape, tuple(map(outer, known.flat)))
+        return cls(shape, value.layout, entries, value.empty, value.whole_batch, value.shared)
+
+    def join(self, other: "_Kind") -> "_Kind":
+        if self.empty or other.empty:
+            return other if self.empty else self
+        shape = None
+        if (
+            self.shape is not None
+            and other.shape is not None
+            and len(self.shape) == len(other.shape)
+        ):
+            pairs = zip(self.shape, other.shape, strict=True)
+            shape = tuple(a if a == b else sizes.UNKNOWN for a, b in pairs)
+        layouts = (self.layout, other.layout)
+        splits: list[Layout] = [
+            each for each in layouts if isinstance(each, Split) and each.fits(shape)
+        ]
+        rest = [each for each in layouts if each in (PARTIAL, PRIVATE)]
+        return _Kind(
+            shape,
+            next(iter(splits + rest), REPLICATED),
+            self.known if self.known == other.known else None,
+            whole_batch=self.whole_batch or other.whole_batch,
+            shared=self.shared or other.shared,
+        )
+
+    def value(self, propagation: "Propagation", tensor: Tensor) -> Value:
+        made = propagation.value(tensor, self.shape, layout=self.layout, shared=self.shared)
+        made.whole_batch = self.whole_batch and self.layout is REPLICATED
+        if self.known:
+            made.known = np.array(self.known[1], object).reshape(self.known[0])
+        return made
+
+
+def partition(propagation: "Propagation", site: Site) -> list[Value]:
+    """The outputs of an If, a Case or a While."""
+    return (_loop if site.op.type.endswith("While") else _branches)(propagation, site)
+
+
+def _branches(propagation: "Propagation", site: Site) -> list[Value]:
+    op, convert, began = site.op, propagation.convert, sizes.now()
+    chooser = convert(site.inputs[0], REPLICATED, op).tensor
+    blocks = [Block(site.block.depth + 1, repeats=site.block.repeats) for _ in op.bodies]
+    arms = [propagation.run(f, site.inputs[1:], b) for f, b in zip(op.bodies, blocks, strict=True)]
+    outputs: list[Value | _Kind] = []
+    for first, *others in zip(*arms, strict=True):
+        if all(other is first for other in others):
+            outputs.append(first)
+            continue
+        kind = _Kind.of(first, began)
+        for other in others:
+            kind = kind.join(_Kind.of(other, began))
+        outputs.append(dataclasses.replace(kind, shape=None) if kind.empty else kind)
+        for block, value in zip(blocks, (first, *others), strict=True):
+            block.results.append(convert(value, kind.layout, op).tensor)
+    dtypes = [tensor.dtype for tensor in blocks[0].results]
+    op_type = op.type.removeprefix("Stateless")
+    node = site.block.add(op_type, [chooser], dtypes, bodies=blocks, **_fields(propagation, site))
+    made = iter(node.outputs)
+    return [
+        each.value(propagation, next(made)) if isinstance(each, _Kind) else each for each in outputs
+    ]
+
+
+def _loop(propagation: "Propagation", site: Site) -> list[Value]:
+    """Partition the body until each value that it carries leaves a pass as it entered it."""
+    op, convert, began = site.op, propagation.convert, sizes.now()
+    test, body = op.bodies
+    moving = [i for i, result in enumerate(body.results) if result != body.arguments[i]]
+    kinds = {i: _entering(site.inputs[i], began) for i in moving}
+
+    def arguments(block: Block) -> list[Value]:
+        values = list(site.inputs)
+        for i, kind in kinds.items():
+            tensor = block.argument(values[i].dtype)
+            values[i] = values[i] if kind.empty else kind.value(propagation, tensor)
+        return values
+
+    while True:
+        block = Block(site.block.depth + 1, repeats=True)
+        results = propagation.run(body, arguments(block), block)
+        joined = {i: _next(kind, _Kind.of(results[i], began)) for i, kind in kinds.items()}
+        # Lists are filled last, since one that has got a whole element stays whole.
+        early = {i: kind if kind.empty else joined[i] for i, kind in kinds.items()}
+        if joined == kinds:
+            break
+        kinds = joined if early == kinds else early
+
+    block.results = [convert(results[i], kind.layout, op).tensor for i, kind in kinds.items()]
+    check = Block(block.depth)
+    [goes_on] = propagation.run(test, arguments(check), check)
+    check.results = [convert(goes_on, REPLICATED, op).tensor]
+    inputs = [convert(site.inputs[i], kind.layout, op).tensor for i, kind in kinds.items()]
+    dtypes = [tensor.dtype for tensor in inputs]
+    node = site.block.add(
+        "While", inputs, dtypes, bodies=[check, block], **_fields(propagation, site)
+    )
+    node.repeats = _passes(site.inputs)
+    outputs = list(site.inputs)
+    for (i, kind), tensor in zip(kinds.items(), node.outputs, strict=True):
+        outputs[i] = outputs[i] if kind.empty else kind.value(propagation, tensor)
+    return outputs
+
+
+def _entering(value: Value, began: int) -> _Kind:
+    kind = _Kind.of(value, began)
+    return kind if value.dtype == tf.variant else dataclasses.replace(kind, known=None)
+
+
+def _next(before: _Kind, after: _Kind) -> _Kind:
+    if before.empty and not after.empty and before.shape and after.shape:
+        length = after.shape[0] if before.shape[0] == after.shape[0] else sizes.UNKNOWN
+        return dataclasses.replace(after, shape=(length, *after.shape[1:]))
+    return before if before.empty and after.empty else before.join(after)
+
+
+def _passes(inputs: Sequence[Value]) -> int:
+    """A loop runs about as often as its lists are long."""
+    lengths = (v.shape[0] for v in inputs if v.dtype == tf.variant and v.shape)
+    return max((sizes.estimate(n) for n in lengths if n != sizes.UNKNOWN), default=1)
+
+
+def _fields(propagation: "Propagation", site: Site) -> dict[str, object]:
+    attrs = {k: v for k, v in site.op.attrs.items() if k == "parallel_iterations"}
+    return {**propagation.fields(site), "attrs": attrs, "placed": True}

@@ -1,0 +1,221 @@
+"""The partitioned step: one list of nodes that stands for the ops of every device."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from tfmulti.compat import functions
+from tfmulti.compat.functions import AttrValue
+from tfmulti.partition.sizes import Shape
+from tfmulti.partition.traced import Op
+
+ARGUMENT = "Argument"  # of the step, or of a loop's body
+ALL_REDUCE = "AllReduce"  # until `scheduling` gives it a place in a collective
+IMPOSSIBLE = "Impossible"  # a conversion that cannot be made, which is harmless if nothing uses it
+
+Array = npt.NDArray[Any]
+Made = TypeVar("Made")
+
+_serials = itertools.count()
+_FOLDED: dict[str, Callable[..., Any]] = {
+    "AddV2": np.add,
+    "Cast": lambda x: x,
+    "Equal": np.equal,
+    "FloorDiv": np.floor_divide,
+    "FloorMod": np.mod,
+    "GatherV2": np.take,
+    "Maximum": np.maximum,
+    "Mul": np.multiply,
+    "RealDiv": np.divide,
+    "Sub": np.subtract,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    """The devices that a step is partitioned for, and how they communicate."""
+
+    devices: tuple[str, ...]  # this worker's
+    host: str
+    workers: int = 1
+    worker: int = 0
+    separate: bool = False  # each device has a memory of its own, as GPUs have
+    all_reduce: str = "one_device"  # or "nccl" or "ring"
+    group_key: int = 0  # under which TensorFlow knows these devices' collectives
+    packs: int | None = None  # how many collectives share the gradients, if not by size
+    same_draws: bool = False  # stateful random ops draw whole, so that they equal one device's
+
+    @property
+    def count(self) -> int:
+        """Devices over all workers."""
+        return len(self.devices) * self.workers
+
+    @property
+    def numbers(self) -> range:
+        """Those of this worker's devices, among all."""
+        return range(self.worker * len(self.devices), (self.worker + 1) * len(self.devices))
+
+
+class Tensor(NamedTuple):
+    node: "Node"
+    position: int = 0
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.node.dtypes[self.position]
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer:
+    """What a node that communicates carries, and for whom."""
+
+    kind: str  # "all-reduce", "all-gather", "sparse gradient" or "result"
+    shape: Shape | None
+    dtype: tf.DType
+    op: Op | None = None
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An op that each device runs on its own inputs, unless it runs `once` on the first."""
+
+    type: str
+    block: "Block"
+    inputs: list[Tensor]
+    dtypes: list[tf.DType]
+    attrs: Mapping[str, AttrValue] = dataclasses.field(default_factory=dict)
+    name: str = ""
+    after: list["Node"] = dataclasses.field(default_factory=list)
+    bodies: list["Block"] = dataclasses.field(default_factory=list)
+    once: bool = False
+    across: bool = False  # its first input stands for that tensor of all this worker's devices
+    on_host: bool = False
+    placed: bool = True  # else it goes wherever its resource lies
+    compiled: bool = False
+    # Attributes that differ between this worker's devices.
+    varying: Mapping[str, Sequence[AttrValue]] = dataclasses.field(default_factory=dict)
+    values: Sequence[Array] = ()  # of a constant: one, or one for each of this worker's devices
+    spans: bool = False  # a branch or loop in which the devices work together: one op for all
+    repeats: int = 1  # an estimate of how often a loop runs
+    transfer: Transfer | None = None
+    leads: bool = False  # the first of the sums that one device adds up at one time
+    split_work: int = 0  # over all devices
+    whole_work: int = 0  # on the examples of the whole batch
+    serial: int = dataclasses.field(default_factory=lambda: next(_serials))
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [Tensor(self, position) for position in range(len(self.dtypes))]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Block:
+    """The nodes of the step, a branch or a loop. They may use tensors of the blocks around it."""
+
+    depth: int = 0
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    repeats: bool = False  # it is a loop's body, or lies inside one
+    arguments: list[Node] = dataclasses.field(default_factory=list)
+    results: list[Tensor] = dataclasses.field(default_factory=list)
+    effects: list[Node] = dataclasses.field(default_factory=list)
+
+    def add(self, op_type: str, inputs: Sequence[Tensor], dtypes: Any, **fields: Any) -> Node:
+        self.nodes.append(Node(op_type, self, list(inputs), list(dtypes), **fields))
+        return self.nodes[-1]
+
+    def argument(self, dtype: tf.DType, *, once: bool = False) -> Tensor:
+        self.arguments.append(Node(ARGUMENT, self, [], [dtype], once=once))
+        return Tensor(self.arguments[-1])
+
+    def walk(self) -> Iterator[Node]:
+        """The nodes here and in all blocks inside."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def captures(node: Node) -> list[Tensor]:
+    """The tensors that a node's bodies take from outside. They make their own constants."""
+    found: dict[Tensor, None] = {}
+    for body in node.bodies:
+        used = [t for inner in body.nodes for t in (*inner.inputs, *captures(inner))]
+        for tensor in (*used, *body.results):
+            if tensor.node.block is not body and tensor.node.type != "Const":
+                found[tensor] = None
+    return list(found)
+
+
+def needs(node: Node) -> list[Node]:
+    """The nodes that must run first."""
+    tensors = [*node.inputs, *captures(node)] if node.bodies else node.inputs
+    return [*(tensor.node for tensor in tensors), *node.after]
+
+
+class Builder:
+    """Adds the ops that partitioning needs. Each goes outside as many loops as its inputs allow."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.root = Block()
+        self._made: dict[Any, Any] = {}
+
+    def remembered(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What `make` returned when it was first given with this key."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]  # type: ignore[no-any-return]
+
+    def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Tensor:
+        return self._constant([value], dtype)
+
+    def by_device(self, value_of: Callable[[int], Any], dtype: tf.DType = tf.int32) -> Tensor:
+        """A constant that depends on the device's number among all workers' devices."""
+        return self._constant([value_of(number) for number in self.mesh.numbers], dtype)
+
+    def op(self, op_type: str, *inputs: Tensor | Sequence[Tensor], **attrs: Any) -> Tensor:
+        """The first output of a new op. Its dtypes and counts follow from the inputs."""
+        definition = functions.op_def(op_type)
+        flat: list[Tensor] = []
+        for expected, given in zip(definition.input_arg, inputs, strict=True):
+            tensors = [given] if isinstance(given, Tensor) else list(given)
+            if expected.number_attr:
+                attrs.setdefault(expected.number_attr, len(tensors))
+            if expected.type_attr:
+                attrs[expected.type_attr] = tensors[0].dtype
+            flat += tensors
+        made = {a.name: a.default_value for a in definition.attr if a.HasField("default_value")}
+        made |= {name: functions.to_attr(op_type, name, value) for name, value in attrs.items()}
+        dtypes = functions.outputs(op_type, made)[1]
+        if op_type in _FOLDED and all(tensor.node.values for tensor in flat):
+            count = max(len(tensor.node.values) for tensor in flat)
+            columns = (itertools.islice(itertools.cycle(t.node.values), count) for t in flat)
+            return self._constant(list(map(_FOLDED[op_type], *columns)), dtypes[0])
+        block = max((t.node.block for t in flat), key=lambda b: b.depth, default=self.root)
+        return Tensor(block.add(op_type, flat, dtypes, attrs=made))
+
+    def cast(self, tensor: Tensor, dtype: tf.DType) -> Tensor:
+        return tensor if tensor.dtype == dtype else self.op("Cast", tensor, DstT=dtype)
+
+    def on_first_device(self, tensor: Tensor) -> Tensor:
+        """`tensor` on the first device of all, and zeros on the others."""
+        first = self.by_device(lambda number: number == 0, tf.bool)
+        return self.op("SelectV2", first, tensor, self.constant(0, tensor.dtype))
+
+    def _constant(self, values: Sequence[Any], dtype: tf.DType) -> Tensor:
+        arrays = [np.asarray(value).astype(dtype.as_numpy_dtype) for value in values]
+        key = (dtype, *((array.shape, repr(array.tolist())) for array in arrays))
+
+        def make() -> Tensor:
+            protos = [AttrValue(tensor=tf.make_tensor_proto(array, dtype)) for array in arrays]
+            attrs = {"dtype": AttrValue(type=dtype.as_datatype_enum)}
+            node = Node("Const", self.root, [], [dtype], attrs, values=arrays)
+            node.varying = {"value": protos}
+            return Tensor(node)
+
+        return self.remembered(key, make)

@@ -1,0 +1,318 @@
+"""Give every tensor of the step a layout, op by op, and add the nodes that compute it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat import functions
+from tfmulti.errors import Error
+from tfmulti.partition import (
+    collectives,
+    constants,
+    control_flow,
+    inference,
+    partial_sums,
+    sizes,
+    work,
+)
+from tfmulti.partition.conversions import Converter
+from tfmulti.partition.layouts import (
+    PARTIAL,
+    PRIVATE,
+    REPLICATED,
+    Division,
+    NoRuleError,
+    Site,
+    Split,
+    Value,
+)
+from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer
+from tfmulti.partition.rules import RULES, lists, random, strings
+from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
+from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.traced import (
+    SHAPE_READERS,
+    SLICE_MEAN,
+    SPARSE_GRADIENT,
+    Function,
+    Op,
+    Output,
+)
+
+_STREAMS = frozenset(random.STATEFUL.split()) | {"Multinomial"}
+# What these make is split at once if its first axis is the batch, though nothing before it was.
+_SOURCES = frozenset(
+    " ".join([random.COUNTED, random.STATEFUL, random.SLICED, strings.DENSIFYING]).split()
+)
+_COPIES = frozenset({"AddN", "Identity", "StopGradient", "ZerosLike"})
+_ON_LISTS = ("TensorList", "Optional", *_COPIES)
+
+
+class Propagation:
+    """One attempt to partition a step."""
+
+    def __init__(self, builder: Builder, shapes: ShapeTensors, *, split_lists: bool) -> None:
+        self.builder, self.shapes = builder, shapes
+        self.convert = Converter(builder, shapes, self._redo)
+        self.divisions: list[Division] = []
+        self._split_lists = split_lists
+        self._has_gpus = any("GPU" in device for device in builder.mesh.devices)
+
+    def run(self, function: Function, arguments: Sequence[Value], block: Block) -> list[Value]:
+        """Add a function's ops to `block`, and return its results."""
+        values = dict(zip(function.arguments, arguments, strict=True))
+        done: dict[Op, list[Node]] = {}
+        for op in function.ops:
+            after = [node for earlier in op.after for node in done[earlier]]
+            site = Site(op, [values[each] for each in op.inputs], block, list(dict.fromkeys(after)))
+            first = len(block.nodes)
+            outputs = self._outputs(site)
+            done[op] = [n for n in block.nodes[first:] if n.name == op.name][-1:] or site.after
+            for position, value in enumerate(outputs):
+                values[Output(op, position)] = value
+                value.uses += function.uses.get(Output(op, position), 0)
+        block.effects += [node for op in function.effects for node in done[op]]
+        return [values[each] for each in function.results]
+
+    def value(self, tensor: Tensor, shape: PartlyKnown, **fields: Any) -> Value:
+        """A value, with a new symbol for each size that is not known."""
+
+        def size(axis: int, given: sizes.Size | None) -> sizes.Size:
+            if given is not None and given != sizes.UNKNOWN:
+                return given
+            return (
+                sizes.UNKNOWN if tensor.dtype == tf.variant else self.shapes.measure(tensor, axis)
+            )
+
+        whole = None if shape is None else tuple(size(*each) for each in enumerate(shape))
+        return Value(tensor, whole, **fields)
+
+    def _outputs(self, site: Site) -> list[Value]:
+        op, inputs = site.op, site.inputs
+        if op.bodies:
+            return control_flow.partition(self, site)
+        if op.is_named(SPARSE_GRADIENT):
+            return [self.convert(inputs[0], REPLICATED, op, "sparse gradient")]
+        if op.is_named(SLICE_MEAN):
+            return [self._slice_mean(site)]
+        if op.type in _COPIES and all(value.empty for value in inputs):
+            return inputs[:1]
+        if op.type == "Sum" and inputs[1].known is None and inputs[1].reduces_to is not None:
+            # Its rank would be unknown, and a gradient only ever reshapes it.
+            attrs = {**op.attrs, "keep_dims": functions.AttrValue(b=True)}
+            site.op = dataclasses.replace(op, attrs=attrs, shapes=())
+
+        known = constants.evaluate(site)
+        made = [
+            None if each is None or dtype == tf.variant else self.shapes.array(each, dtype)
+            for each, dtype in zip(known, op.dtypes, strict=True)
+        ]
+        outputs = self._computed(site) if None in made or not made else [None] * len(made)
+        values = []
+        for index, (output, entries, tensor) in enumerate(zip(outputs, known, made, strict=True)):
+            if tensor is not None and entries is not None:
+                output = Value(tensor, entries.shape)
+            assert output
+            output.known = entries
+            if op.type == "BroadcastGradientArgs":
+                with contextlib.suppress(NoRuleError):
+                    given = site.entries(index)
+                    output.reduces_to = None if None in given else tuple(given)  # type: ignore[arg-type]
+            values.append(output)
+        return values
+
+    def _computed(self, site: Site) -> Sequence[Value]:
+        op, inputs = site.op, site.inputs
+        if op.type == "Const":
+            tensor = Tensor(Node("Const", self.builder.root, [], op.dtypes, op.attrs, op.name))
+            return [Value(tensor, tuple(dim.size for dim in op.attr("value").tensor_shape.dim))]
+        self._merge_partial_sums(site)
+        rule, shapes = self._rule(site)
+        if layouts := partial_sums.input_layouts(site):
+            tensors = [
+                self.convert(*pair, op).tensor for pair in zip(site.inputs, layouts, strict=True)
+            ]
+            return self._values(site, self._add(site, tensors).outputs, shapes, PARTIAL)
+        if op.type in SHAPE_READERS or op.type == "Assert":  # these can do with what a device has
+            tensors = [value.tensor for value in inputs]
+            if op.type == "Assert":
+                tensors[0] = self.convert(inputs[0], REPLICATED, op).tensor
+            else:
+                for index, value in enumerate(inputs):
+                    if isinstance(value.layout, Split) and value.dtype != tf.variant:
+                        tensors[index] = self.convert(value, REPLICATED, op).tensor
+            return self._values(site, self._add(site, tensors).outputs, shapes, REPLICATED)
+        if op.type in ("Identity", "OptionalFromValue") and inputs[0].layout is PRIVATE:
+            return self._values(site, self._add(site, [inputs[0].tensor]).outputs, shapes, PRIVATE)
+
+        splits = [(i, v.layout) for i, v in enumerate(inputs) if isinstance(v.layout, Split)]
+        splits.sort(key=lambda each: -sizes.elements(inputs[each[0]].shape))
+        if op.type in _STREAMS and (fresh := self._batch_split(shapes[0])):
+            splits.append((len(inputs), fresh))
+        for operand, split in splits if rule else ():
+            if rule and (plan := _plan(rule, operand, split)):
+                return self._on_slices(site, rule, plan, shapes)
+        outputs = self._whole(site, shapes)
+        if not splits and op.type not in _SOURCES:
+            return outputs
+        return [self._split_again(site, value) for value in outputs]
+
+    def _rule(self, site: Site) -> tuple[Rule | None, list[PartlyKnown]]:
+        """The op's rule, and its outputs' shapes."""
+        op = site.op
+        usable = op.type in RULES
+        usable &= not (self.builder.mesh.same_draws and op.type in _STREAMS)
+        if tf.variant in (*op.dtypes, *(value.dtype for value in site.inputs)):
+            usable &= self._split_lists and op.type.startswith(_ON_LISTS)
+        if usable:
+            with contextlib.suppress(NoRuleError):
+                rule = RULES[op.type](site)
+                return rule, inference.output_shapes(site, rule.shapes())
+        return None, inference.output_shapes(site, None)
+
+    def _merge_partial_sums(self, site: Site) -> None:
+        """Of several gradients of one weight, only the total need be all-reduced."""
+        pending = [value for value in site.inputs if partial_sums.is_pending(value, site)]
+        if (
+            site.op.type == "AddN"
+            and 1 < len(pending) < len(site.inputs)
+            and not site.block.repeats
+        ):
+            total = self.builder.op("AddN", [value.tensor for value in pending])
+            others = [value for value in site.inputs if value not in pending]
+            site.inputs[:] = [Value(total, pending[0].shape, PARTIAL), *others]
+            attrs = {**site.op.attrs, "N": functions.AttrValue(i=len(site.inputs))}
+            site.op = dataclasses.replace(site.op, attrs=attrs)
+
+    def _on_slices(
+        self, site: Site, rule: Rule, plan: Plan, shapes: list[PartlyKnown]
+    ) -> list[Value]:
+        pairs = zip(site.inputs, plan.inputs, strict=True)
+        tensors = [self.convert(value, layout, site.op).tensor for value, layout in pairs]
+        for index, (position, size) in plan.entries.items():
+            own = self.shapes.share(size, plan.split.division, tensors[index].dtype)
+            tensors[index] = self.shapes.replace(tensors[index], site.entries(index), position, own)
+        fields = {**self.fields(site), "split_work": work.of(site, shapes)}
+        outputs = rule.emit(Local(self.builder, self.shapes, site, plan, tensors, fields))
+        return [
+            self.value(tensor, shape, layout=layout, origin=site)
+            for tensor, shape, layout in zip(outputs, shapes, plan.outputs, strict=True)
+        ]
+
+    def _whole(self, site: Site, shapes: list[PartlyKnown]) -> list[Value]:
+        op = site.op
+        inputs = [self.convert(value, REPLICATED, op) for value in site.inputs]
+        node = self._add(site, [value.tensor for value in inputs])
+        resources = [value for value in inputs if value.dtype == tf.resource]
+        # Each device updates its own copies of the variables. Every other effect happens once.
+        has_effect = op.is_stateful and (op.type not in RULES or op.type in _STREAMS)
+        node.once = any(value.shared for value in resources) or (has_effect and not resources)
+        # All devices would leave text to the same CPU.
+        node.once |= not resources and tf.string in (*op.dtypes, *(v.dtype for v in inputs))
+        if node.once and op.is_stateful and not all(value.shared for value in resources):
+            raise Error(
+                f"{op.name} writes variables that were made inside tfmulti.scope() together with "
+                "others that were made outside it. Create them all inside the block."
+            )
+        outputs = self._values(site, node.outputs, shapes, REPLICATED)
+        if any(value.whole_batch for value in inputs):
+            node.whole_work = work.of(site, shapes)
+            for value in outputs:
+                value.whole_batch = work.has_examples(value.shape, self.divisions)
+        if op.type in lists.EMPTY and self._split_lists:
+            outputs[0].empty = True
+            outputs[0].shape = (lists.reserved(site),)
+        if not op.is_stateful:
+            site.whole = outputs
+        elif node.once and (not resources or op.type.startswith("Iterator")):
+            self._agree(op, outputs)
+        return outputs
+
+    def _agree(self, op: Op, outputs: Sequence[Value]) -> None:
+        """Python and random draws may give each worker something else, so the chief's counts."""
+        for value in outputs:
+            if self.builder.mesh.workers > 1 and value.dtype not in (tf.resource, tf.variant):
+                transfer = Transfer("all-reduce", value.shape, value.dtype, op)
+                value.tensor = collectives.from_chief(self.builder, value.tensor, transfer)
+
+    def _split_again(self, site: Site, value: Value) -> Value:
+        """After an op that ran whole, go on with slices if its output has the batch's axis."""
+        if value.shape is None or value.dtype in (tf.resource, tf.variant):
+            return value
+        for each in site.inputs:
+            split = each.layout
+            if not (isinstance(split, Split) and each.shape and split.fits(value.shape)):
+                continue
+            if each.shape[split.axis] == value.shape[split.axis]:
+                return self.convert(value, split, site.op)
+        fresh = self._batch_split(value.shape)
+        return self.convert(value, fresh, site.op) if fresh else value
+
+    def _batch_split(self, shape: PartlyKnown) -> Split | None:
+        """A fixed size that is a multiple of the batch's is most likely a coincidence."""
+        for division in self.divisions:
+            inner = sizes.quotient(shape[0], division.size) if shape and shape[0] else None
+            if inner == 1 or (inner and not isinstance(division.size, int)):
+                return Split(0, division, inner)
+        return None
+
+    def _redo(self, value: Value, split: Split) -> None:
+        """Make a replicated value split from the start, and not whole and then sliced."""
+        site = value.origin
+        if site is None or value.empty or value not in site.whole:
+            return
+        rule = self._rule(site)[0]
+        plan = rule and _plan(rule, len(site.inputs) + site.whole.index(value), split)
+        if rule and plan:
+            shapes: list[PartlyKnown] = [whole.shape for whole in site.whole]
+            for whole, part in zip(
+                site.whole, self._on_slices(site, rule, plan, shapes), strict=True
+            ):
+                part.converted, part.known = whole.converted, whole.known
+                whole.converted.setdefault(REPLICATED, whole)
+                whole.converted.setdefault(part.layout, part)
+
+    def _slice_mean(self, site: Site) -> Value:
+        [value], op = site.inputs, self.builder.op
+        if not (isinstance(value.layout, Split) and value.layout.axis == 0):
+            split = self._batch_split(value.shape)
+            value = self.convert(value, split or REPLICATED, site.op)
+        mean = op("Mean", value.tensor, self.builder.constant(0), keep_dims=True)
+        return Value(op("BroadcastTo", mean, op("Shape", value.tensor)), value.shape, value.layout)
+
+    def fields(self, site: Site) -> dict[str, Any]:
+        """What a node takes over from the op that it stands for."""
+        op = site.op
+        return {
+            "name": op.name,
+            "after": list(site.after),
+            "compiled": op.compiled,
+            "on_host": op.on_cpu
+            and self._has_gpus
+            and all(v.dtype != tf.resource for v in site.inputs),
+            "placed": not any(value.shared for value in site.inputs),
+        }
+
+    def _add(self, site: Site, tensors: Sequence[Tensor]) -> Node:
+        op = site.op
+        return site.block.add(op.type, tensors, op.dtypes, attrs=op.attrs, **self.fields(site))
+
+    def _values(
+        self, site: Site, tensors: Sequence[Tensor], shapes: list[PartlyKnown], layout: Any
+    ) -> list[Value]:
+        return [
+            self.value(
+                t, shape, layout=layout, origin=site, shared=t.dtype == tf.resource and t.node.once
+            )
+            for t, shape in zip(tensors, shapes, strict=True)
+        ]
+
+
+def _plan(rule: Rule, operand: int, split: Split) -> Plan | None:
+    try:
+        return rule.plan(operand, split)
+    except NoRuleError:
+        return None

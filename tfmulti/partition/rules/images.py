@@ -1,0 +1,75 @@
+"""Convolutions, pools and other ops that treat each entry of the first axis by itself."""
+
+from typing import NamedTuple
+
+from tfmulti.partition import sizes
+from tfmulti.partition.layouts import PARTIAL, Site
+from tfmulti.partition.rules.base import Axes, PartlyKnown, Rule, rule
+
+
+class _Form(NamedTuple):
+    batched: tuple[int, ...]  # the inputs whose first axis is the batch
+    shape: int | None = None  # the input that spells out the result's shape
+    like: int | None = None  # the input that has the result's shape
+    sums: bool = False  # the result is a sum over the batch
+
+
+_FORMS = {
+    """
+    AvgPool AvgPool3D Conv Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
+    ExtractImagePatches ExtractVolumePatches FusedPadConv2D MaxPool MaxPool3D MaxPoolV2 ResizeArea
+    ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate
+    SpaceToDepth
+    """: _Form((0,)),
+    "LRN": _Form((0,), like=0),
+    "ExtractGlimpse ExtractGlimpseV2": _Form((0, 2)),
+    "LRNGrad MaxPool3DGrad MaxPoolGrad MaxPoolGradV2": _Form((0, 1, 2), like=0),
+    "MaxPoolGradGrad MaxPool3DGradGrad": _Form((0, 1, 2), like=1),
+    "ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad": _Form((0, 1), like=1),
+    "Dilation2DBackpropInput": _Form((0, 2), like=0),
+    "Dilation2DBackpropFilter": _Form((0, 2), like=1, sums=True),
+    "AvgPoolGrad AvgPool3DGrad": _Form((1,), shape=0),
+    """
+    Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput
+    """: _Form((2,), shape=0),
+    """
+    Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter
+    """: _Form((0, 2), shape=1, sums=True),
+}
+_BY_TYPE = {name: form for names, form in _FORMS.items() for name in names.split()}
+
+
+@rule(" ".join(_BY_TYPE))
+def by_example(site: Site) -> Rule:
+    form = _BY_TYPE[site.op.type]
+    shape: PartlyKnown = [
+        site.shape(form.batched[0])[0],
+        *[None] * (site.rank(form.batched[0]) - 1),
+    ]
+    assert shape
+    entries = {}
+    if form.like is not None:
+        shape = site.shape(form.like)
+    elif form.shape is not None and len(site.entries(form.shape)) == len(shape):
+        shape = site.entries(form.shape)
+        entries = {} if form.sums else {form.shape: "b"}
+    inputs = dict.fromkeys(form.batched, "b")
+    outputs = ["" if form.sums else "b"]
+    return Axes(site, inputs, outputs, entries, otherwise=PARTIAL, given={0: shape})
+
+
+@rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
+def transform(site: Site) -> Rule:
+    """It takes one transform for each image, or one for all."""
+    shape = [site.shape(0)[0], *site.entries(2), site.shape(0)[-1]]
+    return Axes(site, {0: "b", 1: "b"}, ["b"], broadcasts=True, given={0: shape})
+
+
+@rule("SpaceToBatchND BatchToSpaceND")
+def dilation(site: Site) -> Rule:
+    """A dilated convolution lays the blocks of a grid out as several runs through the batch."""
+    batch, blocks = site.shape(0)[0], sizes.product(site.ints(1))
+    spreads = site.op.type == "SpaceToBatchND"
+    size = sizes.product([batch, blocks]) if spreads else sizes.quotient(batch, blocks)
+    shape = [size, *[None] * (site.rank(0) - 1)]
+    return Axes(site, {0: "b"}, ["b"], periodic="b", given={0: shape})

@@ -1,0 +1,50 @@
+"""What a partitioned step communicates, and how much of its work is split."""
+
+import dataclasses
+import math
+
+from tfmulti.partition import sizes
+from tfmulti.partition.collectives import COLLECTIVE
+from tfmulti.partition.nodes import Block
+from tfmulti.partition.traced import Op
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    """A split tensor that an op needs whole."""
+
+    op: Op | None
+    size: int  # in bytes
+
+
+@dataclasses.dataclass
+class Summary:
+    """For one run of a step. Sizes that only the run knows, and passes of loops, are estimates."""
+
+    collectives: int = 0
+    reduced: int = 0  # bytes that are all-reduced
+    sparse: int = 0  # bytes of sparse gradients that are all-gathered
+    gathers: list[Gather] = dataclasses.field(default_factory=list)
+    split_work: int = 0
+    whole_work: int = 0
+
+    @property
+    def split_share(self) -> float:
+        """Of the work on examples. The optimizer's is left out, since every device repeats it."""
+        total = self.split_work + self.whole_work
+        return self.split_work / total if total else math.nan
+
+    def count(self, block: Block, repeats: int = 1) -> "Summary":
+        """Add the nodes of a scheduled block."""
+        for node in block.nodes:
+            self.collectives += repeats * (node.type == COLLECTIVE or node.leads)
+            self.split_work += repeats * node.split_work
+            self.whole_work += repeats * node.whole_work
+            if transfer := node.transfer:
+                size = repeats * sizes.elements(transfer.shape) * transfer.dtype.size
+                self.reduced += size * (transfer.kind == "all-reduce")
+                self.sparse += size * (transfer.kind == "sparse gradient")
+                self.gathers += [Gather(transfer.op, size)] * (transfer.kind == "all-gather")
+            for body in node.bodies:
+                self.count(body, repeats * node.repeats)
+        return self

@@ -1,0 +1,181 @@
+"""The traced step as plain data, with its calls inlined and its copies left out."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfmulti.compat import functions
+from tfmulti.compat.functions import AttrValue
+
+# The step may give an Identity one of these names, to say what the graph cannot.
+SPARSE_GRADIENT = "tfmulti_sparse_gradient"  # all-gather it here, once for all of its users
+SLICE_MEAN = "tfmulti_slice_mean"  # replace each example by the mean of its device's examples
+
+SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+CONTROL_FLOW = {
+    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
+    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
+    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
+}
+_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+# Attributes with an underscore hold placement and cached shapes, but these choose a kernel.
+_KEPT = ("_kernel",)
+
+StaticShape = tuple[int | None, ...] | None
+
+
+class Output(NamedTuple):
+    op: "Op"
+    position: int
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Op:
+    """One op of the step as it was written for one device."""
+
+    type: str
+    name: str
+    inputs: list[Output]
+    dtypes: list[tf.DType]
+    attrs: Mapping[str, AttrValue] = dataclasses.field(default_factory=dict)
+    after: list["Op"] = dataclasses.field(default_factory=list)
+    shapes: Sequence[StaticShape] = ()  # what TensorFlow knows of the outputs
+    bodies: list["Function"] = dataclasses.field(default_factory=list)  # branches, or test and body
+    source: tf.Operation | None = None  # which knows the line of Python that made it
+    on_cpu: bool = False  # the program asked for that
+    compiled: bool = False  # it is part of a function with jit_compile=True
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value."""
+        return functions.from_attr(self.attrs[name]) if name in self.attrs else default
+
+    def is_named(self, mark: str) -> bool:
+        return self.type == "Identity" and self.name.rpartition("/")[2].startswith(mark)
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(functions.op_def(self.type).is_stateful) or "PyFunc" in self.type
+
+
+@dataclasses.dataclass
+class Function:
+    """Ops in an order that can run."""
+
+    arguments: list[Output]
+    ops: list[Op]
+    results: list[Output]
+    effects: list[Op]  # these must run, though no result needs them
+    uses: Mapping[Output, int]  # how many ops and results read the elements of each tensor
+
+
+def read(function: Any) -> Function:
+    """The ops of a concrete function, whose captures come after its other arguments."""
+    return _function(function.function_def, function.graph)
+
+
+def _function(definition: Any, graph: Any) -> Function:
+    arguments = [
+        Output(Op("Argument", argument.name, [], [tf.as_dtype(argument.type)]), 0)
+        for argument in definition.signature.input_arg
+    ]
+    ops: list[Op] = []
+    results, effects = _Reader(definition, graph, ops).read(arguments)
+    readers = (op for op in ops if op.type not in SHAPE_READERS)
+    uses = collections.Counter([*(each for op in readers for each in op.inputs), *results])
+    return Function(arguments, ops, results, effects, uses)
+
+
+@dataclasses.dataclass
+class _Reader:
+    """Appends the ops of one function, or of one call of it, to `ops`."""
+
+    definition: Any
+    graph: Any
+    ops: list[Op]
+    caller: Op | None = None
+    _tensors: dict[str, Output] = dataclasses.field(default_factory=dict)
+    _done: dict[str, list[Op]] = dataclasses.field(default_factory=dict)  # by node
+
+    def read(self, arguments: Sequence[Output]) -> tuple[list[Output], list[Op]]:
+        """The results and the effects."""
+        signature = self.definition.signature
+        for argument, given in zip(signature.input_arg, arguments, strict=True):
+            self._tensors[argument.name], self._done[argument.name] = given, []
+        returned = [self.definition.ret[result.name] for result in signature.output_arg]
+        last = {name.partition(":")[0] for name in returned}
+        needed = list(self.definition.control_ret.values())
+        for node in _ordered(self.definition.node_def):
+            after = [name[1:] for name in node.input if name[0] == "^"]
+            # TensorFlow makes results wait for all effects, which would delay their all-reduce.
+            if node.op == "Identity" and node.name in last:
+                needed, after = needed + after, []
+            self._add(node, after)
+        effects = dict.fromkeys(op for name in needed for op in self._done[name])
+        return [self._tensors[name] for name in returned], list(effects)
+
+    def _add(self, node: Any, after: list[str]) -> None:
+        attrs = {k: v for k, v in node.attr.items() if k[0] != "_" or k in _KEPT}
+        names, dtypes = functions.outputs(node.op, attrs)
+        source = functions.operation(self.graph, node)
+        inputs = [self._tensors[name] for name in node.input if name[0] != "^"]
+        op = Op(node.op, node.name, inputs, dtypes, attrs, source=source)
+        op.after = [earlier for name in after for earlier in self._done[name]]
+        op.shapes = [_static(each.shape) for each in source.outputs] if source else []
+        op.on_cpu = "CPU" in node.device.upper()
+        if self.caller:
+            op.name = f"{self.caller.name}/{op.name}"
+            op.on_cpu |= self.caller.on_cpu
+            op.compiled = self.caller.compiled
+            op.after += self.caller.after if op.is_stateful else []
+
+        if op.type in _CALLS:
+            definition, graph = functions.callee(self.graph, attrs["f"].func.name)
+            op.compiled |= functions.must_compile(definition)
+            outputs, done = _Reader(definition, graph, self.ops, op).read(inputs)
+            done += op.after
+        elif op.type in ("Identity", "IdentityN"):
+            outputs = [self._copy(op, each) for each in inputs]
+            done = [each.op for each in outputs if each.op.type != "Argument"]
+        else:
+            for name in CONTROL_FLOW.get(op.type, ()):
+                for body in attrs[name].list.func or [attrs[name].func]:
+                    op.bodies.append(_function(*functions.callee(self.graph, body.name)))
+            self.ops.append(op)
+            outputs, done = [Output(op, i) for i in range(len(dtypes))], [op]
+        self._done[node.name] = done
+        for name, output in zip(names, outputs, strict=True):
+            self._tensors[f"{node.name}:{name}"] = output
+
+    def _copy(self, op: Op, tensor: Output) -> Output:
+        if not (op.after or op.is_named(SPARSE_GRADIENT) or op.is_named(SLICE_MEAN)):
+            return tensor
+        dtype = tensor.op.dtypes[tensor.position]
+        attrs = {"T": AttrValue(type=dtype.as_datatype_enum)}
+        copy = dataclasses.replace(
+            op, type="Identity", inputs=[tensor], dtypes=[dtype], attrs=attrs, shapes=()
+        )
+        self.ops.append(copy)
+        return Output(copy, 0)
+
+
+def _ordered(nodes: Sequence[Any]) -> list[Any]:
+    """Inputs first. A loop's gradient gives the loop inputs that were made after it."""
+    by_name = {node.name: node for node in nodes}
+    ordered, waiting = [], list(reversed(by_name))
+    while waiting:
+        if (node := by_name.get(waiting[-1])) is None:
+            waiting.pop()
+            continue
+        needs = (name.lstrip("^").partition(":")[0] for name in node.input)
+        if missing := [name for name in needs if name in by_name]:
+            waiting += missing
+        else:
+            ordered.append(by_name.pop(waiting.pop()))
+    return ordered
+
+
+def _static(shape: tf.TensorShape) -> StaticShape:
+    return None if shape.rank is None else tuple(shape)

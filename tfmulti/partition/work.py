@@ -1,0 +1,38 @@
+"""Rough counts of an op's arithmetic, by which reports say how much of a step is split."""
+
+from collections.abc import Sequence
+
+from tfmulti.partition import sizes
+from tfmulti.partition.layouts import Division, Site
+from tfmulti.partition.rules.base import PartlyKnown
+from tfmulti.partition.sizes import Shape
+
+
+def of(site: Site, shapes: Sequence[PartlyKnown]) -> int:
+    """Multiplications for products, convolutions and fused RNNs, and else elements."""
+    given = [sizes.elements(value.shape) for value in site.inputs]
+    made = [sizes.elements(tuple(size or 1 for size in shape or ())) for shape in shapes]
+    op_type = site.op.type
+    if ("MatMul" in op_type or "Einsum" in op_type) and len(given) == 2:
+        return int((given[0] * given[1] * made[0]) ** 0.5)  # exact for [m, k] times [k, n]
+    if op_type.startswith("CudnnRNN"):
+        return given[0] // _last(site.inputs[0].shape) * given[3]
+    if op_type.startswith(("Conv", "DepthwiseConv")):
+        kernel = shapes[0] if "Filter" in op_type else site.inputs[1].shape
+        result = site.inputs[2].shape if "Backprop" in op_type else shapes[0]
+        if kernel and result and None not in (*kernel, *result):
+            return sizes.elements(result) // _last(result) * sizes.elements(kernel)  # type: ignore[arg-type]
+    return max(made, default=0)
+
+
+def _last(shape: Shape | None) -> int:
+    return max(sizes.estimate(shape[-1]), 1) if shape else 1
+
+
+def has_examples(shape: Shape | None, divisions: Sequence[Division]) -> bool:
+    """Whether a tensor may still grow with the batch, as activations do and gradients do not."""
+    return shape is None or any(
+        not isinstance(size, int) or sizes.quotient(size, division.size)
+        for size in shape
+        for division in divisions
+    )

@@ -1,0 +1,125 @@
+"""Trace a step as for one device with the whole batch."""
+
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import mirrored, tracing, variables
+from tfmulti.compat.strategy import creating_variables, no_strategy
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.errors import Error
+from tfmulti.input.batches import Form
+
+
+@dataclasses.dataclass
+class Tracer:
+    """The state of one run of a step's Python."""
+
+    group: Group
+    again: bool = False  # something that it relied on has changed since
+    refusal: Error | None = None  # kept as raised, since Keras and AutoGraph rewrite messages
+    zeros: dict[Any, tf.Tensor] = dataclasses.field(default_factory=dict)  # by shape and dtype
+
+
+_tracer: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
+
+
+def running() -> Tracer | None:
+    """The state of the step whose Python this thread is running, traced or eagerly."""
+    return _tracer.get()
+
+
+def current() -> Tracer | None:
+    """`running`, if the ops that are made now go into the graph that will be partitioned."""
+    tracer = _tracer.get()
+    return None if tracer is None or tf.executing_eagerly() or tracing.is_symbolic() else tracer
+
+
+@contextlib.contextmanager
+def on_one_device(group: Group) -> Iterator[Tracer]:
+    """The surroundings of a step's Python. The variables that it makes are mirrored."""
+    tracer = Tracer(group)
+    token = _tracer.set(tracer)
+    try:
+        with no_strategy(), creating_variables(_creator(group)):
+            yield tracer
+    except Exception:
+        if tracer.refusal:
+            raise tracer.refusal from None
+        raise
+    finally:
+        _tracer.reset(token)
+
+
+def trace(
+    group: Group, step: Callable[[Any], Any], form: Form, specs: Sequence[tf.TypeSpec]
+) -> Any:
+    """The concrete function of `step`, for the tensors of a batch of this form."""
+    tracers = []
+
+    def traced(*tensors: Any) -> Any:
+        with on_one_device(group) as tracer:
+            tracers.append(tracer)
+            return tracing.converted(step)(form.fill(tensors))
+
+    with mirrored.first_copies():
+        function = tf.function(traced, autograph=False).get_concrete_function(*specs)
+    if tracers[-1].again or any(map(variables.is_retired, function.variables)):
+        return trace(group, step, form, specs)
+    return function
+
+
+def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
+    """Give the devices copies of a layer that the step uses, before it reads a weight."""
+    if (tracer := running()) and not tracing.is_symbolic():
+        mirroring.adopt_layer(tracer.group, layer)
+    original(layer)
+
+
+def _creator(group: Group) -> Callable[..., Any]:
+    def create(usual: Callable[..., Any], **options: Any) -> Any:
+        value = options["initial_value"]
+        if tf.is_symbolic_tensor(value) and (value := tf.get_static_value(value)) is None:
+            return usual(**options)
+        single = options.get("synchronization") == tf.VariableSynchronization.ON_READ
+        kept = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
+        return mirroring.create(group, value, single=single, **{k: options.get(k) for k in kept})
+
+    return create
+
+
+class _Replicas(int):
+    """The number of replicas as a step sees it, which is 1. It may be compared and printed."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        error = Error(
+            "The step computes with num_replicas_in_sync, as steps written for MirroredStrategy "
+            "do. Under tfmulti a step is written for one device and sees the whole batch, so "
+            "remove the division by the number of replicas."
+        )
+        if tracer := running():
+            tracer.refusal = error
+        raise error
+
+    __tf_tensor__ = __rtruediv__ = __rfloordiv__ = _refuse
+
+    def __pow__(self, *_: Any) -> Any:
+        return self
+
+
+def replicas(count: int) -> int:
+    """What `num_replicas_in_sync` gives, if it would be `count` outside a step."""
+    if running() is None:
+        return count
+    frame = inspect.currentframe()
+    while frame and frame.f_globals["__name__"].startswith(("tfmulti.", "tensorflow.python.distr")):
+        frame = frame.f_back
+    is_user = frame and not frame.f_globals["__name__"].startswith(("keras.", "tensorflow."))
+    return _Replicas(1) if is_user else count
