@@ -252,12 +252,8 @@ class Propagation:
         return self.convert(value, fresh, site.op) if fresh else value
 
     def _batch_split(self, shape: PartlyKnown) -> Split | None:
-        """A fixed size that is a multiple of the batch's is most likely a coincidence."""
-        for division in self.divisions:
-            inner = sizes.quotient(shape[0], division.size) if shape and shape[0] else None
-            if inner == 1 or (inner and not isinstance(division.size, int)):
-                return Split(0, division, inner)
-        return None
+        """The layout for a tensor whose first axis is as long as a batch."""
+        return next((Split(0, d) for d in self.divisions if shape and shape[0] == d.size), None)
 
     def _redo(self, value: Value, split: Split) -> None:
         """Make a replicated value split from the start, and not whole and then sliced."""
