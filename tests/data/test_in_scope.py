@@ -8,8 +8,8 @@ from keras import layers
 
 import tfmulti
 from tests.data.kit import distinct, images
-from tests.engine.kit import SPARSE, assert_same, built, net, on, plain, result
 from tests.stages.kit import placed_graph
+from tests.training.kit import SPARSE, assert_same, built, net, on, plain, result
 
 
 def rescale(x, y):

@@ -4,8 +4,8 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfmulti
-from tests.engine.kit import LABELS, SPARSE, TARGETS, X, mlp, on
-from tests.engine.programs import Gan, Lazy
+from tests.training.kit import LABELS, SPARSE, TARGETS, X, mlp, net, on
+from tests.training.programs import Gan, Lazy
 
 
 def compiled(make, optimizer="adam", loss=SPARSE):
@@ -43,25 +43,25 @@ def test_a_gan_that_draws_its_noise_matches():
     assert checked(compiled(lambda: Gan(draw=True), "sgd"), (X, TARGETS))
 
 
-@pytest.mark.parametrize("trial", [True, False])
-def test_names_the_layer_that_mixes_rows(trial):
+def test_layers_that_mix_examples_or_draw_from_tensorflow_match():
     def make():
-        centre = layers.Lambda(lambda x: x - ops.mean(x, axis=0), name="centre")
-        return mlp(layers.Dropout(0.2), centre)
+        centre = layers.Lambda(lambda x: x - ops.mean(x, axis=0))
+        return mlp(centre, layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))))
 
-    report = checked(compiled(make), trial=trial)
-    assert not report
-    assert report.first_layer == "centre"
-    assert report.largest_difference > 1e-4
-    assert ("fit refuses" in str(report)) == trial
-    assert ">centre</td>" in report._repr_html_()
+    assert checked(compiled(make))
 
 
-def test_names_batch_norm_per_device():
-    build = compiled(lambda: mlp(layers.BatchNormalization()), "sgd")
+def test_names_the_first_layer_that_batch_norm_per_device_changes():
+    def build():
+        first = layers.Dense(6, name="first")
+        return compiled(lambda: net(first, layers.BatchNormalization()), "sgd")()
+
     report = checked(build, sync_batch_norm=False)
     assert not report
+    assert report.first_layer == "first"
+    assert report.largest_difference > 1e-4
     assert "by design" in str(report)
+    assert ">first</td>" in report._repr_html_()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfmulti
-from tests.engine.kit import (
+from tests.training.kit import (
     FIT,
     LABELS,
     SPARSE,
@@ -21,7 +21,7 @@ from tests.engine.kit import (
     result,
     trained,
 )
-from tests.engine.programs import Lazy
+from tests.training.programs import Lazy
 from tfmulti.compat import hooks
 
 

@@ -16,8 +16,8 @@ import tensorflow as tf
 from keras import callbacks, layers
 
 import tfmulti
-from tests.engine.cases import CASES
-from tests.engine.kit import FIT, LABELS, SPARSE, X, built, mlp, on, sgd
+from tests.training.cases import CASES
+from tests.training.kit import FIT, LABELS, SPARSE, X, built, mlp, on, sgd
 from tfmulti import settings
 from tfmulti.hardware import cluster
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.engine.cases import CASES
-from tests.engine.kit import assert_same, plain
+from tests.training.cases import CASES
+from tests.training.kit import assert_same, plain
 from tests.workers import kit
 
 

@@ -111,6 +111,14 @@ class Batch:
         with tf.device(HOST):
             return [take_rows(tensor, *span) if divided else tensor for tensor, divided in pairs]
 
+    def by_device(self, group: Group) -> Sequence[Sequence[Any]]:
+        """The tensors of each of this worker's devices."""
+        own = len(group.devices)
+        if len(self.parts) == own:
+            return self.parts
+        examples = sum(self.device_counts(group)[group.worker * own :][:own])
+        return [self.cut(examples, own, index) for index in range(own)]
+
     def for_worker(self, group: Group) -> "Batch":
         """This worker's examples of a batch that every worker holds whole."""
         if group.workers == 1:

@@ -74,7 +74,8 @@ class Value:
     shape: Shape | None  # of the whole
     layout: Layout = REPLICATED
     known: Array | None = None  # the entries of a shape or the like: sizes, or None for unknown
-    reduces_to: Shape | None = None  # for axes along which a gradient is summed to undo a broadcast
+    # For the axes along which a gradient is summed to undo a broadcast: its first sizes after that.
+    reduces_to: Shape | None = None
     empty: bool = False  # a list or an optional that holds nothing yet
     shared: bool = False  # a resource of which the devices have no copies
     whole_batch: bool = False  # it is replicated, though it has an entry for each example

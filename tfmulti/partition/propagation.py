@@ -120,6 +120,7 @@ class Propagation:
             if op.type == "BroadcastGradientArgs":
                 with contextlib.suppress(NoRuleError):
                     given = site.entries(index)
+                    given[:0] = [1] * (len(site.entries(1 - index)) - len(given))
                     output.reduces_to = None if None in given else tuple(given)  # type: ignore[arg-type]
             values.append(output)
         return values

@@ -1,8 +1,8 @@
 """Drop the nodes that nothing needs, and put the all-reduces into as few collectives as can be."""
 
-import collections
 import heapq
 import math
+from collections.abc import Collection, Mapping
 
 from tfmulti.partition import collectives
 from tfmulti.partition.layouts import UnsplittableError
@@ -32,74 +32,88 @@ def prune(block: Block) -> None:
 
 
 def schedule(builder: Builder, block: Block) -> None:
-    """Order the nodes, and give the all-reduces their collectives.
-
-    A sum that a later sum waits for, as in batch norm, goes once nothing else can run. The others,
-    which are gradients and metrics, go when they fill a bucket and at the end.
-    """
+    """Order the nodes, also of the blocks inside, and give the all-reduces their collectives."""
     for node in [node for node in block.nodes if node.bodies]:
         for body in node.bodies:
             schedule(builder, body)
         inside = [inner for body in node.bodies for inner in body.nodes]
         node.spans = any(n.once or n.across or n.spans or _communicates(n) for n in inside)
+    _Scheduler(builder, block).run()
 
-    nodes, block.nodes = block.nodes, []
-    users: dict[Node, list[Node]] = {node: [] for node in nodes}
-    missing: collections.Counter[Node] = collections.Counter()
-    for node in nodes:
-        for earlier in set(needs(node)) & users.keys():
-            users[earlier].append(node)
-            missing[node] += 1
-    meetings = [node for node in nodes if _communicates(node)]
-    awaited = _closure(meetings, {node: needs(node) for node in nodes})
-    limit = _bucket_bytes(builder, [node for node in meetings if node not in awaited])
-    # Counters and seeds would move on before the rest of the step has had its chance to fail.
-    held = {n for n in block.effects if n.type.startswith("Assign")} - awaited
-    held -= _closure(meetings, users)
 
-    ready = [(node.serial, node) for node in nodes if not missing[node]]
-    heapq.heapify(ready)
-    urgent: list[Node] = []
-    bucket: list[Node] = []
-    delayed: list[Node] = []
-    last: Node | None = None
-    left = len(meetings)
+class _Scheduler:
+    """Takes the nodes in the order of the trace, as far as their inputs are there.
 
-    def finish(done: list[Node]) -> None:
-        for user in (user for node in done for user in users[node]):
-            missing[user] -= 1
-            if not missing[user]:
-                heapq.heappush(ready, (user.serial, user))
-        done.clear()
+    A sum that a later sum waits for, as in batch norm, goes once nothing else can run. The others,
+    which are gradients and metrics, go when they fill a bucket and at the end.
+    """
 
-    def flush(sums: list[Node]) -> None:
-        nonlocal last, left
+    def __init__(self, builder: Builder, block: Block) -> None:
+        self._builder, self._block = builder, block
+        nodes, block.nodes = block.nodes, []
+        self._users: dict[Node, list[Node]] = {node: [] for node in nodes}
+        earlier = {node: self._users.keys() & needs(node) for node in nodes}
+        for node in nodes:
+            for each in earlier[node]:
+                self._users[each].append(node)
+        self._missing = {node: len(earlier[node]) for node in nodes}
+        meetings = [node for node in nodes if _communicates(node)]
+        self._left = len(meetings)
+        self._awaited = _closure(meetings, earlier)
+        self._limit = _bucket_bytes(builder, [n for n in meetings if n not in self._awaited])
+        # Counters and seeds would move on before the rest of the step has had its chance to fail.
+        writes = {node for node in block.effects if node.type.startswith("Assign")}
+        self._held = writes - self._awaited - _closure(meetings, self._users)
+        self._last: Node | None = None  # that communicates
+        self._ready: list[tuple[bool, int, Node]] = []
+        for node in nodes:
+            self._offer(node)
+
+    def run(self) -> None:
+        urgent: list[Node] = []
+        bucket: list[Node] = []
+        delayed: list[Node] = []
+        while self._ready or urgent or bucket or delayed:
+            node = heapq.heappop(self._ready)[-1] if self._ready else None
+            if node is None and (urgent or bucket):
+                self._flush(urgent or bucket)
+            elif node is None:
+                self._append(delayed.pop(0))
+            elif node.type == ALL_REDUCE:
+                (urgent if node in self._awaited else bucket).append(node)
+                if sum(map(collectives.size_of, bucket)) >= self._limit:
+                    self._flush(bucket)
+            elif node in self._held and self._left:
+                delayed.append(node)
+            else:
+                self._append(node)
+
+    def _offer(self, node: Node) -> None:
+        """A sum was made when its first user was, but should start as soon as it can."""
+        if not self._missing[node]:
+            sends = any(each.type == ALL_REDUCE for each in (node, *self._users[node]))
+            heapq.heappush(self._ready, (not sends, node.serial, node))
+
+    def _append(self, node: Node) -> None:
+        if self._last and (node in self._held or _communicates(node)):
+            node.after.append(self._last)
+        if _communicates(node):
+            self._last, self._left = node, self._left - 1
+        self._block.nodes.append(node)
+        self._finish(node)
+
+    def _flush(self, sums: list[Node]) -> None:
         # Workers may first ask for the sums in different orders, as when only the chief logs one.
         sums.sort(key=lambda node: (node.inputs[0].node.serial, node.inputs[0].position))
-        last, left = collectives.lower(builder, sums, last), left - len(sums)
-        finish(sums)
+        self._last = collectives.lower(self._builder, sums, self._last)
+        self._left -= len(sums)
+        while sums:
+            self._finish(sums.pop())
 
-    while ready or urgent or bucket or delayed:
-        if not ready:
-            if urgent or bucket:
-                flush(urgent or bucket)
-            else:
-                ready, delayed = sorted((node.serial, node) for node in delayed), []
-            continue
-        node = heapq.heappop(ready)[1]
-        if node.type == ALL_REDUCE:
-            (urgent if node in awaited else bucket).append(node)
-            if node not in awaited and sum(map(collectives.size_of, bucket)) >= limit:
-                flush(bucket)
-        elif node in held and left:
-            delayed.append(node)
-        else:
-            if last and (node in held or _communicates(node)):
-                node.after.append(last)
-            if _communicates(node):
-                last, left = node, left - 1
-            block.nodes.append(node)
-            finish([node])
+    def _finish(self, node: Node) -> None:
+        for user in self._users[node]:
+            self._missing[user] -= 1
+            self._offer(user)
 
 
 def _communicates(node: Node) -> bool:
@@ -108,7 +122,7 @@ def _communicates(node: Node) -> bool:
     return node.type in (ALL_REDUCE, collectives.COLLECTIVE)
 
 
-def _closure(start: list[Node], edges: dict[Node, list[Node]]) -> set[Node]:
+def _closure(start: list[Node], edges: Mapping[Node, Collection[Node]]) -> set[Node]:
     """The nodes that one or more edges lead to from `start`."""
     found: set[Node] = set()
     waiting = list(start)

@@ -25,13 +25,8 @@ class Maps:
     def __call__(self, batch: Batch) -> Batch:
         """The batch after its maps."""
         group = self._group
-        counts = batch.device_counts(group)
-        if all(batch.divided) and all(counts):
-            own, parts = len(group.devices), batch.parts
-            if len(parts) < own:
-                examples = sum(counts[group.worker * own :][:own])
-                parts = [batch.cut(examples, own, index) for index in range(own)]
-            if mapped := self._side_by_side(self._run(batch, parts)):
+        if all(batch.divided) and all(batch.device_counts(group)):
+            if mapped := self._side_by_side(self._run(batch, batch.by_device(group))):
                 return dataclasses.replace(mapped, varies=batch.varies)
         # There are too few examples, or the map gives each slice another width.
         [whole] = self._run(batch, [distribution.whole(group, batch)])

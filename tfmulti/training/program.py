@@ -136,7 +136,7 @@ class Program:
         call, tensors = self._prepare(batch)
         summary = call.partitioned.summary
         if summary.split_share < LEAST_SPLIT and not self._has_warned:
-            self._warn(summary)
+            self._warn(self.summary(batch))
         locks = summary.collectives and self._group.all_reduce != "one_device"
         try:
             with _collectives if locks else contextlib.nullcontext(), peers.waiting(self._group):
@@ -150,6 +150,8 @@ class Program:
     def summary(self, batch: Batch) -> Summary:
         """How the step is partitioned for such a batch. It is not run."""
         batch = self._maps(batch) if batch.transform else batch
+        # As on GPUs, where no device has the whole of an input.
+        batch = dataclasses.replace(batch, parts=batch.by_device(self._group))
         return self._prepare(batch)[0].partitioned.summary
 
     def _eagerly(self, batch: Batch) -> Any:
@@ -179,7 +181,7 @@ class Program:
 
     def _columns(self, batch: Batch, counts: tuple[int, ...]) -> list[Sequence[Any]]:
         """Each tensor of the batch: whole, or as the slices of this worker's devices."""
-        group, own = self._group, len(self._group.devices)
+        group = self._group
         if len(batch.parts) == 1 == group.workers:
             return [[tensor] for tensor in batch.parts[0]]
         # No kernel may get zero examples, so a batch that is too short is not split.
@@ -189,10 +191,7 @@ class Program:
         ]
         wanted = [d and not s for d, s in zip(batch.divided, stay, strict=True)]
         whole = distribution.whole(group, batch, wanted) if any(wanted) else batch.parts[0]
-        parts = batch.parts
-        if len(parts) < own and any(stay):
-            examples = sum(counts[group.worker * own :][:own])
-            parts = [batch.cut(examples, own, index) for index in range(own)]
+        parts = batch.by_device(group) if any(stay) else ()
         return [
             [part[i] for part in parts] if stays else [whole[i]] for i, stays in enumerate(stay)
         ]

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, overload
 
+import keras
 import tensorflow as tf
 
 from tfmulti.compat import tracing
@@ -122,9 +123,41 @@ class Step:
         if group and group.replicas > 1:
             name = f"The step {self._name}"
             return Program(group, call, name, compiled=compiled)
+        return _OnOneDevice(call, compiled)
+
+
+class _OnOneDevice:
+    """A `tf.function` for each form of batch, so that Python values count as on several devices."""
+
+    def __init__(self, function: Callable[[Any], Any], compiled: bool) -> None:
+        self._function, self._compiled = function, compiled
+        self._traced: dict[Any, Any] = {}
+
+    def __call__(self, element: Any, transform: batches.Transform | None = None) -> Any:
+        form = batches.Form(element, _is_tensor)
+        if (form.key, transform) not in self._traced:
+            self._traced[form.key, transform] = self._trace(form, transform)
+        return self._traced[form.key, transform](*form.tensors(element))
+
+    def _trace(self, form: batches.Form, transform: batches.Transform | None) -> Any:
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-        inner = traced(call, jit_compile=True) if compiled else call
-        return traced(lambda element, first=None: inner(first(element, 0) if first else element))
+
+        def whole(*tensors: Any) -> Any:
+            element = transform(form.fill(tensors), 0) if transform else form.fill(tensors)
+            mapped = batches.Form(element, _is_tensor)
+
+            def step(*tensors: Any) -> Any:
+                return self._function(mapped.fill(tensors))
+
+            run = traced(step, jit_compile=True) if self._compiled else step
+            return run(*mapped.tensors(element))
+
+        return traced(whole)
+
+
+def _is_tensor(leaf: Any) -> bool:
+    is_array = tf.is_tensor(leaf) or hasattr(leaf, "__array__")
+    return is_array and not isinstance(leaf, tf.Variable | keras.Variable)
 
 
 @overload

@@ -13,7 +13,7 @@ def product(site: Site) -> Rule:
     return _einsum(site, ["...ki" if left else "...ik", "...jk" if right else "...kj"], "...ij")
 
 
-@rule("Einsum XlaEinsum")
+@rule("Einsum")
 def einsum(site: Site) -> Rule:
     terms, arrow, result = site.op.attr("equation").replace(" ", "").partition("->")
     if not arrow:

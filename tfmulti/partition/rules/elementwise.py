@@ -49,9 +49,10 @@ _RESIZING = ("RFFT", "IRFFT", "TopK", "LowerBound", "UpperBound", "MatrixSolve",
 def elementwise(site: Site) -> Rule:
     if site.op.dtypes[0] == tf.variant:
         return lists.elementwise(site)
-    is_lenient = site.op.attr("incompatible_shape_error") is False  # may answer with one boolean
-    if is_lenient and len({site.shape(0), site.shape(1)} - {()}) > 1:
-        raise NoRuleError
+    if site.op.attr("incompatible_shape_error") is False:  # then it may answer with one boolean
+        pairs = zip(reversed(site.shape(0)), reversed(site.shape(1)), strict=False)
+        if any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise NoRuleError
     inputs = {index: trailing(site.rank(index)) for index in range(len(site.inputs))}
     return Axes(site, inputs, [max(inputs.values(), key=len)], broadcasts=True)
 

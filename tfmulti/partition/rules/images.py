@@ -17,7 +17,7 @@ class _Form(NamedTuple):
 _FORMS = {
     """
     AvgPool AvgPool3D Conv Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
-    ExtractImagePatches ExtractVolumePatches FusedPadConv2D MaxPool MaxPool3D MaxPoolV2 ResizeArea
+    ExtractImagePatches ExtractVolumePatches MaxPool MaxPool3D MaxPoolV2 ResizeArea
     ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate
     SpaceToDepth
     """: _Form((0,)),

@@ -39,7 +39,7 @@ def _unbroadcast(site: Site, target: sizes.Shape) -> Rule:
     shape = site.shape(0)
     if site.op.type != "Sum" or not site.op.attr("keep_dims") or len(target) > len(shape):
         raise NoRuleError
-    target = (1,) * (len(shape) - len(target)) + target
+    target += shape[len(target) :]  # a matrix product does not broadcast its last two axes
     axes = list(range(len(shape)))
     doubted = [axis for axis in axes if target[axis] not in (1, shape[axis])]
     kept = [None if target[axis] == 1 else axis for axis in axes]

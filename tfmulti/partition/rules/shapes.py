@@ -141,7 +141,11 @@ def split(site: Site) -> Rule:
 def split_unevenly(site: Site) -> Rule:
     axes = list(range(site.rank(0)))
     [cut] = site.axes(2, len(axes))
-    lengths = [None if size == -1 else size for size in site.entries(1)]
+    lengths = site.entries(1)
+    given = [size for size in lengths if size is not None and size != -1]
+    if -1 in lengths:
+        rest = sizes.difference(site.shape(0)[cut], sizes.total(given))
+        lengths[lengths.index(-1)] = rest if len(given) == len(lengths) - 1 else None
 
     def emit(local: Local) -> list[Tensor]:
         layout, dtype = local.plan.inputs[0], local.inputs[1].dtype

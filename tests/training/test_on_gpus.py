@@ -16,9 +16,9 @@ where = {"num_gpus": 2} if len(survey().cards) > 1 else {"num_gpus": 1, "virtual
 with tfmulti.scope(**where) as strategy:
     assert all("GPU" in device for device in strategy.extended.worker_devices)
 
-from tests.engine.cases import CASES
-from tests.engine.kit import assert_same, plain
-from tests.engine.test_conformance import CORE
+from tests.training.cases import CASES
+from tests.training.kit import assert_same, plain
+from tests.training.test_conformance import CORE
 
 for name in sorted(CORE):
     print(name, flush=True)

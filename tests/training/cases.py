@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras import layers, losses, metrics, ops, optimizers, regularizers
 
 import tfmulti
-from tests.engine import programs
-from tests.engine.kit import (
+from tests.training import programs
+from tests.training.kit import (
     FIT,
     LABELS,
     ONE_HOT,
@@ -29,7 +29,7 @@ from tests.engine.kit import (
     sgd,
     trained,
 )
-from tests.engine.programs import Custom, Penalty, errors, mean_error
+from tests.training.programs import Custom, Penalty, errors, mean_error
 
 Crossentropy = losses.SparseCategoricalCrossentropy
 Norm = functools.partial(layers.BatchNormalization, momentum=0.6)
@@ -384,6 +384,84 @@ def whole_script_inside_the_block(scope):
             data, validation_data=data, callbacks=callbacks, shuffle=False, verbose=0
         )
         return {**result(model, history), "called": model(X)}
+
+
+def centred_by_ops():
+    inputs = keras.Input((4,))
+    return keras.Model(inputs, net()(inputs - ops.mean(inputs, axis=0, keepdims=True)))
+
+
+def stateful():
+    inputs = keras.Input(batch_shape=(11, 4))
+    return keras.Model(inputs, net(shape=(2,))(layers.GRU(2, stateful=True)(inputs[:, None])))
+
+
+# Programs in which the examples of a batch affect each other.
+fits("centred", build=centred_by_ops)
+fits("softmax_over_examples", build=lambda: mlp(layers.Softmax(axis=0)))
+fits("penalty_on_the_batch", build=lambda: mlp(Penalty(lambda x: ops.std(x + ops.arange(6.0)))))
+fits("state_from_examples", build=lambda: mlp(programs.Tally(ops.max)))
+fits("stateful_rnn", build=stateful, data=(X[:22], LABELS[:22]))
+fits("dropout", build=lambda: mlp(layers.Dropout(0.4), layers.GaussianNoise(0.3)))
+fits("memory_bank", build=programs.Queueing, data=(X, TARGETS), loss=None)
+fits(
+    "position_table",
+    build=lambda: embedded(programs.Positions()),
+    data=(TOKENS, TOKENS % 3),
+    optimizer=lambda: optimizers.Adam(0.01),
+)
+fits(
+    "fixed_batch_size",
+    build=lambda: Custom(lambda model, x, y: mean_error(model, x + tf.ones((11, 4)), y)),
+    data=(X[:22], TARGETS[:22]),
+    loss=None,
+)
+custom("size_from_the_trace", lambda model, x, y: ops.sum(errors(model, x, y)) / x.shape[0])
+custom("root_of_a_mean", lambda *batch: ops.sqrt(mean_error(*batch)))
+custom("sum_plus_constant", lambda *batch: 0.1 * ops.sum(errors(*batch)) + 9)
+custom("log_of_the_batch", mean_error, logs=lambda x, _: {"spread": ops.std(x)})
+fits(
+    "batch_norm_in_a_branch",
+    build=lambda: Custom(programs.in_a_branch, hidden=[Norm()]),
+    data=(X[:22], TARGETS[:22]),
+    loss=None,
+)
+custom("updates_in_a_loop", mean_error, cls=programs.Accumulating)
+custom("mixup", programs.mixed_up)
+custom("numpy_function", programs.in_python)
+custom("hardest_examples", programs.hardest)
+custom("map_over_examples", programs.one_by_one)
+
+
+@case
+def two_batch_sizes(scope):
+    def objective(model, free, labelled):
+        return mean_error(model, *labelled) - ops.mean(ops.max(model.net(free), axis=1))
+
+    slices = tf.data.Dataset.from_tensor_slices
+    data = tf.data.Dataset.zip(slices(X).batch(8), slices((X[:12], TARGETS[:12])).batch(5))
+    model = built(scope, lambda: Custom(objective), loss=None)
+    return result(model, model.fit(data, epochs=2, shuffle=False, verbose=0))
+
+
+@case
+def class_weight_on_a_distributed_dataset(scope):
+    model = built(scope)
+    data = model.distribute_strategy.experimental_distribute_dataset(batched(X, LABELS)())
+    weights = {0: 1.0, 1: 3.0, 2: 0.5}
+    return result(model, model.fit(data, class_weight=weights, shuffle=False, verbose=0))
+
+
+@case
+def variables_from_outside(scope):
+    count, scale = tf.Variable(0), tf.Variable(1.0)
+
+    def objective(model, x, y):
+        count.assign_add(tf.shape(x)[0])
+        return mean_error(model, x * scale.assign(scale * 0.9 + 0.1 * ops.max(x)), y)
+
+    found = trained(scope, (X, TARGETS), build=lambda: Custom(objective), loss=None)
+    return found | {"count": count.numpy(), "scale": scale.numpy()}
 
 
 @case

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies
 from keras import layers, losses, metrics, optimizers
 
-from tests.engine.kit import (
+from tests.training.kit import (
     FIT,
     LABELS,
     ONE_HOT,

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from keras import callbacks, layers
 
-from tests.engine.kit import FIT, LABELS, ROWS, X, assert_same, built, mlp, on, plain, result
+from tests.training.kit import FIT, LABELS, ROWS, X, assert_same, built, mlp, on, plain, result
 from tfmulti.input import epochs
 
 NAMES = ["model.keras", "model.weights.h5", "model.h5"]

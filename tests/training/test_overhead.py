@@ -9,42 +9,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras.src.utils import python_utils
-from tensorflow.python.distribute import cross_device_utils
-from tensorflow.python.ops.op_selector import get_backward_walk_ops
 
 import tfmulti
-from tests.engine.kit import FIT, LABELS, TARGETS, X, assert_same, built, net, on, plain, result
-from tests.engine.programs import contrastive
-from tfmulti.engine import collectives
+from tests.training.kit import LABELS, TARGETS, X, assert_same, built, net, on, plain, result
+from tests.training.programs import Custom, contrastive, mean_error
+from tfmulti.partition import scheduling
 
 rehearsed = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
 
 
-@pytest.fixture
-def keys(monkeypatch):
-    """The keys that collectives have been given."""
-    drawn, usual = [], cross_device_utils.CollectiveKeys.get_instance_key
-    monkeypatch.setattr(
-        cross_device_utils.CollectiveKeys,
-        "get_instance_key",
-        lambda *args: drawn.append(usual(*args)) or drawn[-1],
-    )
-    return drawn
-
-
-@pytest.mark.core
 @rehearsed
-def test_later_steps_draw_no_keys_for_their_collectives(path, keys):
-    model = built(on(2))
-    model.fit(X, LABELS, **FIT)
-    assert keys
-    keys.clear()
-    model.fit(X, LABELS, **FIT)
-    assert keys == []
-
-
-@rehearsed
-def test_a_sum_whose_shape_follows_the_batch_gets_new_keys(path):
+def test_a_sum_whose_shape_follows_the_batch_gets_a_key_for_each_shape(path):
     def run(scope):
         model = built(scope, loss=contrastive)
         return {n: model.train_on_batch(X[:n], TARGETS[:n]) for n in (4, 5, 9, 6)} | result(model)
@@ -54,18 +29,64 @@ def test_a_sum_whose_shape_follows_the_batch_gets_new_keys(path):
 
 @rehearsed
 def test_the_first_bucket_does_not_wait_for_the_end_of_the_backward_pass(path, monkeypatch):
-    monkeypatch.setattr(collectives, "BUCKET_BYTES", 64)
+    monkeypatch.setattr(scheduling, "BUCKET_BYTES", 64)
     model = built(on(2), lambda: net(keras.layers.Dense(6, name="first")))
     model.train_on_batch(X, LABELS)
-    graph = model.train_function.program.functions[0].graph
-    sums = [op for op in graph.get_operations() if op.type == "CollectiveReduceV2"]
+    nodes = {
+        n.name: n for n in model.train_function.program.partitioned[0].definitions[-1].node_def
+    }
+    sums = [name for name, node in nodes.items() if node.op == "CollectiveReduceV2"]
 
-    def waits(op):
-        behind = get_backward_walk_ops([op], control_inputs=True)
-        return any(re.match(r"gradient_tape/.*first", each.name) for each in behind)
+    @functools.cache
+    def waits(name):
+        inputs = (each.lstrip("^").partition(":")[0] for each in nodes[name].input)
+        is_late = re.search(r"gradient_tape/.*first", name)
+        return bool(is_late) or any(waits(each) for each in inputs if each in nodes)
 
     assert not waits(sums[0])
     assert any(map(waits, sums))
+
+
+@rehearsed
+@pytest.mark.parametrize("packs", [1, 2])
+def test_num_packs_sets_the_number_of_buckets(path, packs, monkeypatch):
+    monkeypatch.setenv("TFMULTI_NUM_PACKS", str(packs))
+    model = built(on(2), lambda: net(*(keras.layers.Dense(4) for _ in range(5))))
+    assert tfmulti.explain(model, (X, LABELS)).collectives == packs
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("devices", [2, 4])
+def test_the_python_of_a_step_runs_once_whatever_the_devices(devices):
+    runs = []
+    model = built(
+        on(devices), lambda: Custom(lambda *b: runs.append(1) or mean_error(*b)), loss=None
+    )
+    for _ in range(3):
+        model.train_on_batch(X, TARGETS)
+    assert len(runs) == 1
+
+
+def test_batches_of_changing_length_take_three_traces_at_most():
+    def pieces():
+        sizes = np.random.default_rng(0).integers([3, 1], [9, 200], (1500, 2))
+        return (np.ones(size, "int32") for size in [(8, 30), (7, 30), *sizes])
+
+    with on(3)():
+        table, optimizer, runs = keras.layers.Embedding(2, 4), keras.optimizers.SGD(1e-3), []
+
+        @tfmulti.step
+        def train(tokens):
+            runs.append(tokens.shape)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(table(tokens)))
+            optimizer.apply(tape.gradient(loss, table.weights), table.weights)
+
+    for tokens in pieces():
+        train(tokens)
+    assert runs == [(8, 30), (None, 30), (None, None)]
+    assert len(train.runner(train.group(), keywords=True).partitioned) == 3
+    assert int(optimizer.iterations) == 1502
 
 
 def test_logs_reach_the_host_only_for_a_callback_that_reads_them(monkeypatch):
@@ -103,7 +124,7 @@ def test_a_second_fit_with_class_weights_and_a_map_is_not_traced_again():
     for weight in (3.0, 3.0, 4.0):
         model.fit(data, class_weight={0: weight, 1: 1, 2: 1}, shuffle=False, verbose=0)
         counts.append(len(model.train_function.program.functions))
-    assert counts == [1, 1, 2]
+    assert counts == [1, 1, 1]
 
 
 @pytest.mark.core

@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from tests.engine.kit import mlp
+from tests.training.kit import mlp
 
 
 class Penalty(layers.Layer):
@@ -39,7 +39,7 @@ class Custom(keras.Model):
         self.tracker = keras.metrics.Mean(name="tracked")
 
     def train_step(self, data):
-        x, y = data
+        x, y = data[:2]
         with tf.GradientTape() as tape:
             loss = self.objective(self, x, y)
         weights = self.net.trainable_weights
@@ -226,3 +226,80 @@ def masked_mean(y_true, y_pred):
     return ops.sum(keras.losses.sparse_categorical_crossentropy(y_true, y_pred) * valid) / (
         ops.sum(valid) + 1
     )
+
+
+class Tally(layers.Layer):
+    """Keeps a number of the batch, and shifts its output by it."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.value, self.tally = value, self.add_weight((), "zeros", trainable=False, name="tally")
+
+    def call(self, x):
+        self.tally.assign(self.value(x))
+        return x + 0.1 * self.tally
+
+
+class Positions(layers.Layer):
+    """Every device looks up the same entries of a table."""
+
+    def build(self, shape):
+        self.table = layers.Embedding(*shape[1:])
+        self.table.build()
+
+    def call(self, x):
+        return x + self.table(ops.arange(x.shape[1]))
+
+
+class Queueing(Custom):
+    """Keeps outputs in variables that it writes by slice and by index."""
+
+    def __init__(self):
+        super().__init__(mean_error)
+        self.queue, self.bank = (tf.Variable(tf.zeros((16, 3)), trainable=False) for _ in "qb")
+
+    def train_step(self, data):
+        outputs = self.net(data[0])
+        count = tf.shape(outputs)[0]
+        self.queue[:count].assign(outputs)
+        self.bank.scatter_nd_update(tf.range(count)[::-1, None], outputs)
+        state = {"queue": tf.norm(self.queue), "bank": tf.reduce_sum(self.bank[0] * [1, 2, 3])}
+        return super().train_step(data) | state
+
+
+class Accumulating(Custom):
+    """Takes its gradients and updates inside a loop and a branch over tensors."""
+
+    def train_step(self, data):
+        x, y = data
+        total = 0.0
+        for turn in tf.range(3):
+            if turn != 1:
+                total += super().train_step((x * tf.cast(turn + 1, x.dtype), y))["last"]
+        return {"total": total}
+
+
+def in_a_branch(model, x, y):
+    return tf.cond(
+        tf.reduce_mean(x) > 0, lambda: mean_error(model, x, y), lambda: mean_error(model, -x, y)
+    )
+
+
+def mixed_up(model, x, y):
+    order = keras.random.shuffle(tf.range(tf.shape(x)[0]), seed=1)
+    x, y = (0.7 * each + 0.3 * tf.gather(each, order) for each in (x, y))
+    return mean_error(model, x, y)
+
+
+def in_python(model, x, y):
+    ranks = tf.numpy_function(lambda x: x.argsort(0).astype("float32"), [x], tf.float32)
+    return mean_error(model, x + 0.1 * tf.reshape(ranks, tf.shape(x)), y)
+
+
+def hardest(model, x, y):
+    each = errors(model, x, y)
+    return ops.mean(tf.boolean_mask(each, each >= ops.mean(each)))
+
+
+def one_by_one(model, x, y):
+    return mean_error(model, tf.map_fn(lambda example: example / tf.norm(example), x), y)

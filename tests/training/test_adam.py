@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import optimizers
 
 import tfmulti
-from tests.engine.kit import assert_same, on, plain
 from tests.graphs import executed
+from tests.training.kit import assert_same, on, plain
 
 
 class Halved(optimizers.Adam):

@@ -1,4 +1,4 @@
-"""What a comparison with one device cannot show: seeds, copies, rows and placement."""
+"""What a comparison with one device cannot show: seeds, copies, slices and placement."""
 
 import keras
 import numpy as np
@@ -8,7 +8,8 @@ from keras import layers, ops
 from tensorflow.python.framework import kernels
 
 import tfmulti
-from tests.engine.kit import (
+from tests.graphs import executed
+from tests.training.kit import (
     FIT,
     LABELS,
     SPARSE,
@@ -25,8 +26,7 @@ from tests.engine.kit import (
     plain,
     trained,
 )
-from tests.engine.programs import contrastive
-from tests.graphs import executed
+from tests.training.programs import contrastive
 
 DRAWS = {
     "dropout": lambda: layers.Dropout(0.5),
@@ -50,16 +50,16 @@ def test_replicas_draw_apart_and_a_seeded_run_repeats(name, path):
     np.testing.assert_array_equal(run(), first)
 
 
-def test_every_row_is_seen_once_and_no_slice_is_empty(path):
-    slices = []
-
-    def spy(x):
-        seen = tf.numpy_function(lambda rows: slices.append(rows.copy()) or rows, [x], x.dtype)
-        return tf.ensure_shape(seen, x.shape)
-
-    built(on(3, trial=False), lambda: net(layers.Lambda(spy))).fit(X, LABELS, **FIT | {"epochs": 1})
-    assert sorted(map(len, slices)) == [1, 1, 1, 3, 3, 4, 4, 4, 4]
-    assert sorted(np.concatenate(slices)[:, 0]) == sorted([*X[:, 0], X[-1, 0], X[-1, 0]])
+def test_no_kernel_gets_an_empty_slice(path):
+    model = built(on(3))
+    model.fit(X, LABELS, **FIT)
+    signatures = [
+        s
+        for traces in model.train_function.program._traces.values()
+        for t in traces
+        for s in t.partitioned
+    ]
+    assert [signature.batches for signature in signatures] == [((11, (4, 4, 3)),), ()]
 
 
 @pytest.mark.core
@@ -103,18 +103,18 @@ def between_replicas(nodes):
 
 
 @pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
-class TestWhatCardsWouldRun:
+class TestWhatGpusWouldRun:
     def test_replicas_meet_only_in_collectives_and_the_host_computes_nothing(self, path):
         nodes = partitions(built(on(2), metrics=["accuracy"]), X, LABELS)
         assert between_replicas(nodes) == []
         assert {node.device[-5:] for node in nodes if "MatMul" in node.op} == {"CPU:1", "CPU:2"}
-        # On each device, one for the gradients and one for the metrics.
-        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * 2
+        # On each device one, which carries the gradients and the metrics.
+        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2
 
     def test_batch_norm_reduces_once_forward_and_once_backward(self, path):
         model = built(on(2), lambda: mlp(layers.BatchNormalization(), layers.BatchNormalization()))
         nodes = partitions(model, X, LABELS)
-        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * (2 + 2 * 2)
+        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * (1 + 2 * 2)
 
     @pytest.mark.parametrize(
         ("loss", "gathers"),
@@ -131,9 +131,9 @@ class TestWhatCardsWouldRun:
 
         model = built(on(2), lambda: embedded(mask_zero=True), optimizer)
         model.train_on_batch(TOKENS, TOKENS % 3)
-        graph = model.train_function.program.functions[0].graph.as_graph_def()
-        assert any("Collective" in node.op for node in graph.node)
-        inner = [node.op for function in graph.library.function for node in function.node_def]
+        *bodies, step = model.train_function.program.partitioned[0].definitions
+        assert any("Collective" in node.op for node in step.node_def)
+        inner = [node.op for body in bodies for node in body.node_def]
         assert inner and not any("Collective" in op for op in inner)
 
     def test_every_op_of_a_replica_has_a_gpu_kernel(self, path):
@@ -146,10 +146,11 @@ class TestWhatCardsWouldRun:
         model = built(on(2), lambda: embedded(layers.BatchNormalization(), mask_zero=True))
         model.fit(TOKENS, TOKENS % 3, **FIT)
         ops_used = {
-            op.type
-            for function in model.train_function.program.functions
-            for op in function.graph.get_operations()
-            if op.device.endswith(("CPU:1", "CPU:2"))
+            node.op
+            for partitioned in model.train_function.program.partitioned
+            for definition in partitioned.definitions
+            for node in definition.node_def
+            if node.device.endswith(("CPU:1", "CPU:2"))
         }
         assert "CollectiveReduceV2" in ops_used
         assert [op for op in ops_used if not on_gpu(op)] == []
@@ -159,8 +160,11 @@ class TestWhatCardsWouldRun:
             return mlp(layers.BatchNormalization())
 
         nodes = partitions(built(on(2, xla=True), build), X, LABELS)
-        assert {node.device[-5:] for node in nodes if node.op == "_XlaRun"} == {"CPU:1", "CPU:2"}
-        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * 4
+        assert {node.device[-5:] for node in nodes if "_XlaMustCompile" in node.attr} == {
+            "CPU:1",
+            "CPU:2",
+        }
+        assert sum(node.op == "CollectiveReduceV2" for node in nodes) == 2 * 3
         assert_same(trained(on(2, xla=True), build=build), trained(plain, build=build))
 
 

@@ -2,16 +2,18 @@ import functools
 
 import pytest
 
-from tests.engine.cases import CASES
-from tests.engine.kit import assert_same, on, plain
+from tests.training.cases import CASES
+from tests.training.kit import assert_same, every_variable_checked, on, plain
 
 # One of each kind. These also run on the other device counts, and on the oldest versions.
 CORE = {
     "accumulation",
     "add_loss_sum",
     "batch_norm_masked",
+    "batch_norm_in_a_branch",
     "compiled_after_the_block",
     "dataset",
+    "dropout",
     "gan",
     "generator",
     "masks_and_weights",
@@ -19,9 +21,11 @@ CORE = {
     "on_batch",
     "overflow_on_one_replica",
     "own_loop",
+    "position_table",
     "regularizers",
     "saved_and_resumed",
     "sparse_gradients",
+    "stateful_rnn",
     "steps_per_execution",
     "strings_of_any_length",
     "two_outputs",
@@ -52,4 +56,6 @@ def on_one_device(name):
     indirect=["path"],
 )
 def test_matches_one_device(name, devices, path):
-    assert_same(CASES[name](on(devices)), on_one_device(name))
+    with every_variable_checked(devices):
+        got = CASES[name](on(devices))
+    assert_same(got, on_one_device(name))
