@@ -48,6 +48,7 @@ def test_explains_a_step_and_a_model_that_is_not_compiled():
         model, step = mlp(), tfmulti.step(lambda x, y: tf.reduce_sum(x))
     assert tfmulti.explain(model, X).collectives == 0
     assert tfmulti.explain(step, (X, LABELS)).all_reduce_bytes == 4
+    assert tfmulti.explain(step, (X, LABELS[:3])).examples == len(X)
     assert "not split" in str(tfmulti.explain(model, X[:1]))
 
 

@@ -92,7 +92,9 @@ def test_an_assertion_sees_every_slice():
         lambda model: model.distribute_strategy.num_replicas_in_sync,
     ],
 )
-@pytest.mark.parametrize("divide", [lambda loss, n: loss / n, lambda loss, n: loss * (1 / n)])
+@pytest.mark.parametrize(
+    "divide", [lambda loss, n: loss / n, lambda loss, n: loss * (1 / n), keras.ops.divide]
+)
 def test_a_step_that_divides_by_the_replicas_is_refused(count, divide):
     model = built(
         on(2), lambda: Custom(lambda m, *b: divide(mean_error(m, *b), count(m))), loss=None

@@ -230,16 +230,52 @@ def decisions():
 
 
 @scenario
-def drifting_state():
-    class Remember(layers.Layer):
-        def build(self, shape):
-            self.last = self.add_weight(shape=shape[1:], initializer="zeros", trainable=False)
+def own_numbers():
+    """Each worker draws a captured tensor, a constant and a Python result of its own."""
+    np.random.seed(place()[0])
+    return with_drawn_numbers(scope)
 
-        def call(self, x):
-            self.last.assign(x[0])
-            return x
 
-    return refusal(lambda: built(scope, lambda: mlp(Remember())).fit(X, LABELS, **FIT))
+def with_drawn_numbers(scope):
+    table, factors, shift = tf.constant(np.random.rand(4, 4), "float32"), *np.random.rand(2, 4)
+
+    def drawn(x):
+        more = tf.numpy_function(lambda: np.float32(shift), [], tf.float32)
+        return x @ table * factors + tf.ensure_shape(more, [4])
+
+    model = built(scope, lambda: mlp(layers.Lambda(drawn, output_shape=(4,))))
+    model.fit(X, LABELS, **FIT)
+    return model.get_weights()[0]
+
+
+@scenario
+def own_ops():
+    with scope():
+        step = tfmulti.step(lambda x: tf.sin(x) if tfmulti.is_chief() else tf.cos(x))
+    return refusal(lambda: step(X))
+
+
+@scenario
+def chiefs_prints():
+    def step(x, more):
+        total = tf.reduce_sum(x)
+        if tfmulti.is_chief():
+            tf.print(f"printed with more={more}", tf.reduce_sum(x**2, 0) if more else total)
+        return total
+
+    with scope():
+        return [float(tfmulti.step(step)(X, more)) for more in (False, True)]
+
+
+@scenario
+def own_padding():
+    """Each worker pads its part of a batch to another length."""
+    with scope() as strategy:
+        ones = Dataset.from_tensors(tf.ones((2, 3 + place()[0])))
+        data = strategy.distribute_datasets_from_function(lambda _: ones)
+        model = keras.Sequential([layers.Lambda(lambda x: tf.reduce_sum(x, 1))])
+        model.compile(loss=lambda _, sums: sums)
+    return model.evaluate(data, verbose=0)
 
 
 @scenario

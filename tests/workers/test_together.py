@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tests.training.cases import CASES
-from tests.training.kit import assert_same, plain
+from tests.training.kit import X, assert_same, plain
 from tests.workers import kit
-from tests.workers.scenarios import IDS, SOURCES
+from tests.workers.scenarios import IDS, SOURCES, with_drawn_numbers
 
 OF_TWO = [
     "uneven@1",
@@ -27,7 +27,10 @@ OTHERS = [
     "chiefs_text_and_ragged",
     "unseeded_weights",
     "decisions",
-    "drifting_state",
+    "own_numbers",
+    "own_ops",
+    "chiefs_prints",
+    "own_padding",
     "different_paths",
     "unequal_devices",
     "files",
@@ -78,7 +81,7 @@ def test_data_that_differs_is_reported(two):
     ("name", "words"),
     [
         ("shuffled_before_shard", "shuffled before its `shard`"),
-        ("drifting_state", "would not give one device's result"),
+        ("own_ops", "computes something else on each worker"),
         ("different_paths", r"worker 0 \(.*\) reached evaluate .* worker 1 \(.*\) reached predict"),
         ("unequal_devices", r"worker 0 \(.*\) has 2 CPUs\n.*worker 1 \(.*\) has 1 CPU\n"),
     ],
@@ -103,6 +106,24 @@ def test_text_ragged_and_sparse_rows_travel(two):
 
 def test_unseeded_workers_end_with_equal_variables(two):
     np.testing.assert_array_equal(*two("unseeded_weights"))
+
+
+def test_all_workers_train_with_the_chiefs_numbers(two):
+    np.random.seed(0)
+    want = with_drawn_numbers(plain)
+    for got in two("own_numbers"):
+        np.testing.assert_allclose(got, want, atol=1e-6)
+    assert "holds other numbers on each worker" in two.process.stderr
+
+
+def test_the_chief_alone_may_print(two):
+    np.testing.assert_allclose(two("chiefs_prints"), np.full((2, 2), X.sum()), rtol=1e-5)
+    assert "printed with more=False" in two.process.stderr
+    assert two.process.stderr.count("[worker 0] tfmulti: WARNING: The step step prints") == 1
+
+
+def test_parts_of_a_batch_may_be_padded_to_different_lengths(two):
+    assert two("own_padding") == [3.5, 3.5]
 
 
 def test_one_worker_stops_all_and_the_chief_sets_the_rate(two):

@@ -48,6 +48,7 @@ class Explanation(Tabular):
     def table(self) -> Table:
         size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
         notes = [f"All-reduced: {size} in {self.collectives} collective{plural}."]
+        notes = notes if self.all_reduce_bytes else ["Nothing is all-reduced."]
         if self.sparse_gradient_bytes:
             notes.append(f"Sparse gradients, all-gathered: {decimal(self.sparse_gradient_bytes)}.")
         notes += ["No activation is gathered."] * (not self.gathers)
@@ -69,7 +70,8 @@ def explain(model: keras.Model | Step, data: Any, *, batch_size: int = 32) -> Ex
     Args:
         model: A model of a scope, or a `tfmulti.step`. For a model that is not compiled, this
             explains `predict`.
-        data: Arrays `x`, `(x, y)` or `(x, y, weights)`, or any iterable of batches.
+        data: Arrays `x`, `(x, y)` or `(x, y, weights)`, or any iterable of batches. For
+            a step that takes arrays of different lengths, the arguments of one call.
         batch_size: For arrays.
     """
     if not isinstance(model, keras.Model | Step):
@@ -86,11 +88,14 @@ def explain(model: keras.Model | Step, data: Any, *, batch_size: int = 32) -> Ex
             "devices, such as tfmulti.scope(virtual_devices=2)."
         )
     data, transform = detach(data) if isinstance(data, tf.data.Dataset) else (data, None)
+    is_call = isinstance(model, Step) and len(samples.lengths(data)) > 1
+    if is_call:
+        data = iter([tuple(data)])  # the arguments of one call, of which some are not the batch
     element = next(samples.batches(data, batch_size), None)
     if element is None:
         raise Error("The data has no batches. Pass arrays, or a dataset that is not used up.")
     with groups.running(group):
-        batch = dataclasses.replace(batches.of(element, transform), zipped=True)
+        batch = dataclasses.replace(batches.of(element, transform), zipped=not is_call)
         summary = _program(model, group).summary(batch.for_worker(group))
     return _explanation(summary, group.replicas, batch.total)
 

@@ -14,15 +14,21 @@ def batches(data: Any, batch_size: int) -> Iterator[Any]:
     """Those of an iterable, or arrays cut to `batch_size`."""
     if isinstance(data, keras.utils.PyDataset):
         return (data[i] for i in range(data.num_batches or 2**31))
-    if not all(hasattr(leaf, "__array__") for leaf in tf.nest.flatten(data)):
+    found = lengths(data)
+    if not found:
         return (batch for batch in data)
+    if len(found) > 1:
+        raise Error(f"The arrays differ in length: {sorted(found)}. Pass one label for each example.")
     arrays = tf.nest.map_structure(np.asarray, tuple(data) if isinstance(data, list) else data)
-    lengths = {len(array) for array in tf.nest.flatten(arrays)}
-    if len(lengths) > 1:
-        raise Error(
-            f"The arrays differ in length: {sorted(lengths)}. Pass one label for each example."
-        )
     return (
         tf.nest.map_structure(lambda array, at=start: array[at : at + batch_size], arrays)
-        for start in range(0, max(lengths, default=0), batch_size)
+        for start in range(0, max(found), batch_size)
     )
+
+
+def lengths(data: Any) -> set[int]:
+    """Those of a nest of arrays, with 0 for a scalar. Anything else has none."""
+    leaves = tf.nest.flatten(data)
+    if not all(hasattr(leaf, "__array__") for leaf in leaves):
+        return set()
+    return {len(leaf) if np.ndim(leaf) else 0 for leaf in leaves}

@@ -27,6 +27,7 @@ class Summary:
     gathers: list[Gather] = dataclasses.field(default_factory=list)
     split_work: int = 0
     whole_work: int = 0
+    traffic: list[int] = dataclasses.field(default_factory=list)  # bytes; 0 begins a collective
 
     @property
     def split_share(self) -> float:
@@ -38,10 +39,12 @@ class Summary:
         """Add the nodes of a scheduled block."""
         for node in block.nodes:
             self.collectives += repeats * (node.type == COLLECTIVE or node.leads)
+            self.traffic += [0] * (node.type == COLLECTIVE)
             self.split_work += repeats * node.split_work
             self.whole_work += repeats * node.whole_work
             if transfer := node.transfer:
                 size = repeats * sizes.elements(transfer.shape) * transfer.dtype.size
+                self.traffic.append(size)
                 self.reduced += size * (transfer.kind == "all-reduce")
                 self.sparse += size * (transfer.kind == "sparse gradient")
                 self.gathers += [Gather(transfer.op, size)] * (transfer.kind == "all-gather")

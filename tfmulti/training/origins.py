@@ -1,5 +1,6 @@
 """Where in the user's program an op of the traced step comes from."""
 
+import itertools
 import os
 import re
 
@@ -12,13 +13,26 @@ from tfmulti.partition.traced import Op
 _TENSORFLOW, _KERAS, _OURS = (
     os.path.dirname(m.__file__ or "") + os.sep for m in (tf, keras, tfmulti)
 )
+_LAYERS = "tfmulti_layers"  # the graph's collection of their names
+
+
+def note(layer: keras.Layer) -> None:
+    """Remember a layer of the step, since TensorFlow's functions open name scopes too."""
+    if not tf.executing_eagerly():
+        tf.compat.v1.add_to_collection(_LAYERS, layer.name)
 
 
 def layer_of(op: Op | None) -> str:
-    """The innermost layer or loss that the op's name shows. Empty if there is none."""
-    scopes = op.name.split("/")[:-1] if op else []
-    named = [s for s in scopes if not re.match(r"gradient|.*Call|.*_grad$|cond|while|[A-Z]", s)]
-    return named[-1] if named else ""
+    """The innermost layer or compiled loss that the op's name shows. Empty if there is none."""
+    if op is None or op.source is None:
+        return ""
+    names, scopes = set(op.source.graph.get_collection(_LAYERS)), op.name.split("/")[:-1]
+    for outer, scope in reversed(list(itertools.pairwise(["", *scopes]))):
+        if scope in names or outer == "compile_loss":
+            return scope
+        if (unnumbered := re.sub(r"_\d+$", "", scope)) in names:  # TensorFlow counts repeats
+            return unnumbered
+    return ""
 
 
 def line_of(op: Op | None) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from tfmulti.devices.group import HOST, Group
 from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
-from tfmulti.multiworker import agreement, peers
+from tfmulti.multiworker import agreement, peers, traces
 from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
@@ -53,20 +54,24 @@ def mesh_of(group: Group) -> Mesh:
 class _Trace:
     """One trace of the step, and its partitioned forms."""
 
-    def __init__(self, group: Group, function: Any, specs: Sequence[tf.TypeSpec]) -> None:
+    def __init__(self, group: Group, name: str, function: Any, specs: Sequence[tf.TypeSpec]) -> None:
         self.function, self.specs = function, specs
         self.ops = traced.read(function)
         self.held = function.variables  # the graph alone would let them go
         self.partitioned: dict[Signature, Partitioned] = {}
         self._is_late = tracing.has_late_captures(function)
-        owners = [mirrored.owner(tensor) for tensor in function.captured_inputs]
+        captured = function.captured_inputs
+        if group.workers > 1:
+            captured = traces.agree(name, self.ops, captured)
+            agreement.equalize("a step", [v for v in _wholes(function) if v.trainable])
+        owners = [mirrored.owner(tensor) for tensor in captured]
         self.mirrored = [owner for owner in owners if owner is not None]
         # The step writes only the first copy of a variable that another scope has mirrored.
         self.foreign = [v for v in self.mirrored if v.distribute_strategy is not group.strategy]
         shapes = {id(variable.handle): variable.shape for variable in self.held}
         self._copies: list[list[tf.Tensor] | None] = []
         arguments = []
-        for tensor, owner in zip(function.captured_inputs, owners, strict=True):
+        for tensor, owner in zip(captured, owners, strict=True):
             copies = None
             if owner is not None and owner.distribute_strategy is group.strategy:
                 copies = [copy.handle for copy in variables.copies(owner)]
@@ -78,13 +83,16 @@ class _Trace:
             arguments.append(Argument(tuple(shape) if fixed else None, by_device=bool(copies)))
             self._copies.append(copies)
         self.signatures = Signatures(specs, arguments)
-        self._captures: list[tf.Tensor] | None = None
+        self._captures = self._for_each_device(captured)
 
     def captures(self) -> list[tf.Tensor]:
-        if self._captures is None or self._is_late:
-            pairs = zip(self._copies, self.function.captured_inputs, strict=True)
-            self._captures = [each for copies, tensor in pairs for each in copies or [tensor]]
+        if self._is_late:
+            return self._for_each_device(self.function.captured_inputs)
         return self._captures
+
+    def _for_each_device(self, captured: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        pairs = zip(self._copies, captured, strict=True)
+        return [each for copies, tensor in pairs for each in copies or [tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,13 +128,13 @@ class Program:
     @property
     def functions(self) -> list[Any]:
         """The concrete functions traced so far."""
-        return [each.function for traces in self._traces.values() for each in traces]
+        return [each.function for known in self._traces.values() for each in known]
 
     @property
     def partitioned(self) -> list[Partitioned]:
         """Their forms for several devices."""
         return [
-            p for traces in self._traces.values() for t in traces for p in t.partitioned.values()
+            p for known in self._traces.values() for t in known for p in t.partitioned.values()
         ]
 
     def __call__(self, batch: Batch) -> Any:
@@ -210,21 +218,30 @@ class Program:
         chosen = self._trace(kind, batch, [operand.spec for operand in operands])
         call = chosen.signatures.of(operands, exact=self._compiled)
         if call.signature not in chosen.partitioned:
-            chosen.partitioned[call.signature] = Partitioned(
-                chosen.ops, call.signature, mesh_of(group), call.varying, compiled=self._compiled
-            )
+            chosen.partitioned[call.signature] = self._partition(chosen.ops, call)
         with tf.device(HOST):
             numbers = [tf.constant(each, tf.int32) for each in (*call.varying, *call.counts)]
         return _Call(chosen, chosen.partitioned[call.signature], numbers)
 
+    def _partition(self, ops: traced.Function, call: signatures.Call) -> Partitioned:
+        def attempt(ops: traced.Function) -> Partitioned | None:
+            mesh = mesh_of(self._group)
+            made = Partitioned(ops, call.signature, mesh, call.varying, compiled=self._compiled)
+            fits = mesh.workers == 1 or traces.communicate_alike(self._name, made.summary)
+            return made if fits else None
+
+        if made := attempt(ops) or attempt(traces.without_logging(self._name, ops)):
+            return made
+        raise traces.differing(self._name)
+
     def _trace(self, kind: Any, batch: Batch, specs: Sequence[tf.TypeSpec]) -> _Trace:
-        traces = self._traces.setdefault(kind, [])
-        for each in traces:
+        known = self._traces.setdefault(kind, [])
+        for each in known:
             if all(own.is_subtype_of(has) for own, has in zip(specs, each.specs, strict=True)):
                 return each
         function = None
-        if traces or batch.varies:
-            columns = zip(specs, *(each.specs for each in traces), strict=True)
+        if known or batch.varies:
+            columns = zip(specs, *(each.specs for each in known), strict=True)
             pairs = zip(columns, batch.divided, strict=True)
             loose = [signatures.covering(column, any_length=divided) for column, divided in pairs]
             # Code that needs `x.shape[0]` gets a trace for each shape, as under tf.function.
@@ -232,14 +249,12 @@ class Program:
                 function, specs = trace.trace(self._group, self._function, batch.form, loose), loose
         if function is None:
             function = trace.trace(self._group, self._function, batch.form, specs)
-        traces.append(_Trace(self._group, function, specs))
-        if self._group.workers > 1:
-            agreement.equalize("a step", [v for v in _wholes(function) if v.trainable])
-        return traces[-1]
+        known.append(_Trace(self._group, self._name, function, specs))
+        return known[-1]
 
     def _drop_stale_traces(self) -> None:
         self._replacements = variables.replacements
-        held = (v for traces in self._traces.values() for each in traces for v in each.held)
+        held = (v for known in self._traces.values() for each in known for v in each.held)
         if any(map(variables.is_retired, held)):
             self._traces.clear()
             self._calls.clear()
@@ -248,10 +263,10 @@ class Program:
         self._has_warned = True
         largest = max(summary.gathers, key=lambda gather: gather.size, default=None)
         logger.warning(
-            "%s does %.0f%% of its work on the whole batch on every device, so more devices help "
+            "%s does %d%% of its work on the whole batch on every device, so more devices help "
             "little.%s The result is right. tfmulti.explain(model, data) tells more.",
             self._name,
-            100 * (1 - summary.split_share),
+            100 - math.floor(100 * summary.split_share),
             f" {origins.describe(largest.op)} needs the whole batch." if largest else "",
         )
 

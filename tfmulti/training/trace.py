@@ -16,6 +16,7 @@ from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.input.batches import Form
+from tfmulti.training import origins
 
 
 @dataclasses.dataclass
@@ -80,6 +81,7 @@ def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
     """Give the devices copies of a layer that the step uses, before it reads a weight."""
     if (tracer := running()) and not tracing.is_symbolic():
         mirroring.adopt_layer(tracer.group, layer)
+        origins.note(layer)
     original(layer)
 
 
@@ -109,6 +111,7 @@ class _Replicas(int):
         raise error
 
     __tf_tensor__ = __rtruediv__ = __rfloordiv__ = _refuse
+    dtype = property(_refuse)  # what `keras.ops` ask for first
 
     def __pow__(self, *_: Any) -> Any:
         return self

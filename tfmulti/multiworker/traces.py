@@ -1,0 +1,100 @@
+"""Each worker traces the step for itself. This makes sure that they all run the chief's."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import tensorflow as tf
+
+from tfmulti.compat.functions import AttrValue
+from tfmulti.errors import Error
+from tfmulti.log import logger
+from tfmulti.multiworker import fingerprints, peers
+from tfmulti.partition.summary import Summary
+from tfmulti.partition.traced import Function, Op
+
+_WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparse", "ResourceStridedSlice")
+_NOT_NUMBERS = (tf.resource, tf.variant, tf.string)
+
+
+def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Give `function` the chief's constants, and return its `captures` with the chief's values.
+
+    They differ after an unseeded NumPy draw, for one. A step that computes otherwise is refused.
+    """
+    ops = list(_deciding(function))
+    if not _same(name, ((op.type, op.dtypes, op.shapes) for op in ops)):
+        raise differing(name)
+    constants = [op for op in ops if op.type == "Const" and op.dtypes[0] not in _NOT_NUMBERS]
+    used = {*function.results, *(each for op in ops for each in op.inputs)}
+    arguments = function.arguments[len(function.arguments) - len(captures) :]
+    places = [i for i, a in enumerate(arguments) if a in used and a.op.dtypes[0] not in _NOT_NUMBERS]
+    own = [_digest([op.attrs["value"].SerializeToString()]) for op in constants]
+    own += [fingerprints.exact([tf.reshape(captures[i], [1, -1])]) for i in places]
+    line, agreed = peers.program(), list(captures)
+    if _same(name, own):
+        return agreed
+    logger.warning(
+        "%s holds other numbers on each worker, as after an unseeded NumPy draw. All use the "
+        "chief's. To make them equal outside the step too, call keras.utils.set_random_seed.",
+        name,
+    )
+    for index, digests in enumerate(zip(*line.exchange(name, own), strict=True)):
+        if len(set(digests)) == 1:
+            continue
+        if index < len(constants):
+            op = constants[index]
+            chiefs = line.share(name, op.attrs["value"].SerializeToString())
+            op.attrs = {**op.attrs, "value": AttrValue.FromString(chiefs)}
+        else:
+            place = places[index - len(constants)]
+            [agreed[place]] = line.share_tensors(name, [captures[place]])
+    return agreed
+
+
+def communicate_alike(name: str, summary: Summary) -> bool:
+    """Whether all workers' partitioned steps send the same tensors in the same collectives."""
+    return _same(name, summary.traffic)
+
+
+def without_logging(name: str, function: Function) -> Function:
+    """`function`, less the effects that neither a variable nor a result depends on."""
+    logger.warning(
+        "%s prints or logs, on some workers only, a value that needs the examples of all, so its "
+        "prints and summaries are left out. To keep them, run those lines on every worker.",
+        name,
+    )
+    effects = [op for op in function.ops if _writes(op) or op.type == "Assert"]
+    return dataclasses.replace(function, effects=effects)
+
+
+def differing(name: str) -> Error:
+    return Error(
+        f"{name} computes something else on each worker. Keep `tfmulti.is_chief()` and unseeded "
+        "Python draws out of its `if`s and shapes: call keras.utils.set_random_seed(0), or draw "
+        "with keras.random."
+    )
+
+
+def _deciding(function: Function) -> Iterator[Op]:
+    """The ops that the results and the variables depend on, in branches and loops too."""
+    needed = {each.op for each in function.results}
+    for op in reversed(function.ops):
+        if op in needed or _writes(op):
+            needed.update(each.op for each in op.inputs)
+            yield op
+            for body in op.bodies:
+                yield from _deciding(body)
+
+
+def _writes(op: Op) -> bool:
+    return op.type.startswith(_WRITES) or any(_writes(o) for body in op.bodies for o in body.ops)
+
+
+def _same(purpose: str, values: Iterable[object]) -> bool:
+    digest = _digest(repr(value).encode() for value in values)
+    return len(set(peers.program().exchange(purpose, digest))) == 1
+
+
+def _digest(pieces: Iterable[bytes]) -> str:
+    return hashlib.blake2b(b"\0".join(pieces), digest_size=8).hexdigest()
