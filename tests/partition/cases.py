@@ -170,7 +170,9 @@ LAST_AXES = {
     **each("MatrixSolve MatrixTriangularSolve", lambda op, o: op(o.positive, o.more_rows)),
     **each("LowerBound UpperBound", lambda op, o: op(tf.cumsum(o.matrix, 1), o.matrix * 2)),
     **each("HSVToRGB RGBToHSV", lambda op, o: op(*forward(o.images))),
-    **each("AdjustHue AdjustSaturation AdjustContrastv2", lambda op, o: op(*forward(o.images), 0.3)),
+    **each(
+        "AdjustHue AdjustSaturation AdjustContrastv2", lambda op, o: op(*forward(o.images), 0.3)
+    ),
     "softmax_inside": lambda o: tf.nn.softmax(o.x, o.p),
     "real_fft": lambda o: tf.signal.irfft(tf.signal.rfft(o.rows, [4]), [4]),
     "real_fft2": lambda o: forward(tf.signal.irfft2d(tf.signal.rfft2d(o.images, [2, 2]), [2, 2])),

@@ -9,8 +9,7 @@ from keras import layers, losses, metrics
 from tests.partition.kit import Input, Step, uniform, with_gradients
 from tests.training.test_sweeps import make_metric, public
 
-GATHERING = {
-}
+GATHERING = {}
 NOT_IN_A_STEP = {
     "InputLayer": "has no call",
     "Wrapper": "has no call",

@@ -8,7 +8,6 @@ from hypothesis import strategies
 from tests.partition.cases import sizes
 from tests.partition.kit import COUNTS, Step, seeded, uniform, with_gradients
 
-
 _mean = tf.reduce_mean
 
 

@@ -34,7 +34,9 @@ def test_ops_give_on_slices_what_they_give_whole(family, examples):
     check()
 
 
-@pytest.mark.parametrize("setup", [Setup(axis=1), Setup(unknown="b", inner=2)], ids=["fixed", "any"])
+@pytest.mark.parametrize(
+    "setup", [Setup(axis=1), Setup(unknown="b", inner=2)], ids=["fixed", "any"]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ops_with_a_rule_gather_nothing(family, setup):
     assert setup.step(FAMILIES[family]).check().gathers == []

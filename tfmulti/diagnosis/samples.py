@@ -18,7 +18,9 @@ def batches(data: Any, batch_size: int) -> Iterator[Any]:
     if not found:
         return (batch for batch in data)
     if len(found) > 1:
-        raise Error(f"The arrays differ in length: {sorted(found)}. Pass one label for each example.")
+        raise Error(
+            f"The arrays differ in length: {sorted(found)}. Pass one label for each example."
+        )
     arrays = tf.nest.map_structure(np.asarray, tuple(data) if isinstance(data, list) else data)
     return (
         tf.nest.map_structure(lambda array, at=start: array[at : at + batch_size], arrays)

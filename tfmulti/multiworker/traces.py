@@ -28,7 +28,9 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
     constants = [op for op in ops if op.type == "Const" and op.dtypes[0] not in _NOT_NUMBERS]
     used = {*function.results, *(each for op in ops for each in op.inputs)}
     arguments = function.arguments[len(function.arguments) - len(captures) :]
-    places = [i for i, a in enumerate(arguments) if a in used and a.op.dtypes[0] not in _NOT_NUMBERS]
+    places = [
+        i for i, a in enumerate(arguments) if a in used and a.op.dtypes[0] not in _NOT_NUMBERS
+    ]
     own = [_digest([op.attrs["value"].SerializeToString()]) for op in constants]
     own += [fingerprints.exact([tf.reshape(captures[i], [1, -1])]) for i in places]
     line, agreed = peers.program(), list(captures)

@@ -54,7 +54,9 @@ def mesh_of(group: Group) -> Mesh:
 class _Trace:
     """One trace of the step, and its partitioned forms."""
 
-    def __init__(self, group: Group, name: str, function: Any, specs: Sequence[tf.TypeSpec]) -> None:
+    def __init__(
+        self, group: Group, name: str, function: Any, specs: Sequence[tf.TypeSpec]
+    ) -> None:
         self.function, self.specs = function, specs
         self.ops = traced.read(function)
         self.held = function.variables  # the graph alone would let them go
@@ -133,9 +135,7 @@ class Program:
     @property
     def partitioned(self) -> list[Partitioned]:
         """Their forms for several devices."""
-        return [
-            p for known in self._traces.values() for t in known for p in t.partitioned.values()
-        ]
+        return [p for known in self._traces.values() for t in known for p in t.partitioned.values()]
 
     def __call__(self, batch: Batch) -> Any:
         batch = self._maps(batch) if batch.transform else batch
