@@ -9,7 +9,17 @@ from keras import layers, losses, metrics
 from tests.partition.kit import Input, Step, uniform, with_gradients
 from tests.training.test_sweeps import make_metric, public
 
-GATHERING = {}
+GATHERING = {
+    "CutMix": "blends each example with another",
+    "MixUp": "blends each example with another",
+    "Mosaic": "makes each image from four",
+    "Circle loss": "compares all pairs of examples",
+    "CTC loss": "fills its table of paths with a scatter",
+    "ContrastLimitedAdaptiveHistogramEqualization": "indexes one flat table for all images",
+    "RandomElasticTransform": "loops over the examples",
+    "HashedCrossing": "goes through a sparse tensor, whose size depends on the data",
+    "TextVectorization": "goes through a ragged tensor, whose size depends on the data",
+}
 NOT_IN_A_STEP = {
     "InputLayer": "has no call",
     "Wrapper": "has no call",
@@ -18,6 +28,9 @@ NOT_IN_A_STEP = {
     "TorchModuleWrapper": "needs PyTorch",
     "TFSMLayer": "runs whatever was saved",
 }
+# TensorFlow itself takes minutes and gigabytes for the gradients of their many branches.
+NO_GRADIENT = ("AugMix", "RandAugment")
+SLOW = (*NO_GRADIENT, "Equalization")
 
 BATCH = 7
 IMAGES, VOLUMES = uniform("b883", b=BATCH), uniform("b4443", b=BATCH)
@@ -34,7 +47,7 @@ LAYERS = {
     "DepthwiseConv": ((2,), None),
     "Conv": ((2, 2), None),
     "Global": ((), None),
-    "Pooling": ((2,), None),
+    "Pool": ((2,), None),
     "Cropping UpSampling ZeroPadding": ((1,), None),
     "SpatialDropout": ((0.5,), None),
     "Dropout GaussianNoise": ((0.5,), [TABLE]),
@@ -45,7 +58,7 @@ LAYERS = {
     "Embedding": ((5, 2), [TOKENS]),
     "CategoryEncoding Hashing": ((5,), [TOKENS]),
     "HashedCrossing": ((5,), [Input(TOKENS.array[:, 0], "b")] * 2),
-    "GroupQueryAttention": ((2, 4, 2), [SERIES] * 2),
+    "QueryAttention": ((2, 4, 2), [SERIES] * 2),
     "MultiHeadAttention": ((2, 3), [SERIES] * 2),
     "Attention Add Average Concatenate Maximum Minimum Multiply Subtract": ((), [SERIES] * 2),
     "Dot": ((1,), [TABLE] * 2),
@@ -67,6 +80,7 @@ LAYERS = {
     "": ((), [IMAGES]),
 }
 COMPOSED = {
+    "AugMix": (lambda: layers.AugMix(num_chains=1, chain_depth=1), [IMAGES]),
     "Bidirectional": (lambda: layers.Bidirectional(layers.GRU(2)), [SERIES]),
     "IntegerLookup": (lambda: layers.IntegerLookup(vocabulary=[1, 2]), [TOKENS]),
     "Pipeline": (lambda: layers.Pipeline([layers.RandomFlip(), layers.Rescaling(2)]), [IMAGES]),
@@ -96,12 +110,13 @@ def layer_step(name, unknown):
     layer, inputs = layer_and_inputs(name)
 
     def call(*given):
-        takes_list = len(given) > 1 and name not in ("GroupQueryAttention", "MultiHeadAttention")
+        takes_list = len(given) > 1 and not name.endswith(("QueryAttention", "HeadAttention"))
         return layer(*([list(given)] if takes_list else given), training=True), layer.losses
 
     call(*(tf.constant(each.array) for each in inputs))
     weights = [weight.value for weight in layer.trainable_weights]
-    return Step(with_gradients(call, weights), inputs, unknown=unknown)
+    step = call if name in NO_GRADIENT else with_gradients(call, weights)
+    return Step(step, inputs, unknown=unknown)
 
 
 def _labels(name):
@@ -138,7 +153,9 @@ STEPS = {
 
 
 @pytest.mark.parametrize("unknown", [pytest.param("", marks=pytest.mark.thorough), "b"])
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in SLOW)) for name in STEPS]
+)
 def test_it_is_right_on_slices_and_gathers_only_if_listed(name, unknown):
     keras.utils.set_random_seed(0)
     step = STEPS[name](name.split()[0], unknown).check(1e-3)

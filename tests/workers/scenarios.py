@@ -237,7 +237,7 @@ def own_numbers():
 
 
 def with_drawn_numbers(scope):
-    table, factors, shift = tf.constant(np.random.rand(4, 4), "float32"), *np.random.rand(2, 4)
+    table, factors, shift = tf.constant(np.random.rand(6, 4), "float32"), *np.random.rand(2, 4)
 
     def drawn(x):
         more = tf.numpy_function(lambda: np.float32(shift), [], tf.float32)

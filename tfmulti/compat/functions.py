@@ -60,7 +60,7 @@ def callee(graph: Any, name: str) -> tuple[Any, Any]:
     function = graph._functions.get(name) if graph else None
     if function is None:
         return _context().get_function_def(name), None
-    return function.definition, function.graph
+    return function.definition, getattr(function, "graph", None)  # CTC's loops keep none
 
 
 def must_compile(definition: Any) -> bool:

@@ -136,6 +136,12 @@ def _slice(site: Site) -> Array:
     return _known(site, 0)[tuple(slice(at, None if n < 0 else at + n) for at, n in spans)]
 
 
+def _split(site: Site) -> tuple[Array, ...]:
+    if min(site.ints(1)) < 0:
+        raise NoRuleError
+    return tuple(np.split(_known(site, 0), np.cumsum(site.ints(1))[:-1], site.ints(2)[0]))
+
+
 def _gather(site: Site) -> Any:
     if site.op.attr("batch_dims") or min(site.ints(1), default=0) < 0:
         raise NoRuleError
@@ -237,6 +243,8 @@ _OPS: dict[str, Callable[[Site], Any]] = {
     "ReverseV2": lambda site: np.flip(_known(site, 0), tuple(site.ints(1))),
     "StridedSlice": _strided_slice,
     "Slice": _slice,
+    "Split": lambda site: tuple(np.split(_known(site, 1), len(site.op.dtypes), site.ints(0)[0])),
+    "SplitV": _split,
     "GatherV2": _gather,
     "DynamicStitch": _stitch,
     "Fill": lambda site: np.full(_few(site.ints(0)), _known(site, 1)[()], object),

@@ -118,10 +118,16 @@ class _Reader:
 
     def _add(self, node: Any, after: list[str]) -> None:
         attrs = {k: v for k, v in node.attr.items() if k[0] != "_" or k in _KEPT}
-        names, dtypes = functions.outputs(node.op, attrs)
+        op_type = node.op
+        if functions.op_def(op_type):
+            names, dtypes = functions.outputs(op_type, attrs)
+        else:  # an older kind of call, as in CTC, has its function's name for a type
+            results = functions.callee(self.graph, op_type)[0].signature.output_arg
+            names, dtypes = [f"{each.name}:0" for each in results], []
+            op_type, attrs = "StatefulPartitionedCall", {"f": AttrValue(func={"name": op_type})}
         source = functions.operation(self.graph, node)
         inputs = [self._tensors[name] for name in node.input if name[0] != "^"]
-        op = Op(node.op, node.name, inputs, dtypes, attrs, source=source)
+        op = Op(op_type, node.name, inputs, dtypes, attrs, source=source)
         op.after = [earlier for name in after for earlier in self._done[name]]
         op.shapes = [_static(each.shape) for each in source.outputs] if source else []
         op.on_cpu = "CPU" in node.device.upper()

@@ -25,9 +25,9 @@ class Maps:
     def __call__(self, batch: Batch) -> Batch:
         """The batch after its maps."""
         group = self._group
-        if all(batch.divided) and all(batch.device_counts(group)):
-            if mapped := self._side_by_side(self._run(batch, batch.by_device(group))):
-                return dataclasses.replace(mapped, varies=batch.varies)
+        is_split = all(batch.divided) and all(batch.device_counts(group))
+        if is_split and (mapped := self._side_by_side(self._run(batch, batch.by_device(group)))):
+            return dataclasses.replace(mapped, varies=batch.varies)
         # There are too few examples, or the map gives each slice another width.
         [whole] = self._run(batch, [distribution.whole(group, batch)])
         if group.workers > 1:
