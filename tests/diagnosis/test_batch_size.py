@@ -12,10 +12,10 @@ from tfmulti.diagnosis import batch_size
 
 
 class Hungry(keras.layers.Layer):
-    """Asks the real allocator for a petabyte when a device gets more than 5 rows."""
+    """Asks the real allocator for a petabyte when a batch has more than 16 examples."""
 
     def call(self, x):
-        size = tf.where(tf.shape(x)[0] > 5, tf.constant(2**48, tf.int64), 1)
+        size = tf.where(tf.shape(x)[0] > 16, tf.constant(2**48, tf.int64), 1)
         return x + 0 * tf.reduce_sum(tf.random.stateless_uniform([size], [1, 2]))
 
 

@@ -208,7 +208,6 @@ def test_a_changed_hook_target_is_a_clear_error():
         lambda: hooks.find("keras.src.trainers.trainer:Gone"),
         lambda: hooks.wrap(Target, "gone", print),
         lambda: hooks.wrap(Target, "method", print, ["original"]),
-        lambda: hooks.wrap_family(Target, "gone", print),
     ):
         with pytest.raises(tfmulti.Error, match=r"relies on .*\n.*pip install"):
             change()

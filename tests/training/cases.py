@@ -416,7 +416,12 @@ fits(
     data=(X[:22], TARGETS[:22]),
     loss=None,
 )
-custom("size_from_the_trace", lambda model, x, y: ops.sum(errors(model, x, y)) / x.shape[0])
+fits(
+    "size_from_the_trace",
+    build=lambda: Custom(lambda model, x, y: ops.sum(errors(model, x, y)) / x.shape[0]),
+    data=(X[:22], TARGETS[:22]),
+    loss=None,
+)
 custom("root_of_a_mean", lambda *batch: ops.sqrt(mean_error(*batch)))
 custom("sum_plus_constant", lambda *batch: 0.1 * ops.sum(errors(*batch)) + 9)
 custom("log_of_the_batch", mean_error, logs=lambda x, _: {"spread": ops.std(x)})

@@ -270,6 +270,7 @@ class Queueing(Custom):
 class Accumulating(Custom):
     """Takes its gradients and updates inside a loop and a branch over tensors."""
 
+    @tf.function
     def train_step(self, data):
         x, y = data
         total = 0.0

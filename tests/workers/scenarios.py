@@ -271,7 +271,7 @@ def chiefs_prints():
 def own_padding():
     """Each worker pads its part of a batch to another length."""
     with scope() as strategy:
-        ones = Dataset.from_tensors(tf.ones((2, 3 + place()[0])))
+        ones = Dataset.from_tensors((tf.ones((2, 3 + place()[0])), tf.zeros(2)))
         data = strategy.distribute_datasets_from_function(lambda _: ones)
         model = keras.Sequential([layers.Lambda(lambda x: tf.reduce_sum(x, 1))])
         model.compile(loss=lambda _, sums: sums)
@@ -306,7 +306,12 @@ def files():
         others.append(callbacks.TensorBoard(own / "board"))
     model.fit(X, LABELS, **{**FIT, "verbose": 2}, callbacks=[best, *others])
     model.save(own / "model.keras")
+    unshared = keras.saving.load_model(own / "model.keras")
+    np.testing.assert_equal(unshared.get_weights(), model.get_weights())
     model.save_weights(own / "model.weights.h5")
+    unshared.set_weights([0 * weight for weight in model.get_weights()])
+    unshared.load_weights(own / "model.weights.h5")
+    np.testing.assert_equal(unshared.get_weights(), model.get_weights())
     if tfmulti.is_chief():
         model.save(own / "alone.keras")
     model.evaluate(X, LABELS, verbose=0)

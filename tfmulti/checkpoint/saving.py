@@ -16,6 +16,7 @@ from typing import Any
 import keras
 import psutil
 
+from tfmulti.checkpoint import spare
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
 from tfmulti.hardware.cluster import is_chief
@@ -92,7 +93,10 @@ def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kw
     ours = isinstance(model, keras.Model) and groups.is_assigned(model)
     if not ours or not isinstance(filepath, str | os.PathLike):
         return original(model, filepath, *args, **kwargs)
-    return by_chief(safely, model, os.fspath(filepath), *args, **kwargs)
+    by_chief(safely, model, os.fspath(filepath), *args, **kwargs)
+    if leaves_to_chief(model):
+        spare.keep(os.fspath(filepath), lambda path: original(model, path, *args, **kwargs))
+    return None
 
 
 def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +110,7 @@ def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) 
 
 def checkpoint(original: Original, callback: Any, epoch: int, batch: Any, logs: Any) -> None:
     """`ModelCheckpoint` keeps its score on every worker."""
+    spare.forget()  # the chief may be about to write a newer file of that name
     act = compat.keep_score if leaves_to_chief(callback.model) else original
     act(callback, epoch, batch, logs)
 

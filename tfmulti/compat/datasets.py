@@ -89,37 +89,36 @@ def keeps_order(link: tf.data.Dataset) -> bool:
     return asked != "false" and link.options().deterministic is not False
 
 
-class DenseReader:
-    """One pass over a dataset of dense tensors, each element as `tf.nest.flatten` lists them.
+class Reader:
+    """One pass over a dataset, in which no op fails at the end of the data.
 
-    An iterator puts every element's structure together in Python, which costs more than the read.
+    An eager op that fails passes its error to the copies between devices that other threads have
+    under way. Keras would take such an OutOfRangeError for the end of the epoch.
     """
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
-        specs = tensor_specs(dataset.element_spec)
+    def __init__(self, dataset: tf.data.Dataset, flatten: Callable[[Any], list[Any]]) -> None:
+        """`flatten` lists an element's tensors, as `tf.nest.flatten` does if all are dense."""
+        specs, leaves = tensor_specs(dataset.element_spec), tf.nest.flatten(dataset.element_spec)
+        self._is_dense = leaves == specs and all(type(leaf) is tf.TensorSpec for leaf in leaves)
+        self._spec, self._flatten = dataset.element_spec, flatten
         self._iterator = iter(dataset)
-        self._arguments = {
-            "iterator": self._iterator._iterator_resource,
+        self._types = {
             "output_types": [spec.dtype for spec in specs],
             "output_shapes": [spec.shape for spec in specs],
         }
 
-    @staticmethod
-    def can_read(dataset: tf.data.Dataset) -> bool:
-        """Whether the elements are dense, and the end of the data raises where it is read."""
-        leaves = tf.nest.flatten(dataset.element_spec)
-        dense = all(type(leaf) is tf.TensorSpec for leaf in leaves)
-        same = dense and leaves == tensor_specs(dataset.element_spec)
-        return bool(same and tf.config.experimental.get_synchronous_execution())
-
-    def __iter__(self) -> "DenseReader":
+    def __iter__(self) -> "Reader":
         return self
 
-    def __next__(self) -> list[tf.Tensor]:
-        try:
-            return tf.raw_ops.IteratorGetNext(**self._arguments)  # type: ignore[no-any-return]
-        except tf.errors.OutOfRangeError:
-            raise StopIteration from None
+    def __next__(self) -> list[Any]:
+        resource = self._iterator._iterator_resource
+        with tf.device(resource.device):
+            found = tf.raw_ops.IteratorGetNextAsOptional(iterator=resource, **self._types)
+            if not tf.raw_ops.OptionalHasValue(optional=found):
+                raise StopIteration
+            tensors: list[Any] = tf.raw_ops.OptionalGetValue(optional=found, **self._types)
+        # Putting an element's structure together costs more than the read.
+        return tensors if self._is_dense else self._flatten(from_tensors(self._spec, tensors))
 
 
 def row_spec(spec: Any) -> Any:

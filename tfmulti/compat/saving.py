@@ -17,6 +17,8 @@ _callbacks = keras.callbacks
 # Paths that may name a bucket.
 files = find("keras.src.utils.file_utils")
 
+LOADERS = [f"keras.{old}{new}" for old in ("", "_tf_keras.keras.") for new in ("saving", "models")]
+
 # name: (owner, attribute, parameters that the hook relies on)
 _POINTS = {
     # Every way to save a model ends in one of these.
@@ -24,6 +26,8 @@ _POINTS = {
     "save_weights": (_lib, "save_weights_only", ("model", "filepath")),
     "save_h5": (find("keras.src.legacy.saving.legacy_h5_format"), "save_model_to_hdf5", ()),
     "export": (keras.Model, "export", ("filepath",)),
+    # Nothing lies between these names and the error for a missing file.
+    **{f"{name}.load_model": (find(name), "load_model", ("filepath",)) for name in LOADERS},
     # A backup is two files that must agree, and lacks the random streams.
     "back_up": (_callbacks.BackupAndRestore, "_save_model", ()),
     "restore": (_callbacks.BackupAndRestore, "on_train_begin", ()),

@@ -1,6 +1,6 @@
 """Batches from a dataset, cut and sent ahead to the devices where that pays.
 
-A batch is fetched before the traced step and not inside it. That costs one eager op, and in
+A batch is fetched before the traced step and not inside it. That costs a few eager ops, and in
 return the end of the data never interrupts a step, and the wait for input can be timed.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import epochs, tracing
-from tfmulti.compat.datasets import DenseReader
+from tfmulti.compat.datasets import Reader
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide
 from tfmulti.input import batches
@@ -117,8 +117,7 @@ def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Itera
     Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.
     """
     with tf.device(HOST):
-        dense = DenseReader.can_read(dataset)
-        held = [DenseReader(dataset) if dense else map(form.tensors, dataset)]
+        held = [Reader(dataset, form.tensors)]
         length = length or int(dataset.cardinality())
     # Keras asks for no batch after the last that it expects, so that one is kept back.
     yield from itertools.islice(held[0], length - 1 if length > 0 else None)

@@ -2,7 +2,7 @@
 
 import functools
 
-from tfmulti.checkpoint import backup, saving
+from tfmulti.checkpoint import backup, saving, spare
 from tfmulti.compat import points
 from tfmulti.compat import saving as saving_points
 from tfmulti.devices import group as groups
@@ -68,6 +68,8 @@ def _connect_workers() -> None:
             "batch_end": agreement.batch_end,
         }
     )
+    loaders = {f"{name}.load_model": spare.load_model for name in saving_points.LOADERS}
+    saving_points.install({**loaders, "load_weights": spare.load_weights})
 
 
 @functools.cache

@@ -65,10 +65,11 @@ def trace(
     """The concrete function of `step`, for the tensors of a batch of this form."""
     tracers = []
 
+    @tf.autograph.experimental.do_not_convert  # as in Keras's own functions
     def traced(*tensors: Any) -> Any:
         with on_one_device(group) as tracer:
             tracers.append(tracer)
-            return tracing.converted(step)(form.fill(tensors))
+            return step(form.fill(tensors))
 
     with mirrored.first_copies():
         function = tf.function(traced, autograph=False).get_concrete_function(*specs)
