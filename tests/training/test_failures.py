@@ -102,7 +102,8 @@ def test_no_op_fails_where_the_data_ends(path, ragged, monkeypatch):
     """TensorFlow would pass the feed's OutOfRangeError to an op of the training thread."""
     failures, usual = [], core._status_to_exception
     monkeypatch.setattr(core, "_status_to_exception", lambda s: failures.append(s) or usual(s))
-    data = tf.data.Dataset.from_tensor_slices(X).filter(lambda _: True).batch(11)
+    data = tf.data.Dataset.from_tensor_slices(X).batch(11)
+    data = data.filter(lambda _: True) if ragged else data  # which hides its length
     with on(2)():
         count = tfmulti.step(lambda x: tf.reduce_sum(tf.ones_like(x)))
     counts = count.over(data.map(tf.RaggedTensor.from_tensor) if ragged else data)

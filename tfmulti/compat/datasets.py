@@ -1,5 +1,6 @@
 """Read a tf.data pipeline backwards, and rebuild its last links on another input."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -96,12 +97,16 @@ class Reader:
     under way. Keras would take such an OutOfRangeError for the end of the epoch.
     """
 
-    def __init__(self, dataset: tf.data.Dataset, flatten: Callable[[Any], list[Any]]) -> None:
-        """`flatten` lists an element's tensors, as `tf.nest.flatten` does if all are dense."""
+    def __init__(
+        self, dataset: tf.data.Dataset, flatten: Callable[[Any], list[Any]], length: int
+    ) -> None:
+        """`flatten` lists an element's tensors, and `length` is as `cardinality` gives it."""
+        self._certain = math.inf if length == tf.data.INFINITE_CARDINALITY else length
         specs, leaves = tensor_specs(dataset.element_spec), tf.nest.flatten(dataset.element_spec)
         self._is_dense = leaves == specs and all(type(leaf) is tf.TensorSpec for leaf in leaves)
         self._spec, self._flatten = dataset.element_spec, flatten
         self._iterator = iter(dataset)
+        self._resource = self._iterator._iterator_resource
         self._types = {
             "output_types": [spec.dtype for spec in specs],
             "output_shapes": [spec.shape for spec in specs],
@@ -111,14 +116,23 @@ class Reader:
         return self
 
     def __next__(self) -> list[Any]:
-        resource = self._iterator._iterator_resource
-        with tf.device(resource.device):
-            found = tf.raw_ops.IteratorGetNextAsOptional(iterator=resource, **self._types)
-            if not tf.raw_ops.OptionalHasValue(optional=found):
-                raise StopIteration
-            tensors: list[Any] = tf.raw_ops.OptionalGetValue(optional=found, **self._types)
+        self._certain -= 1
+        tensors = self._next() if self._certain >= 0 else self._next_if_any()
         # Putting an element's structure together costs more than the read.
         return tensors if self._is_dense else self._flatten(from_tensors(self._spec, tensors))
+
+    def _next(self) -> Any:
+        try:
+            return tf.raw_ops.IteratorGetNext(iterator=self._resource, **self._types)
+        except tf.errors.OutOfRangeError:  # `repeat` calls even an empty dataset infinite
+            raise StopIteration from None
+
+    def _next_if_any(self) -> Any:
+        with tf.device(self._resource.device):
+            found = tf.raw_ops.IteratorGetNextAsOptional(iterator=self._resource, **self._types)
+            if not tf.raw_ops.OptionalHasValue(optional=found):
+                raise StopIteration
+            return tf.raw_ops.OptionalGetValue(optional=found, **self._types)
 
 
 def row_spec(spec: Any) -> Any:

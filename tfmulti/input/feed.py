@@ -1,6 +1,6 @@
 """Batches from a dataset, cut and sent ahead to the devices where that pays.
 
-A batch is fetched before the traced step and not inside it. That costs a few eager ops, and in
+A batch is fetched before the traced step and not inside it. That costs one eager op, and in
 return the end of the data never interrupts a step, and the wait for input can be timed.
 """
 
@@ -117,8 +117,8 @@ def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Itera
     Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.
     """
     with tf.device(HOST):
-        held = [Reader(dataset, form.tensors)]
         length = length or int(dataset.cardinality())
+        held = [Reader(dataset, form.tensors, length)]
     # Keras asks for no batch after the last that it expects, so that one is kept back.
     yield from itertools.islice(held[0], length - 1 if length > 0 else None)
     last = list(itertools.islice(held[0], 1))
