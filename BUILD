@@ -35,7 +35,7 @@ py_binary(
         size = "large",
         srcs = glob(["tests/**/*.py"]),
         args = ["tests/" + room],
-        data = glob(["tests/**/*.c", "examples/*", "benchmarks/*.py", "docs/*.md"]) + [
+        data = glob(["tests/**/*.c", "tests/**/*.h", "examples/*", "benchmarks/*.py", "docs/*.md"]) + [
             "README.md",
             "pyproject.toml",
         ],

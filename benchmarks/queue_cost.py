@@ -2,7 +2,7 @@
 
     python benchmarks/queue_cost.py
 
-The cards are the stand-in driver's four, so this needs a C compiler and no GPU.
+The GPUs are the null driver's four, so this needs a C compiler and no GPU.
 """
 
 import os
@@ -33,14 +33,14 @@ def seconds(arguments: list[str], environment: dict[str, str]) -> float:
 
 def main(_: list[str]) -> None:
     sys.path.insert(0, str(ROOT))
-    from tests import standin
+    from tests import null_driver
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        standin.build(folder)
+        null_driver.build.listing(folder)
         environment = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("TFMULTI_", "CUDA_"))},
-            **standin.Driver(folder, folder / "cards").environment,
+            **null_driver.Driver(folder, folder).environment,
             "TFMULTI_LOCK_DIR": str(folder / "claims"),
         }
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.standin.fixtures import driver, driver_here, driver_libraries, spawn  # noqa: F401
+from tests.null_driver.fixtures import driver, driver_here, driver_libraries, spawn  # noqa: F401
 from tfmulti import settings
 from tfmulti.hardware import survey
 

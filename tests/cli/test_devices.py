@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.standin import GIB, Gpu, command
+from tests.null_driver import GIB, Gpu, command
 
 pytestmark = pytest.mark.core
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.jobs.test_trees import gone
-from tests.standin import command, eventually
+from tests.null_driver import command, eventually
 
 HEAD = """
 import json, os, pathlib, signal, subprocess, sys, time

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.jobs.test_trees import gone
-from tests.standin import TFMULTI, Gpu, command, eventually
+from tests.null_driver import TFMULTI, Gpu, command, eventually
 
 # Fails if another job has one of its cards.
 EXCLUSIVE = "c=${CUDA_VISIBLE_DEVICES//,/ }; mkdir $c || exit 9; echo $c; sleep 0.05; rmdir $c"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.jobs.test_trees import gone
-from tests.standin import TFMULTI, Gpu, command, eventually
+from tests.null_driver import TFMULTI, Gpu, command, eventually
 
 SHOW = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 HOLD = ("--", "sh", "-c", "echo $$; exec sleep 600")

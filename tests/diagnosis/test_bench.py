@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tfmulti
 from tests.diagnosis.kit import arrays, net, repeated, scope
-from tests.standin import Gpu, command
+from tests.null_driver import Gpu, command
 from tfmulti.diagnosis import bench, bench_fit, plot
 from tfmulti.diagnosis.scaling import Point, Scaling
 from tfmulti.hardware import limits

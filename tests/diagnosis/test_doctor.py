@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.standin import Gpu, command
+from tests.null_driver import Gpu, command
 from tfmulti.diagnosis import doctor_probe, findings
 from tfmulti.diagnosis.child import Outcome
 from tfmulti.diagnosis.findings import Machine

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
-from tests.standin import GIB, Gpu
+from tests.null_driver import GIB, Gpu
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis import gauges, timings
 

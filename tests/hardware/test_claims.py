@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tfmulti
-from tests.standin import Gpu
+from tests.null_driver import Gpu
 from tfmulti.hardware import claims
 from tfmulti.hardware.reservation import reserve
 from tfmulti.hardware.survey import survey

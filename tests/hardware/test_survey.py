@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.standin import GIB, Gpu
+from tests.null_driver import GIB, Gpu
 from tfmulti.hardware import nvml
 from tfmulti.hardware.survey import survey
 

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from tests.standin import eventually
+from tests.null_driver import eventually
 from tfmulti.jobs.trees import Trees
 
 # Each prints its pid: one leaves the session and loses its parent, one clears its environment,

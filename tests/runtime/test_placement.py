@@ -1,4 +1,4 @@
-"""TensorFlow's own device configuration, in a fresh context whose GPUs are the stand-in's."""
+"""TensorFlow's own device configuration, in a fresh context whose GPUs are the null driver's."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 
 import tfmulti
-from tests.standin import GIB, Gpu
+from tests.null_driver import GIB, Gpu
 from tfmulti.hardware import claims, cuda
 from tfmulti.runtime import placement, visibility
 from tfmulti.settings import resolve
@@ -167,7 +167,7 @@ def test_cards_that_tensorflow_filled_before_the_scope_are_free(machine, caplog)
 
 
 def test_after_list_local_devices_the_numbers_are_kept(machine, monkeypatch):
-    monkeypatch.setenv("STANDIN_CONTEXTS", "all")
+    monkeypatch.setenv("NULL_CONTEXTS", "all")
     machine.boot(*[Gpu(used=15 * GIB, processes=((os.getpid(), 15 * GIB),))] * 3)
     assert place(devices="2").devices == ("/device:GPU:2",)
     assert machine.opened == [0, 1, 2]

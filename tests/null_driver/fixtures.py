@@ -1,4 +1,4 @@
-"""Fixtures over the stand-in driver. `tests/conftest.py` offers them to every test."""
+"""Fixtures over the null driver. `tests/conftest.py` offers them to every test."""
 
 import contextlib
 import ctypes
@@ -8,20 +8,20 @@ import psutil
 import pynvml
 import pytest
 
-from tests import standin
+from tests import null_driver
 
 
 @pytest.fixture(scope="session")
 def driver_libraries(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
-    standin.build(folder)
+    null_driver.build.listing(folder)
     return folder
 
 
 @pytest.fixture
 def driver(driver_libraries, tmp_path_factory, monkeypatch):
     """Four idle cards, for the processes that the test starts."""
-    made = standin.Driver(driver_libraries, tmp_path_factory.mktemp("cards") / "state")
+    made = null_driver.Driver(driver_libraries, tmp_path_factory.mktemp("machine"))
     for name, value in made.environment.items():
         monkeypatch.setenv(name, value)
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
@@ -32,7 +32,8 @@ def driver(driver_libraries, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def driver_here(driver, monkeypatch):
     """The same cards for this process too, whose search path for libraries is long fixed."""
-    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(driver.libraries / "libnvidia-ml.so.1")))
+    library = ctypes.CDLL(str(driver.libraries / "nvml/libnvidia-ml.so.1"))
+    monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     return driver
 
@@ -45,7 +46,7 @@ def spawn():
     def start(*arguments, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         options = {**pipes, "start_new_session": True, **options}
-        started.append(subprocess.Popen([*standin.TFMULTI, *map(str, arguments)], **options))
+        started.append(subprocess.Popen([*null_driver.TFMULTI, *map(str, arguments)], **options))
         return started[-1]
 
     yield start

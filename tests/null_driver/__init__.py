@@ -1,20 +1,26 @@
-"""A stand-in for the NVIDIA driver, under the real nvidia-ml-py binding.
+"""The null driver: CUDA, cuBLAS, cuDNN, NCCL and NVML with no GPU behind them.
 
-The `driver` fixture gives a `Driver` with four idle cards. Every process that the test starts
-sees them; for the test's own process, ask for `driver_here` instead.
+Kernels are counted and compute nothing. docs/architecture.md says what that can show.
+
+The `driver` fixture gives a `Driver` with four idle GPUs, which NVML lists in every process that
+the test starts. For the test's own process, ask for `driver_here` instead.
 
     def test_busy(driver):
         driver.set(Gpu(), Gpu(load=97))
         assert "busy" in command("devices").stdout
+
+With `driver.for_tensorflow` in its environment, a process runs TensorFlow's real GPU path too.
 """
 
+import functools
 import hashlib
 import subprocess
 import sys
 import time
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
+
+from tests.null_driver import build
 
 GIB = 2**30
 TFMULTI = [sys.executable, "-m", "tfmulti"]
@@ -34,33 +40,42 @@ class Gpu:
     mig_of: int | None = None  # makes this an instance of that card; list instances last
     rank: int = 0  # lower comes first in CUDA's order
     refused: bool = False
+    spikes: int = 0  # how many of a process's first readings of the load say 99%
+
+
+A100 = functools.partial(Gpu, "Null A100", capability=80)
 
 
 def uuid_of(index, kind="GPU"):
     return f"{kind}-{uuid.UUID(bytes=hashlib.sha256(bytes([index])).digest()[:16])}"
 
 
-def build(folder):
-    """Compile NVML into `folder`, and CUDA into `folder/cuda`."""
-    (folder / "cuda").mkdir()
-    source = Path(__file__).with_name("driver.c")
-    for library in (folder / "libnvidia-ml.so.1", folder / "cuda" / "libcuda.so.1"):
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-
-
 class Driver:
-    def __init__(self, libraries, state):
-        self.libraries, self.state = libraries, state
+    """One machine. `libraries` is the folder that `build` fills, and `folder` is its own."""
+
+    def __init__(self, libraries, folder):
+        self.libraries, self.folder = libraries, folder
         self.set(*[Gpu()] * 4)
 
     @property
     def environment(self):
-        return {"LD_LIBRARY_PATH": str(self.libraries), "STANDIN_STATE": str(self.state)}
+        return {"LD_LIBRARY_PATH": str(self.libraries / "nvml"), "NULL_DRIVER": str(self.folder)}
 
     @property
     def with_cuda(self):
-        """An LD_LIBRARY_PATH that adds libcuda. It has too few calls for the real TensorFlow."""
-        return f"{self.libraries}:{self.libraries / 'cuda'}"
+        """An LD_LIBRARY_PATH that adds CUDA's list of GPUs, which is too little for TensorFlow."""
+        return f"{self.libraries / 'nvml'}:{self.libraries / 'cuda'}"
+
+    @property
+    def for_tensorflow(self):
+        """XLA compiles with NVIDIA's real ptxas. Autotuning would compare mere noise."""
+        compiler = build.package("nvidia.cuda_nvcc")
+        return self.environment | {
+            "LD_LIBRARY_PATH": str(self.libraries / "all"),
+            "TF_CUDNN_USE_AUTOTUNE": "0",
+            "XLA_FLAGS": f"--xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir={compiler}",
+            "TFMULTI_LOCK_DIR": str(self.folder / "claims"),
+        }
 
     def set(self, *gpus, init_error=0):
         """Replace the cards. Processes that are running see the change."""
@@ -68,11 +83,11 @@ class Driver:
         lines = [str(init_error)]
         for name, g in zip(self.uuids, gpus, strict=True):
             fields = [name, g.load, g.used, g.total, g.capability, g.mode, g.mig_of, g.rank]
-            fields += [int(g.refused), len(g.processes), *sum(g.processes, ()), g.name]
+            fields += [int(g.refused), g.spikes, len(g.processes), *sum(g.processes, ()), g.name]
             lines.append(" ".join("-1" if field is None else str(field) for field in fields))
-        draft = self.state.with_suffix(".new")
-        draft.write_text("\n".join(lines) + "\n")
-        draft.replace(self.state)
+        draft = self.folder / "draft"
+        draft.write_text("\n".join(lines) + "\n", "utf-8", "surrogateescape")
+        draft.replace(self.folder / "gpus")
 
 
 def command(*arguments, **options):
