@@ -177,6 +177,8 @@ fits(
     data=(X, TARGETS),
     loss=None,
 )
+custom("log_from_a_metric", mean_error, cls=programs.Rooted)
+custom("loss_from_a_metric", programs.over_its_running_mean)
 fits("step_counts", build=programs.Counting, data=(X, TARGETS), loss=None)
 fits("state_on_the_model", build=programs.Remembering)
 fits("gan", build=programs.Gan, data=(X, TARGETS), loss=None)

@@ -77,6 +77,15 @@ class Decorated(Custom):
         return super().train_step(data)
 
 
+class Rooted(Custom):
+    def train_step(self, data):
+        return {"root": ops.sqrt(super().train_step(data)["tracked"])}
+
+
+def over_its_running_mean(model, x, y):
+    return mean_error(model, x, y) / ops.sqrt(model.tracker.result() + 1)
+
+
 class Counting(Custom):
     """Logs whole numbers that are all 0 on the first rows."""
 

@@ -36,6 +36,12 @@ class Group:
         return len(self.devices) * self.workers
 
 
+def is_on(value: tf.Tensor | tf.Variable, device: str) -> bool:
+    """Whether `value` lies on this device of its worker."""
+    has, wants = (tf.DeviceSpec.from_string(name) for name in (value.device, device))
+    return (has.device_type, has.device_index) == (wants.device_type, wants.device_index)
+
+
 class _Open(threading.local):
     group: Group | None = None
 

@@ -93,5 +93,4 @@ def _maker(group: Group, single: bool) -> Callable[..., tf.Variable]:
 def _is_elsewhere(variable: tf.Variable, device: str) -> bool:
     if variable.dtype in (tf.string, tf.int32):  # these stay on the host whatever is asked
         return False
-    has, wants = (tf.DeviceSpec.from_string(name) for name in (variable.device, device))
-    return (has.device_type, has.device_index) != (wants.device_type, wants.device_index)
+    return not groups.is_on(variable, device)

@@ -4,6 +4,7 @@ A sum needs no agreement on the order of the devices, takes slices of any length
 collective with the step's other sums.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -21,8 +22,9 @@ from tfmulti.partition.traced import Op
 COLLECTIVE = "CollectiveReduceV2"
 
 # Both NCCL and TensorFlow's ring carry these.
-_CARRIERS = (tf.float32, tf.float64, tf.int64)
+_CARRIERS = (tf.float32, tf.float64)
 _KEYS = (2**31 - 1) // len(_CARRIERS)
+_EXACT_BITS = 24  # of the integers that float32 holds
 
 
 def all_reduce(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
@@ -31,9 +33,24 @@ def all_reduce(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
         parts = (builder.op(p, tensor, Tout=tensor.dtype.real_dtype) for p in ("Real", "Imag"))
         sums = (all_reduce(builder, part, transfer) for part in parts)
         return builder.op("Complex", *sums, Tout=tensor.dtype)
+    if tensor.dtype.is_integer and builder.mesh.all_reduce != "one_device":
+        return _in_digits(builder, tensor, transfer)
     sent = _carried(builder, tensor)
     node = sent.node.block.add(ALL_REDUCE, [sent], [sent.dtype], transfer=transfer)
     return builder.cast(Tensor(node), tensor.dtype)
+
+
+def _in_digits(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
+    """Integers share the gradients' collective, as digits whose sums float32 holds exactly."""
+    op, bits = builder.op, _EXACT_BITS - (builder.mesh.count - 1).bit_length()
+    starts = range(0, 8 * transfer.dtype.size, bits)
+    shifts, last = builder.constant(starts, tf.int64), builder.constant(-1)
+    shifted = op("RightShift", op("ExpandDims", builder.cast(tensor, tf.int64), last), shifts)
+    digits = op("BitwiseAnd", shifted, builder.constant(2**bits - 1, tf.int64))
+    shape = None if transfer.shape is None else (*transfer.shape, len(starts))
+    transfer = dataclasses.replace(transfer, shape=shape, dtype=tf.float32)
+    sums = builder.cast(all_reduce(builder, builder.cast(digits, tf.float32), transfer), tf.int64)
+    return builder.cast(op("Sum", op("LeftShift", sums, shifts), last), tensor.dtype)
 
 
 def stack(builder: Builder, tensor: Tensor, shape: Shape, op: Op | None) -> Tensor:
@@ -53,7 +70,9 @@ def all_gather(
     """The devices' slices along the split axis, one after another."""
     mesh, axis = builder.mesh, builder.constant(split.axis)
     is_number = tensor.dtype.is_numeric or tensor.dtype.is_bool
-    if mesh.workers == 1:
+    # Copies between all pairs of GPUs would cost the host more than a place in a gradients' bucket.
+    joins_a_bucket = transfer.kind == "sparse gradient" and mesh.all_reduce != "one_device"
+    if mesh.workers == 1 and not joins_a_bucket:
         joined = builder.op("ConcatV2", [tensor], axis, N=len(mesh.devices))
         joined.node.across, joined.node.transfer = True, transfer
         joined.node.on_host = transfer.kind == "result" or not is_number

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfmulti.compat import functions
 from tfmulti.compat.functions import AttrValue
 from tfmulti.partition.collectives import COLLECTIVE
-from tfmulti.partition.nodes import Block, Mesh, Node, Tensor, captures, needs
+from tfmulti.partition.nodes import Block, Mesh, Node, Tensor, captures, needed_everywhere
 from tfmulti.partition.stretches import STRETCH
 from tfmulti.partition.traced import StaticShape
 
@@ -22,15 +22,15 @@ _Slot = tuple[Tensor, int]  # a tensor on one of this worker's devices
 
 def emit(block: Block, mesh: Mesh, shapes: Sequence[StaticShape]) -> list[Any]:
     """The definitions, with the step's last. `shapes` has one for each tensor that it is given."""
-    definitions: list[Any] = []
+    definitions: dict[Hashable, Any] = {}
     writer = _Writer(mesh, range(len(mesh.devices)), definitions)
     arguments = writer.slots(Tensor(node) for node in block.arguments)
-    writer.function(block, arguments, [(tensor, 0) for tensor in block.results])
+    step = writer.function(block, arguments, [(tensor, 0) for tensor in block.results])
     for index, shape in enumerate(shapes):
         if shape is not None:
-            known = definitions[-1].arg_attr[index].attr["_output_shapes"]
+            known = step.arg_attr[index].attr["_output_shapes"]
             known.list.shape.append(tf.TensorShape(shape).as_proto())
-    return definitions
+    return list(definitions.values())
 
 
 @dataclasses.dataclass
@@ -39,7 +39,7 @@ class _Writer:
 
     mesh: Mesh
     devices: Sequence[int]
-    definitions: list[Any]
+    definitions: dict[Hashable, Any]
     compiled: bool = False  # it is a stretch for XLA, or lies inside one
 
     def __post_init__(self) -> None:
@@ -58,7 +58,7 @@ class _Writer:
         for index, slot in enumerate(arguments):
             signature.input_arg.add(name=f"argument_{index}", type=slot[0].dtype.as_datatype_enum)
             self._tensors[slot] = f"argument_{index}"
-        everywhere = _needed_everywhere(block, results)
+        everywhere = needed_everywhere(block, (tensor for tensor, device in results if device))
         for node in block.nodes:
             single = node.once or node.spans or node not in everywhere
             for device in self.devices[:1] if single else self.devices:
@@ -69,8 +69,9 @@ class _Writer:
         for name in dict.fromkeys(n for node in block.effects for n in self._copies(node)):
             signature.control_output.append(name)
             definition.control_ret[name] = name
-        self.definitions.append(definition)
-        return definition
+        # XLA compiles a function once, however many of a model's equal blocks call it.
+        key = _contents(definition) if self.compiled else signature.name
+        return self.definitions.setdefault(key, definition)
 
     def _write(self, node: Node, device: int) -> None:
         place = self.mesh.host if node.on_host else self._place(device) if node.placed else ""
@@ -82,7 +83,7 @@ class _Writer:
             place = "" if node.spans else place
         attrs |= {name: values[device] for name, values in node.varying.items()}
         inputs = [self._input(tensor, each, place) for tensor, each in slots]
-        for earlier in node.after:
+        for earlier in dict.fromkeys(node.after):
             alone = node.once or node.spans or earlier.once or earlier.spans
             alone &= node.spans or earlier.type != COLLECTIVE  # which ends on no device alone
             inputs += [f"^{name}" for name in self._copies(earlier, None if alone else device)]
@@ -103,7 +104,7 @@ class _Writer:
         def each(tensors: Iterable[Tensor]) -> list[_Slot]:
             return [(tensor, number) for tensor in tensors for number in devices]
 
-        taken = _Writer(self.mesh, devices, []).slots(captures(node))
+        taken = _Writer(self.mesh, devices, {}).slots(captures(node))
 
         def write(body: Block, results: list[_Slot]) -> AttrValue:
             arguments = each(map(Tensor, body.arguments)) + taken
@@ -161,14 +162,29 @@ class _Writer:
         return name
 
 
+def _contents(definition: Any) -> Hashable:
+    """Equal for functions that differ only in the names of their ops."""
+    numbers = {node.name: number for number, node in enumerate(definition.node_def)}
+
+    def edge(name: str) -> Hashable:
+        node, _, output = name.removeprefix("^").partition(":")
+        return numbers.get(node, node), output
+
+    def edges(names: Sequence[str]) -> Hashable:
+        data = tuple(edge(name) for name in names if name[0] != "^")
+        return data, frozenset(edge(name) for name in names if name[0] == "^")
+
+    def attrs(node: Any) -> Hashable:
+        return frozenset((name, value.SerializeToString()) for name, value in node.attr.items())
+
+    signature = definition.signature
+    return (
+        tuple(argument.type for argument in signature.input_arg),
+        tuple((node.op, edges(node.input), attrs(node)) for node in definition.node_def),
+        tuple(edge(definition.ret[result.name]) for result in signature.output_arg),
+        frozenset(map(edge, signature.control_output)),
+    )
+
+
 def _types(slots: Sequence[_Slot]) -> AttrValue:
     return AttrValue(list={"type": [tensor.dtype.as_datatype_enum for tensor, _ in slots]})
-
-
-def _needed_everywhere(block: Block, results: Sequence[_Slot]) -> set[Node]:
-    """Metrics and results are the first device's affair, and so is what only they need."""
-    found = {*block.effects, *(tensor.node for tensor, device in results if device)}
-    for node in reversed(block.nodes):
-        if node.spans or node.across or (node in found and not node.once):
-            found.update(needs(node))
-    return found

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -104,6 +104,7 @@ class Node:
     repeats: int = 1  # an estimate of how often a loop runs
     transfer: Transfer | None = None
     leads: bool = False  # the first of the sums that one device adds up at one time
+    elements: int | None = None  # an estimate for its largest output, over all devices
     split_work: int = 0  # over all devices
     whole_work: int = 0  # on the examples of the whole batch
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
@@ -128,8 +129,8 @@ class Block:
         self.nodes.append(Node(op_type, self, list(inputs), list(dtypes), **fields))
         return self.nodes[-1]
 
-    def argument(self, dtype: tf.DType, *, once: bool = False) -> Tensor:
-        self.arguments.append(Node(ARGUMENT, self, [], [dtype], once=once))
+    def argument(self, dtype: tf.DType, *, once: bool = False, placed: bool = False) -> Tensor:
+        self.arguments.append(Node(ARGUMENT, self, [], [dtype], once=once, placed=placed))
         return Tensor(self.arguments[-1])
 
     def walk(self) -> Iterator[Node]:
@@ -155,6 +156,18 @@ def needs(node: Node) -> list[Node]:
     """The nodes that must run first."""
     tensors = [*node.inputs, *captures(node)] if node.bodies else node.inputs
     return [*(tensor.node for tensor in tensors), *node.after]
+
+
+def needed_everywhere(block: Block, results: Iterable[Tensor]) -> set[Node]:
+    """The nodes that every device must run, if each is to return `results`.
+
+    Metrics and the step's results are the first device's affair, and so is what only they need.
+    """
+    found = {*block.effects, *(tensor.node for tensor in results)}
+    for node in reversed(block.nodes):
+        if node.spans or node.across or (node in found and not node.once):
+            found.update(needs(node))
+    return found
 
 
 class Builder:

@@ -34,6 +34,7 @@ class Argument:
     shape: tuple[Dimension | None, ...] | None
     divided: bool = False  # its first axis is a batch, to be split
     by_device: bool = False  # each device is given its own slice or copy
+    on_first_device: bool = False  # a variable with a single copy, which lies there
     entries: tuple[Dimension | None, ...] | None = None  # if it spells out a shape
 
 
@@ -89,7 +90,9 @@ def _propagate(
     root, shapes = builder.root, ShapeTensors(builder)
     propagation = Propagation(builder, shapes, split_lists=split_lists)
     tensors = [
-        root.argument(each.op.dtypes[0], once=not argument.by_device)
+        root.argument(
+            each.op.dtypes[0], once=not argument.by_device, placed=argument.on_first_device
+        )
         for each, argument in zip(function.arguments, signature.arguments, strict=True)
     ]
     batches: Mapping[Dimension, tuple[int, ...] | None] = dict(signature.batches)

@@ -88,6 +88,8 @@ class Propagation:
             )
 
         whole = None if shape is None else tuple(size(*each) for each in enumerate(shape))
+        if whole is not None:
+            tensor.node.elements = max(tensor.node.elements or 0, sizes.elements(whole))
         return Value(tensor, whole, **fields)
 
     def _outputs(self, site: Site) -> list[Value]:

@@ -9,23 +9,37 @@ import tensorflow as tf
 
 from tfmulti.compat import functions
 from tfmulti.partition.collectives import COLLECTIVE
-from tfmulti.partition.nodes import Block, Node, Tensor, captures, needs
+from tfmulti.partition.nodes import (
+    ARGUMENT,
+    Block,
+    Node,
+    Tensor,
+    captures,
+    needed_everywhere,
+    needs,
+)
+from tfmulti.partition.recomputation import Place, recompute
+from tfmulti.partition.scheduling import prune
 
 STRETCH = "StatefulPartitionedCall"
 
-_Place = tuple[int, int]  # the collectives before a node, and its turn; odd turns are compiled
+_ON_VARIABLES = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
 
 
 def compile_stretches(block: Block, *, everything: bool) -> None:
     """With `everything`, all that XLA can take; else the ops of the user's own XLA functions."""
     chosen = {node for node in block.nodes if _is_compiled(node, everything)}
+    last = _first_devices_own(block) if everything else set()
+    chosen |= set(filter(_uses_own_variable, last))
     for node in block.nodes:
         for body in node.bodies if node not in chosen else ():
             compile_stretches(body, everything=False)
     if not chosen:
         return
     groups = collections.defaultdict(list)
-    places = _places(block, chosen)
+    places = _places(block, chosen, last)
+    recompute(block, places, chosen)
+    prune(block)
     for node in block.nodes:
         groups[places[node]].append(node)
 
@@ -37,6 +51,7 @@ def compile_stretches(block: Block, *, everything: bool) -> None:
             continue
         body = Block(block.depth + 1, groups[place])
         call = block.add(STRETCH, [], [], bodies=[body], name="compiled")
+        call.once = not last.isdisjoint(body.nodes)
         for node in body.nodes:
             node.block, calls[node] = body, call
     _connect(block, calls)
@@ -57,28 +72,72 @@ def _is_compiled(node: Node, everything: bool) -> bool:
     return node.compiled or functions.has_xla_kernel(node.type)
 
 
-def _places(block: Block, chosen: set[Node]) -> dict[Node, _Place]:
-    places: dict[Node, _Place] = {}
-    users = collections.defaultdict(list)
-    busy: set[Node] = set()  # the nodes that depend on more than variables and constants
-    phase = 0
+def _first_devices_own(block: Block) -> set[Node]:
+    """The nodes that only the metrics and results need.
+
+    They get a stretch of their own. In the first device's others they would change how XLA rounds,
+    and its copies of the weights would drift from the rest.
+    """
+    everywhere, awaited = needed_everywhere(block, ()), set[Node]()
+    for node in reversed(block.nodes):
+        if node in awaited or node.spans or (node in everywhere and not node.once):
+            awaited.update([node, *needs(node)])
+    return set(block.nodes) - awaited
+
+
+def _uses_own_variable(node: Node) -> bool:
+    """Whether it reads or writes a variable whose only copy is on the first device."""
+    variable = node.inputs[0].node if node.type in _ON_VARIABLES else None
+    return variable is not None and variable.type == ARGUMENT and variable.placed
+
+
+def _places(block: Block, chosen: set[Node], last: set[Node]) -> dict[Node, Place]:
+    """Each node goes where the scheduler put it, except that updates wait for the last bucket.
+
+    A stretch starts only when it has all its inputs. With an update in it, the rest of the backward
+    pass would wait for a bucket, and not run beside it.
+    """
+    collectives = [node for node in block.nodes if node.type == COLLECTIVE]
+    awaited: set[Node] = set()  # by a later collective, for more than its turn
+    for node in reversed(block.nodes):
+        if node.type == COLLECTIVE:
+            awaited.update(tensor.node for tensor in node.inputs)
+            awaited.update(each for each in node.after if each.type != COLLECTIVE)
+        elif node in awaited:
+            awaited.update(needs(node))
+    late = set(collectives) - awaited
+    places: dict[Node, Place] = {}
+    begun = 0
     for node in block.nodes:
-        phase += node.type == COLLECTIVE
-        earlier = needs(node)
+        begun += node.type == COLLECTIVE
+        phase, earlier = begun, needs(node)
+        if node in last:
+            phase = len(collectives) + 1
+        elif node.type != COLLECTIVE and node not in awaited and late.intersection(earlier):
+            phase = len(collectives)
+            late.add(node)
         turn = max((places[n][1] for n in earlier if places.get(n, (-1,))[0] == phase), default=0)
         places[node] = (phase, turn + (turn % 2 != (node in chosen)))
+    _postpone_idle(block, chosen, places)
+    return places
+
+
+def _postpone_idle(block: Block, chosen: set[Node], places: dict[Node, Place]) -> None:
+    """What depends on variables and constants alone can wait for its first user."""
+    users = collections.defaultdict(list)
+    busy: set[Node] = set()
+    for node in block.nodes:
+        earlier = needs(node)
         for each in earlier:
             users[each].append(node)
-        given = (n for n in earlier if n.type == "Argument" and n.dtypes != [tf.resource])
+        given = (n for n in earlier if n.type == ARGUMENT and n.dtypes != [tf.resource])
         if node not in chosen or any(given) or busy.intersection(earlier):
             busy.add(node)
-    # Reading or casting a weight can wait for its first user, and then takes no memory till then.
     for node in reversed(block.nodes):
         if node not in busy and users[node]:
             phase, turn = min(places[user] for user in users[node])
-            if turn % 2 or turn:
+            if turn:
                 places[node] = (phase, turn - (turn % 2 == 0))
-    return places
 
 
 def _connect(block: Block, calls: dict[Node, Node]) -> None:

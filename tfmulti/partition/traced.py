@@ -142,6 +142,8 @@ class _Reader:
             op.compiled |= functions.must_compile(definition)
             outputs, done = _Reader(definition, graph, self.ops, op).read(inputs)
             done += op.after
+        elif op.type == "NoOp":
+            outputs, done = [], op.after
         elif op.type in ("Identity", "IdentityN"):
             outputs = [self._copy(op, each) for each in inputs]
             done = [each.op for each in outputs if each.op.type != "Argument"]

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from tfmulti.compat.devices import runtime_started
+from tfmulti.compat.devices import runtime_started, split_free_blocks
 from tfmulti.errors import RequestError
 from tfmulti.hardware import limits
 from tfmulti.hardware.cards import Card, Inventory, count, numbers
@@ -23,6 +23,7 @@ from tfmulti.settings import Settings
 
 MIB = 2**20
 _CUDA_OVERHEAD = 1024 * MIB  # left outside the cuts of a card, for CUDA's context and libraries
+_SLACK = 1e-5  # of a GPU's memory
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,8 @@ def _show_only(gpus: Sequence[Any]) -> None:
 
 def _grow(gpus: Sequence[Any]) -> None:
     """Take memory as it is needed, and not all at once."""
+    # Memory then comes in blocks of powers of two, and a tensor would take up to 128 MiB too much.
+    split_free_blocks(_SLACK)
     devices = tf.config.list_physical_devices()
     if any(tf.config.get_logical_device_configuration(device) for device in devices):
         # Once any device is cut, even the CPU, TensorFlow drops the setting below.

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfmulti.compat import mirrored, tracing, variables
 from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
-from tfmulti.devices.group import HOST, Group
+from tfmulti.devices.group import HOST, Group, is_on
 from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
@@ -71,6 +71,12 @@ class _Trace:
         # The step writes only the first copy of a variable that another scope has mirrored.
         self.foreign = [v for v in self.mirrored if v.distribute_strategy is not group.strategy]
         shapes = {id(variable.handle): variable.shape for variable in self.held}
+        on_first_device = {
+            id(variable.handle)
+            for variable in self.held
+            if variable.dtype not in (tf.string, tf.int32)  # which stay on the host
+            and is_on(variable, group.devices[0])
+        }
         self._copies: list[list[tf.Tensor] | None] = []
         arguments = []
         for tensor, owner in zip(captured, owners, strict=True):
@@ -82,7 +88,13 @@ class _Trace:
             is_handle = tensor.dtype in (tf.resource, tf.variant)
             shape = shapes.get(id(tensor), tf.TensorShape(None)) if is_handle else tensor.shape
             fixed = shape.is_fully_defined() and (is_handle or not self._is_late)
-            arguments.append(Argument(tuple(shape) if fixed else None, by_device=bool(copies)))
+            arguments.append(
+                Argument(
+                    tuple(shape) if fixed else None,
+                    by_device=bool(copies),
+                    on_first_device=id(tensor) in on_first_device,
+                )
+            )
             self._copies.append(copies)
         self.signatures = Signatures(specs, arguments)
         self._captures = self._for_each_device(captured)

@@ -1,0 +1,92 @@
+"""Compiled steps give one device's values, and hand little from one stretch to the next."""
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import tfmulti
+from tests.training.cases import CASES
+from tests.training.kit import (
+    LABELS,
+    TARGETS,
+    X,
+    assert_same,
+    built,
+    every_variable_checked,
+    mlp,
+    net,
+    on,
+    plain,
+)
+from tests.training.test_conformance import on_one_device
+
+pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
+
+DRAWING = {"dropout", "mixup"}  # XLA has random numbers of its own
+QUICK = {"batch_norm_images", "gan", "log_from_a_metric", "loss_from_a_metric", "sparse_gradients"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.thorough) for name in CASES],
+)
+def test_matches_one_device(name, path):
+    with every_variable_checked(3):
+        got = CASES[name](on(3, xla=True))
+    assert_same(got, CASES[name](on(1, xla=True)) if name in DRAWING else on_one_device(name))
+
+
+def stretches(model):
+    """The functions that the first device compiles, in the order of their calls."""
+    *functions, step = model.train_function.program.partitioned[0].definitions
+    by_name = {function.signature.name: function for function in functions}
+    calls = (n for n in step.node_def if "f" in n.attr and n.name.startswith("replica_0"))
+    return [by_name[call.attr["f"].func.name] for call in calls], step
+
+
+def test_a_plain_step_is_gradients_a_collective_the_update_and_the_metrics(path):
+    model = built(on(2, xla=True), metrics=["accuracy"])
+    model.train_on_batch(X, LABELS)
+    (backward, _, _), step = stretches(model)
+    others = {node.op for node in step.node_def if "f" not in node.attr}
+    assert others <= {"CollectiveReduceV2", "Const", "Identity", "Slice"}
+    assert len(backward.signature.output_arg) == 1
+
+
+def test_equal_blocks_share_their_functions_and_no_weight_is_copied(path):
+    def build():
+        blocks = ((layers.Dense(4), layers.BatchNormalization(), layers.ReLU()) for _ in range(8))
+        return net(*(layer for block in blocks for layer in block))
+
+    model = built(on(2, xla=True), build)
+    model.train_on_batch(X, LABELS)
+    functions, _ = stretches(model)
+    assert len(functions) == 19
+    assert len({function.signature.name for function in functions}) < 11
+    assert not [name for f in functions for name in f.ret.values() if "ReadVariableOp" in name]
+
+
+def test_a_weight_that_is_written_between_two_stretches_is_not_read_again(path):
+    def run(scope):
+        with scope():
+            weight = tf.Variable([1.0, 2.0, 3.0])
+
+        def step(x):
+            before = weight * 2
+            weight.assign(weight + ops.mean(x * before, axis=0))
+            return ops.mean(ops.max(x * weight) * x * before)
+
+        run = tfmulti.step(step) if scope is not plain else step
+        return {"results": [run(TARGETS) for _ in range(2)], "weight": weight.numpy()}
+
+    assert_same(run(on(2, xla=True)), run(plain))
+
+
+def test_mixed_precision_matches_the_step_that_is_not_compiled(path):
+    def losses(xla):
+        scope = on(2, xla=xla, dtype="fp16")
+        model = built(scope, lambda: mlp(layers.BatchNormalization()), keras.optimizers.Adam)
+        return {"losses": [model.train_on_batch(X, LABELS) for _ in range(3)]}
+
+    assert_same(losses(True), losses(False), 1e-2)
