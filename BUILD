@@ -43,5 +43,5 @@ py_binary(
         tags = ["local"],
         deps = [":library"],
     )
-    for room in depset([path.split("/")[1] for path in glob(["tests/*/test_*.py"])]).to_list()
+    for room in depset([path.split("/")[1] for path in glob(["tests/*/test_*.py"], exclude = ["tests/gpu_path/*"])]).to_list()
 ]

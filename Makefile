@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-all test-oldest lint
+.PHONY: demo test test-all test-gpu-path test-oldest lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
@@ -16,6 +16,10 @@ test: $(VENV)/installed
 
 test-all: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --durations=10
+
+test-gpu-path: $(VENV)/installed
+	$(VENV)/bin/python -m tests.null_driver --gpus=3 -- \
+		$(VENV)/bin/python -m pytest -n 2 --durations=10 tests/gpu_path
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core

@@ -12,6 +12,8 @@ from tfmulti.hardware import survey
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
+collect_ignore = [] if "NULL_DRIVER" in os.environ else ["gpu_path"]  # `make test-gpu-path`
+
 LOGICAL_CPUS = 5  # a host and four replicas
 
 

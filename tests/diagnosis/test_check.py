@@ -81,3 +81,14 @@ def test_bad_arguments(build, data, message):
 def test_needs_several_devices():
     with on(1)(), pytest.raises(tfmulti.Error, match="virtual_devices=2"):
         tfmulti.check(compiled(mlp), (X, LABELS))
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_noise_matches_under_xla(stateful):
+    def make():
+        noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
+        return mlp(noise if stateful else layers.GaussianNoise(1.0), layers.Dropout(0.5))
+
+    report = checked(compiled(make), xla=True)
+    assert report
+    assert ("made without it" in str(report)) == stateful

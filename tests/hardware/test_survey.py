@@ -41,3 +41,14 @@ def test_no_driver_is_no_cards_and_a_broken_one_is_a_warning(driver_here):
     assert (survey().cards, survey().warnings) == ((), ())
     driver_here.set(init_error=18)
     assert "mismatch" in survey().warnings[0]
+
+
+def test_a_load_that_nothing_explains_is_read_again(driver_here):
+    busy = Gpu(load=97, used=2 * GIB)
+    driver_here.set(Gpu(spikes=2), Gpu(load=97), busy)
+    assert [card.free for card in survey().cards] == [True, False, False]
+
+
+def test_a_name_that_is_not_utf8_is_left_out(driver_here):
+    driver_here.set(Gpu("\udcf8\udc95"))
+    assert [(card.name, card.free) for card in survey().cards] == [("GPU", True)]

@@ -9,6 +9,7 @@
 
 /* A larger copy would cost host time and memory that a real GPU's copy engine does not. */
 enum { SMALL = 1 << 16, VERSION = 12080, PAGE = 2 << 20 };
+#define NAME "Null GPU"
 
 long null_counts[MAX_GPUS][KINDS];
 
@@ -33,16 +34,14 @@ void copy_if_small(void *to, const void *from, size_t bytes) {
 
 static struct cudaDeviceProp properties(int gpu) {
   Gpu *g = &visible.gpus[gpu];
-  struct cudaDeviceProp p = {
-      .totalGlobalMem = g->total, .major = g->capability / 10, .minor = g->capability % 10,
+  return (struct cudaDeviceProp){
+      .name = NAME, .totalGlobalMem = g->total, .major = g->capability / 10, .minor = g->capability % 10,
       .pciBusID = g->line + 1, .multiProcessorCount = 108, .warpSize = 32, .clockRate = 1410000,
       .maxThreadsPerBlock = 1024, .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {INT32_MAX, 65535, 65535},
       .maxThreadsPerMultiProcessor = 2048, .maxBlocksPerMultiProcessor = 32,
       .sharedMemPerBlock = 49152, .sharedMemPerBlockOptin = 166912, .sharedMemPerMultiprocessor = 167936,
       .regsPerBlock = 65536, .regsPerMultiprocessor = 65536, .totalConstMem = 65536,
       .memoryClockRate = 1215000, .memoryBusWidth = 5120, .l2CacheSize = 40 << 20};
-  snprintf(p.name, sizeof p.name, "%s", g->name);
-  return p;
 }
 
 static int attribute(int which, struct cudaDeviceProp p) {
@@ -81,7 +80,7 @@ GIVES(cuDeviceCanAccessPeer, int, 1)
 int cudaGetDeviceProperties_v2(struct cudaDeviceProp *out, int gpu) { return *out = properties(gpu), 0; }
 int cuDeviceGetAttribute(int *out, int which, int gpu) { return *out = attribute(which, properties(gpu)), 0; }
 int cudaDeviceGetAttribute(int *out, int which, int gpu) { return cuDeviceGetAttribute(out, which, gpu); }
-int cuDeviceGetName(char *out, int size, int gpu) { return snprintf(out, size, "%s", visible.gpus[gpu].name), 0; }
+int cuDeviceGetName(char *out, int size) { return snprintf(out, size, NAME), 0; }
 int cuDeviceGetPCIBusId(char *out, int size, int gpu) { return snprintf(out, size, "0000:%02x:00.0", visible.gpus[gpu].line + 1), 0; }
 int cuDeviceTotalMem_v2(size_t *out, int gpu) { return *out = visible.gpus[gpu].total, 0; }
 int cuMemGetInfo_v2(size_t *left, size_t *total) { return *left = *total = visible.gpus[current_gpu].total, 0; }
@@ -98,17 +97,31 @@ static void *reserve(size_t bytes) {
 
 static int copy(void *to, const void *from, size_t bytes, Stream *stream, int kind) {
   copy_if_small(to, from, bytes);
-  if (kind == TO_HOST && bytes == 1) *(char *)to = !!*(char *)to; /* a predicate must be a valid bool */
+  if (kind == TO_HOST && bytes == 1) *(char *)to = 1; /* every predicate holds, so that runs repeat */
   if (kind == TO_GPU) tally(stream, TO_GPU_BYTES, bytes);
   return tally(stream, kind, 1);
 }
 
-int cuMemAlloc_v2(void **out, size_t bytes) { return *out = reserve(bytes), 0; }
+static int take(long bytes) {
+  static long taken[MAX_GPUS];
+  if (__atomic_add_fetch(&taken[current_gpu], bytes, __ATOMIC_RELAXED) <= visible.gpus[current_gpu].total) return 0;
+  return take(-bytes), cudaErrorMemoryAllocation;
+}
+
+/* A block keeps its size in the page before it. */
+int cuMemAlloc_v2(char **out, size_t bytes) {
+  if (take(bytes)) return cudaErrorMemoryAllocation;
+  size_t *block = reserve(PAGE + bytes);
+  return *block = bytes, *out = (char *)block + PAGE, 0;
+}
+
+int cuMemFree_v2(char *block) { return block ? take(-*(long *)(block - PAGE)) : 0; }
+int cuMemCreate(void **out, size_t bytes) { return *out = new_handle(), take(bytes); }
+int cuMemUnmap(void *start, size_t bytes) { return take(-(long)bytes); }
 int cudaMalloc(void **out, size_t bytes) { return *out = reserve(bytes), 0; }
 int cuMemHostAlloc(void **out, size_t bytes) { return *out = reserve(bytes), 0; }
 int cuMemAddressReserve(uintptr_t *out, size_t bytes) { return *out = ((uintptr_t)reserve(bytes + PAGE) + PAGE - 1) & -(long)PAGE, 0; }
 GIVES(cuMemGetAllocationGranularity, size_t, PAGE)
-CREATES(cuMemCreate)
 CREATES(cuMemRetainAllocationHandle)
 int cuMemcpyHtoD_v2(void *to, void *from, size_t n) { return copy(to, from, n, NULL, TO_GPU); }
 int cuMemcpyDtoH_v2(void *to, void *from, size_t n) { return copy(to, from, n, NULL, TO_HOST); }
@@ -197,13 +210,28 @@ CREATES(cuGraphAddMemcpyNode)
 CREATES(cuGraphAddMemsetNode)
 CREATES(cuGraphAddEmptyNode)
 CREATES(cuGraphAddChildGraphNode)
-CREATES(cuGraphAddNode)
-CREATES(cuGraphAddNode_v2)
 CREATES(cuGraphInstantiateWithFlags)
 int cuStreamBeginCaptureToGraph(Stream *s, void *graph) { return s->capturing = 1, captured = graph, 0; }
 int cuStreamBeginCapture_v2(Stream *s) { return cuStreamBeginCaptureToGraph(s, new_handle()); }
 int cuStreamEndCapture(Stream *s, void **out) { return s->capturing = 0, *out = captured, 0; }
 int cuGraphLaunch(void *graph, Stream *s) { return tally(s, GRAPHS, 1); }
+
+/* A conditional node gets a graph for each branch. */
+typedef struct { int type, reserved[3]; uint64_t condition; int kind; unsigned branches; void **graphs; } NodeParameters;
+
+int cuGraphAddNode(void **out, void *graph, void *after, size_t count, NodeParameters *node) {
+  enum { CONDITIONAL = 13, MOST = 64 };
+  static __thread void *graphs[MOST];
+  if (node->type == CONDITIONAL) {
+    for (unsigned i = 0; i < node->branches && i < MOST; i++) graphs[i] = new_handle();
+    node->graphs = graphs;
+  }
+  return *out = new_handle(), 0;
+}
+
+int cuGraphAddNode_v2(void **out, void *graph, void *after, void *edges, size_t count, NodeParameters *node) {
+  return cuGraphAddNode(out, graph, after, count, node);
+}
 
 int cuGraphGetNodes(void *graph, void **nodes, size_t *count) {
   if (nodes) *nodes = new_handle();

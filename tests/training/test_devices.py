@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from tensorflow.python.framework import kernels
 
 import tfmulti
 from tests.graphs import executed
@@ -136,24 +135,25 @@ class TestWhatGpusWouldRun:
         inner = [node.op for body in bodies for node in body.node_def]
         assert inner and not any("Collective" in op for op in inner)
 
-    def test_every_op_of_a_replica_has_a_gpu_kernel(self, path):
-        def on_gpu(op):
-            found = kernels.get_registered_kernels_for_op(op).kernel
-            return any(kernel.device_type in ("GPU", "DEFAULT") for kernel in found)
+    @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+    def test_integers_add_up_exactly_among_the_floats(self, path, dtype):
+        limits = np.iinfo(dtype)
+        x = np.random.default_rng(0).integers(limits.min, limits.max, (4, 50), dtype, True)
+        x[:, :2] = limits.min, limits.max
+        with on(3)():
+            step = tfmulti.step(lambda x: (tf.reduce_sum(x, 0), ops.mean(ops.cast(x, "float32"))))
+        np.testing.assert_array_equal(step(x)[0], x.sum(0, dtype))
+        assert tfmulti.explain(step, (x,)).collectives == 1
 
-        if not on_gpu("MatMul"):
-            pytest.skip("this TensorFlow was built without GPU kernels")
-        model = built(on(2), lambda: embedded(layers.BatchNormalization(), mask_zero=True))
-        model.fit(TOKENS, TOKENS % 3, **FIT)
-        ops_used = {
-            node.op
-            for partitioned in model.train_function.program.partitioned
-            for definition in partitioned.definitions
-            for node in definition.node_def
-            if node.device.endswith(("CPU:1", "CPU:2"))
-        }
-        assert "CollectiveReduceV2" in ops_used
-        assert [op for op in ops_used if not on_gpu(op)] == []
+    @pytest.mark.parametrize(("start", "limit"), [(0, 3), (5, 2), (-(2**31), 2**31 - 1)])
+    def test_a_loop_that_is_counted_on_the_host_ends_where_it_should(self, path, start, limit):
+        def passes(x, start, limit):
+            more = lambda i, x: (i + 1, x + 1)  # noqa: E731
+            return tf.while_loop(lambda i, x: i < limit, more, (start, x), maximum_iterations=4)[1]
+
+        with on(2)():
+            got = tfmulti.step(passes)(np.zeros((2, 1)), tf.constant(start), tf.constant(limit))
+        np.testing.assert_array_equal(got, np.full((2, 1), np.clip(limit - start, 0, 4)))
 
     def test_xla_compiles_each_replica_and_leaves_collectives_out(self, path):
         def build():

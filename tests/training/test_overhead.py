@@ -13,6 +13,7 @@ from keras.src.utils import python_utils
 import tfmulti
 from tests.training.kit import LABELS, TARGETS, X, assert_same, built, net, on, plain, result
 from tests.training.programs import Custom, contrastive, mean_error
+from tfmulti.devices import mirroring
 from tfmulti.partition import scheduling
 
 rehearsed = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
@@ -135,3 +136,15 @@ def test_dense_batches_keep_their_names_when_read_flat():
         echo = tfmulti.step(lambda batch: batch)
     [got] = echo.over(tf.data.Dataset.from_tensors(named))
     tf.nest.map_structure(np.testing.assert_array_equal, got, named)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_calls_for_one_batch_look_at_the_variables_only_after_a_change(devices, monkeypatch):
+    model, looks, usual = built(on(devices)), [], mirroring.adopt_model
+    monkeypatch.setattr(mirroring, "adopt_model", lambda *a, **k: looks.append(1) or usual(*a, **k))
+    first = [model.predict_on_batch(X) for _ in range(3)][-1]
+    assert len(looks) == 1
+    built(on(3), lambda: net(*model.layers)).predict_on_batch(X)  # which takes the weights along
+    looks.clear()
+    np.testing.assert_allclose(model.predict_on_batch(X), first, 1e-5)
+    assert len(looks) == 1

@@ -1,4 +1,4 @@
-"""The options that `doctor` and `bench` share."""
+"""The options that `doctor`, `test` and `bench` share."""
 
 import argparse
 from collections.abc import Callable

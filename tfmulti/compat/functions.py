@@ -91,6 +91,34 @@ def infer_shapes(
         return [output.shape for output in op.outputs]
 
 
+def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[bool], list[bool]]:
+    """For each input and each output of an op that is placed on a GPU. All, if it has no kernel."""
+
+    def fits(rule: Any) -> bool:
+        given = attrs.get(rule.name, AttrValue())
+        return {given.type, *given.list.type} - {0} <= set(rule.allowed_values.list.type)
+
+    kernel = next((k for k in _gpu_kernels(op_type) if all(map(fits, k.constraint))), None)
+
+    def each(arguments: Any) -> list[bool]:
+        found = []
+        for argument in arguments:
+            count = attrs[argument.number_attr].i if argument.number_attr else 1
+            if argument.type_list_attr:
+                count = len(attrs[argument.type_list_attr].list.type)
+            found += [kernel is None or argument.name in kernel.host_memory_arg] * count
+        return found
+
+    return each(op_def(op_type).input_arg), each(op_def(op_type).output_arg)
+
+
+@functools.cache
+def _gpu_kernels(op_type: str) -> list[Any]:
+    """The registry lists them on a machine with no GPU too."""
+    kernels = _kernels(op_type).kernel
+    return [k for device in ("GPU", "DEFAULT") for k in kernels if k.device_type == device]
+
+
 @functools.cache
 def has_xla_kernel(op_type: str) -> bool:
     _load_xla()

@@ -35,6 +35,10 @@ class Group:
         """Devices over all workers."""
         return len(self.devices) * self.workers
 
+    @property
+    def has_gpus(self) -> bool:
+        return "GPU" in self.devices[0]
+
 
 def is_on(value: tf.Tensor | tf.Variable, device: str) -> bool:
     """Whether `value` lies on this device of its worker."""

@@ -19,6 +19,7 @@ from tfmulti.devices.group import Group
 from tfmulti.diagnosis import samples
 from tfmulti.errors import Error
 from tfmulti.input import batches
+from tfmulti.partition.rules.random import STREAMS
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
 from tfmulti.tables import Table, Tabular
@@ -114,6 +115,11 @@ def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> Check
         for weight, error, moved in compared
         if not np.linalg.norm(error) <= tolerance * (np.linalg.norm(moved) + floor) + 1e-7
     ]
+    if off and one.jit_compile and group.settings.xla is not False and _has_streams(many):
+        settings = dataclasses.replace(group.settings, xla=False)
+        report = _compare(build, sample, dataclasses.replace(group, settings=settings))
+        note = "XLA ignores the seeds of tf.random, so both runs were made without it."
+        return dataclasses.replace(report, notes=(*report.notes, note))
     holders = [
         each for each in parts.layers(many) if off and any(w is off[0] for w in each.weights)
     ]
@@ -123,6 +129,13 @@ def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> Check
     largest = np.max([np.abs(error).max(initial=0) for _, error, _ in compared], initial=0)
     layer = holders[-1].name if off else None
     return CheckReport(not off, float(largest), layer, group.replicas, len(sample), tuple(notes))
+
+
+def _has_streams(model: keras.Model) -> bool:
+    """Whether the step draws from one of TensorFlow's stateful random ops."""
+    graphs = [function.graph.as_graph_def() for function in model.train_function.program.functions]
+    inner = (node for g in graphs for function in g.library.function for node in function.node_def)
+    return any(node.op in STREAMS for node in (*inner, *(n for g in graphs for n in g.node)))
 
 
 def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:

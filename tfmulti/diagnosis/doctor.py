@@ -6,8 +6,6 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import pynvml
-
 from tfmulti.diagnosis import child
 from tfmulti.diagnosis.findings import Finding, Machine, judge
 from tfmulti.hardware import limits, nvml, survey
@@ -24,17 +22,11 @@ def examine(asked: Mapping[str, object], timeout: float) -> list[Finding]:
 
 
 def _machine() -> Machine:
-    driver = cuda = broken = ""
+    (driver, cuda), broken = nvml.versions(), ""
     try:
         nvml.read()
     except nvml.NvmlError as error:
         broken = str(error)
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        driver = pynvml.nvmlSystemGetDriverVersion()
-        number = pynvml.nvmlSystemGetCudaDriverVersion()
-        cuda = f"{number // 1000}.{number % 1000 // 10}"
-        pynvml.nvmlShutdown()
     return Machine(
         survey.survey(),
         driver=driver,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,10 @@ from typing import Any
 import pynvml
 
 from tfmulti.errors import Error
-from tfmulti.hardware.cards import Card, Process
+from tfmulti.hardware.cards import BUSY_LOAD, GIB, Card, Process
+
+# A reading of the load covers up to a second, so these outlast one.
+_READINGS, _PAUSE = 4, 0.35
 
 
 class NvmlError(Error):
@@ -22,7 +26,12 @@ def read() -> tuple[Card, ...]:
         pynvml.nvmlInit()
         try:
             total = pynvml.nvmlDeviceGetCount()
-            return tuple(card for index in range(total) for card in _cards_at(index))
+            for attempt in range(_READINGS):
+                time.sleep(_PAUSE if attempt else 0)
+                cards = tuple(card for index in range(total) for card in _cards_at(index))
+                if not any(map(_is_doubtful, cards)):
+                    break
+            return cards
         finally:
             _ask(pynvml.nvmlShutdown)
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
@@ -31,11 +40,29 @@ def read() -> tuple[Card, ...]:
         raise NvmlError(f"NVML, the driver's management library, failed: {error}.") from None
 
 
+def versions() -> tuple[str, str]:
+    """The driver's, and that of the newest CUDA that it runs. Empty where NVML does not say."""
+    driver = cuda = ""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        driver = pynvml.nvmlSystemGetDriverVersion()
+        number = pynvml.nvmlSystemGetCudaDriverVersion()
+        cuda = f"{number // 1000}.{number % 1000 // 10}"
+        pynvml.nvmlShutdown()
+    return driver, cuda
+
+
+def _is_doubtful(card: Card) -> bool:
+    """A driver that has just started clears a GPU's ECC memory, and reports that as load."""
+    unused = not card.processes and (card.memory_used or 0) < GIB
+    return unused and (card.load or 0) >= BUSY_LOAD
+
+
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
     """The answer, or None where this card or driver does not give one."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # under WSL 2, driver 555 garbles the name
         return None
 
 

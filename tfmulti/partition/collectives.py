@@ -6,7 +6,7 @@ collective with the step's other sums.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -27,41 +27,54 @@ _KEYS = (2**31 - 1) // len(_CARRIERS)
 _EXACT_BITS = 24  # of the integers that float32 holds
 
 
-def all_reduce(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
+# For each axis, the zeros to put before and after a device's tensor. It is told of further axes.
+Margins = Callable[[int], Tensor]
+
+
+def all_reduce(
+    builder: Builder, tensor: Tensor, transfer: Transfer, margins: Margins | None = None
+) -> Tensor:
     """The sum over the devices of all workers."""
     if tensor.dtype.is_complex:
         parts = (builder.op(p, tensor, Tout=tensor.dtype.real_dtype) for p in ("Real", "Imag"))
-        sums = (all_reduce(builder, part, transfer) for part in parts)
+        sums = (all_reduce(builder, part, transfer, margins) for part in parts)
         return builder.op("Complex", *sums, Tout=tensor.dtype)
     if tensor.dtype.is_integer and builder.mesh.all_reduce != "one_device":
-        return _in_digits(builder, tensor, transfer)
+        return _in_digits(builder, tensor, transfer, margins)
     sent = _carried(builder, tensor)
+    sent = builder.op("Pad", sent, margins(0)) if margins else sent
     node = sent.node.block.add(ALL_REDUCE, [sent], [sent.dtype], transfer=transfer)
     return builder.cast(Tensor(node), tensor.dtype)
 
 
-def _in_digits(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
+def _in_digits(
+    builder: Builder, tensor: Tensor, transfer: Transfer, margins: Margins | None
+) -> Tensor:
     """Integers share the gradients' collective, as digits whose sums float32 holds exactly."""
     op, bits = builder.op, _EXACT_BITS - (builder.mesh.count - 1).bit_length()
     starts = range(0, 8 * transfer.dtype.size, bits)
     shifts, last = builder.constant(starts, tf.int64), builder.constant(-1)
     shifted = op("RightShift", op("ExpandDims", builder.cast(tensor, tf.int64), last), shifts)
-    digits = op("BitwiseAnd", shifted, builder.constant(2**bits - 1, tf.int64))
+    digits = builder.cast(
+        op("BitwiseAnd", shifted, builder.constant(2**bits - 1, tf.int64)), tf.float32
+    )
+    digits = op("Pad", digits, margins(1)) if margins else digits
     shape = None if transfer.shape is None else (*transfer.shape, len(starts))
     transfer = dataclasses.replace(transfer, shape=shape, dtype=tf.float32)
-    sums = builder.cast(all_reduce(builder, builder.cast(digits, tf.float32), transfer), tf.int64)
+    sums = builder.cast(all_reduce(builder, digits, transfer), tf.int64)
     return builder.cast(op("Sum", op("LeftShift", sums, shifts), last), tensor.dtype)
 
 
 def stack(builder: Builder, tensor: Tensor, shape: Shape, op: Op | None) -> Tensor:
     """The tensors of all devices along a new first axis. Each fills its own row of a sum."""
     count = builder.mesh.count
-    margins = builder.by_device(lambda i: [[i, count - i - 1], *[[0, 0]] * len(shape)])
+
+    def margins(more: int) -> Tensor:
+        return builder.by_device(lambda i: [[i, count - i - 1], *[[0, 0]] * (len(shape) + more)])
+
     row = builder.op("ExpandDims", _carried(builder, tensor), builder.constant(0))
     transfer = Transfer("all-reduce", (count, *shape), tensor.dtype, op)
-    return builder.cast(
-        all_reduce(builder, builder.op("Pad", row, margins), transfer), tensor.dtype
-    )
+    return builder.cast(all_reduce(builder, row, transfer, margins), tensor.dtype)
 
 
 def all_gather(
@@ -85,12 +98,12 @@ def all_gather(
     before = shapes.share(size, split.division, before=True)
     rest = shapes.op("Sub", shapes.scalar(size), shapes.share(size, split.division))
     pair = shapes.pack((before, shapes.op("Sub", rest, before)))
-    none = builder.constant([0, 0])
-    margins = shapes.pack(
-        tuple(pair if i == split.axis else none for i in range(len(transfer.shape)))
-    )
-    padded = builder.op("Pad", _carried(builder, tensor), margins)
-    return builder.cast(all_reduce(builder, padded, transfer), tensor.dtype)
+    none, rank = builder.constant([0, 0]), len(transfer.shape)
+
+    def margins(more: int) -> Tensor:
+        return shapes.pack(tuple(pair if i == split.axis else none for i in range(rank + more)))
+
+    return all_reduce(builder, tensor, transfer, margins)
 
 
 def from_chief(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:

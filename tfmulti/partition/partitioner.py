@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import functions
-from tfmulti.partition import emission, scheduling, sizes, stretches
+from tfmulti.partition import emission, read_backs, scheduling, sizes, stretches
 from tfmulti.partition.layouts import REPLICATED, Split, UnsplittableError, Value
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
 from tfmulti.partition.propagation import Propagation
@@ -64,13 +64,17 @@ class Partitioned:
     ) -> None:
         """`varying` has this call's varying sizes, for the summary. `compiled` asks for XLA."""
         try:
-            builder = _propagate(function, signature, mesh, varying, split_lists=True)
+            builder = _propagate(function, signature, mesh, varying, compiled, split_lists=True)
         except UnsplittableError:
-            builder = _propagate(function, signature, mesh, varying, split_lists=False)
+            builder = _propagate(function, signature, mesh, varying, compiled, split_lists=False)
         block = builder.root
         scheduling.schedule(builder, block)
         self.summary = Summary().count(block)
+        if mesh.separate and not compiled:
+            read_backs.avoid(builder, block)
         stretches.compile_stretches(block, everything=compiled)
+        if mesh.separate:
+            read_backs.avoid_in_loops(builder, block)
         self.definitions = emission.emit(block, mesh, _static_shapes(function, signature, mesh))
         self._loaded = functions.Loaded(self.definitions)
 
@@ -83,12 +87,13 @@ def _propagate(
     signature: Signature,
     mesh: Mesh,
     varying: Sequence[int],
+    compiled: bool,
     *,
     split_lists: bool,
 ) -> Builder:
     builder = Builder(mesh)
     root, shapes = builder.root, ShapeTensors(builder)
-    propagation = Propagation(builder, shapes, split_lists=split_lists)
+    propagation = Propagation(builder, shapes, split_lists=split_lists, compiled=compiled)
     tensors = [
         root.argument(
             each.op.dtypes[0], once=not argument.by_device, placed=argument.on_first_device

@@ -42,7 +42,8 @@ from tfmulti.partition.traced import (
     Output,
 )
 
-_STREAMS = frozenset(random.STATEFUL.split()) | {"Multinomial"}
+# These draw other numbers on slices than whole. For the normal ones that is so only under XLA.
+_OTHER_ON_SLICES = random.STREAMS | {"StatelessRandomNormalV2"}
 # What these make is split at once if its first axis is the batch, though nothing before it was.
 _SOURCES = frozenset(
     " ".join([random.COUNTED, random.STATEFUL, random.SLICED, strings.DENSIFYING]).split()
@@ -54,11 +55,13 @@ _ON_LISTS = ("TensorList", "Optional", *_COPIES)
 class Propagation:
     """One attempt to partition a step."""
 
-    def __init__(self, builder: Builder, shapes: ShapeTensors, *, split_lists: bool) -> None:
+    def __init__(
+        self, builder: Builder, shapes: ShapeTensors, *, split_lists: bool, compiled: bool
+    ) -> None:
         self.builder, self.shapes = builder, shapes
         self.convert = Converter(builder, shapes, self._redo)
         self.divisions: list[Division] = []
-        self._split_lists = split_lists
+        self._split_lists, self._compiled = split_lists, compiled
         self._has_gpus = any("GPU" in device for device in builder.mesh.devices)
 
     def run(self, function: Function, arguments: Sequence[Value], block: Block) -> list[Value]:
@@ -96,6 +99,8 @@ class Propagation:
         op, inputs = site.op, site.inputs
         if op.bodies:
             return control_flow.partition(self, site)
+        if op.type == "Assert" and (self._compiled or op.compiled):
+            return []  # as XLA does on one device
         if op.is_named(SPARSE_GRADIENT):
             return [self.convert(inputs[0], REPLICATED, op, "sparse gradient")]
         if op.is_named(SLICE_MEAN):
@@ -153,7 +158,7 @@ class Propagation:
 
         splits = [(i, v.layout) for i, v in enumerate(inputs) if isinstance(v.layout, Split)]
         splits.sort(key=lambda each: -sizes.elements(inputs[each[0]].shape))
-        if op.type in _STREAMS and (fresh := self._batch_split(shapes[0])):
+        if op.type in random.STREAMS and (fresh := self._batch_split(shapes[0])):
             splits.append((len(inputs), fresh))
         for operand, split in splits if rule else ():
             if rule and (plan := _plan(rule, operand, split)):
@@ -167,7 +172,7 @@ class Propagation:
         """The op's rule, and its outputs' shapes."""
         op = site.op
         usable = op.type in RULES
-        usable &= not (self.builder.mesh.same_draws and op.type in _STREAMS)
+        usable &= not (self.builder.mesh.same_draws and op.type in _OTHER_ON_SLICES)
         if tf.variant in (*op.dtypes, *(value.dtype for value in site.inputs)):
             usable &= self._split_lists and op.type.startswith(_ON_LISTS)
         if usable:
@@ -211,7 +216,7 @@ class Propagation:
         node = self._add(site, [value.tensor for value in inputs])
         resources = [value for value in inputs if value.dtype == tf.resource]
         # Each device updates its own copies of the variables. Every other effect happens once.
-        has_effect = op.is_stateful and (op.type not in RULES or op.type in _STREAMS)
+        has_effect = op.is_stateful and (op.type not in RULES or op.type in random.STREAMS)
         node.once = any(value.shared for value in resources) or (has_effect and not resources)
         # All devices would leave text to the same CPU.
         node.once |= not resources and tf.string in (*op.dtypes, *(v.dtype for v in inputs))

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,12 +18,15 @@ from tfmulti.devices.group import Group
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.multiworker import agreement
+from tfmulti.stages.split import is_split
 from tfmulti.training import trainer
 
 Original = Callable[..., Any]
 
 # The model whose loop is running, since Keras does not tell its epoch iterator.
 _looping: contextvars.ContextVar[keras.Model | None] = contextvars.ContextVar("loop", default=None)
+# How many variables the process had moved when each model was last seen to be in place.
+_adopted: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
 
 def new_model(original: Original, model: keras.Model) -> None:
@@ -62,9 +66,18 @@ def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> A
         stack.callback(_looping.reset, _looping.set(model))
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:
-            mirroring.adopt_model(group, model)
+            _adopt(group, model, original.__name__)
             agreement.begin(group, model, original.__name__)
         return original(model, *args, **kwargs)
+
+
+def _adopt(group: Group, model: keras.Model, method: str) -> None:
+    """Looking at every variable takes longer than a step, so calls for one batch do it once."""
+    kind, _, rest = method.partition("_")
+    is_traced = rest == "on_batch" and getattr(model, f"{kind}_function") is not None
+    if not is_traced or _adopted.get(model) != variables.replacements:
+        mirroring.adopt_model(group, model)
+        _adopted[model] = variables.replacements
 
 
 def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -103,9 +116,11 @@ def epoch_iterator(original: Original, distribute_strategy: Any = None, **argume
     """Feed the running loop from our pipeline, if its model is ours."""
     model = _looping.get()
     group = None if model is None else groups.owner(model)
-    if group is None:
+    if group:
+        return Epochs(group, model, **arguments)
+    # Keras makes tensors of whole arrays, which would take the memory of a split model's first GPU.
+    with tf.device(groups.HOST) if is_split(model) else contextlib.nullcontext():
         return original(distribute_strategy=distribute_strategy, **arguments)
-    return Epochs(group, model, **arguments)
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
@@ -116,7 +131,10 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
 
 def auto_jit(original: Original, model: keras.Model) -> Any:
     """Whether Keras would use XLA for this model on one card."""
-    with no_strategy() if groups.owner(model) else contextlib.nullcontext():
+    group = groups.owner(model)
+    if group and not group.has_gpus:
+        return False  # Keras would go by the machine's GPUs, and on CPUs XLA is slower
+    with no_strategy() if group else contextlib.nullcontext():
         return original(model)
 
 

@@ -23,8 +23,8 @@ def group_for(placement: Placement, settings: Settings, cluster: Cluster | None 
     """The group of a scope that has these devices, on each worker of `cluster`."""
     how = all_reduce(settings, placement.cards, across_workers=cluster is not None)
     # NCCL refuses two devices that are cuts of one GPU, and knows nothing of CPUs.
-    used = "ring" if how == "nccl" and placement.shared else how
-    group = Group(None, (), settings, placement.cards, used, uuids=placement.plan.uuids)
+    how = "ring" if how == "nccl" and placement.shared else how
+    group = Group(None, (), settings, placement.cards, how, uuids=placement.plan.uuids)
     if cluster is None:
         return narrowed(group, placement.devices)
     key = (placement.devices, f"{how} across workers", settings.dtype)
@@ -54,11 +54,10 @@ def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
         return dataclasses.replace(
             alone, strategy=default, devices=devices, pinned=devices[0] != usual
         )
-    how = all_reduce(group.settings, group.prefetch)
-    key = (devices, how, group.settings.dtype)
+    key = (devices, group.all_reduce, group.settings.dtype)
     if key not in _built:
         with no_strategy():
-            _built[key] = _extended(mirrored(devices, how))
+            _built[key] = _extended(mirrored(devices, group.all_reduce))
     changes = {"strategy": _built[key], "devices": devices, "pinned": False}
     return groups.register(dataclasses.replace(group, **changes))
 

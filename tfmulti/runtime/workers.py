@@ -61,8 +61,9 @@ def meet(cluster: Cluster, placement: Placement, settings: Settings, all_reduce:
     kind = tf.DeviceSpec.from_string(devices[0]).device_type
     own = {"devices": f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"}
     for name, value in dataclasses.asdict(settings).items():
-        if name in ("dtype", "sync_batch_norm", "all_reduce", "loss_scale", "num_packs"):
+        if name in ("dtype", "sync_batch_norm", "loss_scale", "num_packs"):
             own[name] = f"{name}={value}"
+    own["all_reduce"] = f"all_reduce={all_reduce}"  # as it was resolved
     everyone = line.exchange("the start of a scope", own)
     for name in own:
         if any(each[name] != own[name] for each in everyone):
@@ -73,8 +74,7 @@ def meet(cluster: Cluster, placement: Placement, settings: Settings, all_reduce:
             raise RequestError(
                 f"The workers differ in their {name}:{listing}\nPass all of them the same {remedy}."
             )
-    whole = all_reduce == "nccl" and not placement.shared
-    held = line.exchange("the workers' cards", placement.plan.uuids if whole else ())
+    held = line.exchange("the workers' cards", placement.plan.uuids if all_reduce == "nccl" else ())
     if sharing := [i for i, mine in enumerate(held) if _overlaps(mine, held)]:
         raise RequestError(
             f"One card was given to {line.watch.names(sharing)}, which NCCL cannot do. Start "

@@ -62,6 +62,8 @@ class Keeper:
         if not self._spans_devices:
             if setting != "auto" and not model.run_eagerly:
                 model.jit_compile = setting
+            elif not (asked or self._group.has_gpus):
+                model.jit_compile = False  # Keras goes by the machine's GPUs
             return
         model.jit_compile = False
         if asked:

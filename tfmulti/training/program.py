@@ -203,7 +203,9 @@ class Program:
         """Each tensor of the batch: whole, or as the slices of this worker's devices."""
         group = self._group
         if len(batch.parts) == 1 == group.workers:
-            return [[tensor] for tensor in batch.parts[0]]
+            may_cut = group.has_gpus and all(counts)
+            pairs = zip(batch.parts[0], batch.divided, strict=True)
+            return [_cut_on_its_gpu(t, counts) if may_cut and d else [t] for t, d in pairs]
         # No kernel may get zero examples, so a batch that is too short is not split.
         stay = [
             d and all(counts) and isinstance(t, tf.Tensor)
@@ -281,6 +283,14 @@ class Program:
             100 - math.floor(100 * summary.split_share),
             f" {origins.describe(largest.op)} needs the whole batch." if largest else "",
         )
+
+
+def _cut_on_its_gpu(tensor: Any, counts: Sequence[int]) -> Sequence[Any]:
+    """The step cuts a whole tensor on the host, which one that is on a GPU need not visit."""
+    if not isinstance(tensor, tf.Tensor) or "GPU" not in tensor.backing_device:
+        return [tensor]
+    with tf.device(tensor.backing_device):
+        return list(tf.split(tensor, counts))
 
 
 def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:

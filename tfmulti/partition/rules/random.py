@@ -13,6 +13,7 @@ from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule
 
 COUNTED = "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2"
 STATEFUL = "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal"
+STREAMS = frozenset({*STATEFUL.split(), "Multinomial"})
 # These cannot start in the middle of their numbers, so they are drawn whole and then sliced.
 SLICED = """
     StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformFullIntV2

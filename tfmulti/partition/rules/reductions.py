@@ -56,8 +56,10 @@ def _mean(local: Local) -> list[Tensor]:
 
 def _shares(local: Local, counts: Tensor, dtype: tf.DType) -> Tensor:
     builder, total = local.builder, local.plan.split.division.total
-    exact = builder.op("RealDiv", *(builder.cast(each, tf.float64) for each in (counts, total)))
-    exact.node.on_host = not exact.node.values
+    operands = [builder.cast(each, tf.float64) for each in (counts, total)]
+    exact = builder.op("RealDiv", *operands)
+    for tensor in (*operands, exact):
+        tensor.node.on_host = not tensor.node.values
     return builder.cast(exact, dtype)
 
 

@@ -1,0 +1,1 @@
+"""TensorFlow's real GPU path over the null driver: placement, calls and memory, but no values."""
