@@ -8,6 +8,7 @@ Twin models take short turns in one process, so that both meet the same state of
 import contextlib
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -25,34 +26,39 @@ flags.register_validator(
 )
 
 
-def twin(name: str, scope: Any) -> Callable[[], float]:
-    """A function that gives the seconds of one short `fit`'s epoch."""
+def twin(name: str, scope: Any) -> dict[str, Callable[[], float]]:
+    """Functions that give the seconds of 20 steps."""
     with scope:
         model = networks.NETWORKS[name](keras)
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     data, marks = networks.batches(name, model, 64), []
+    example = networks.data(name, model)[0][:1]
 
     def mark(*_: Any) -> None:
         marks.append(time.perf_counter())
 
-    def turn() -> float:
+    def fit() -> float:
         clock = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=mark)
         model.fit(data, steps_per_epoch=20, callbacks=[clock], shuffle=False, verbose=0)
         return marks[-1] - marks[-2]
 
-    turn()
-    return turn
+    def predict_on_batch() -> float:
+        return timeit.timeit(lambda: model.predict_on_batch(example), number=20)
+
+    fit(), predict_on_batch()
+    return {"fit": fit, "predict_on_batch": predict_on_batch}
 
 
 def main(_: list[str]) -> None:
-    print("| Model | Scope over no scope | Quartiles |\n|---|---|---|")
+    print("| Model | Call | Scope over no scope | Quartiles |\n|---|---|---|---|")
     cards = min(1, len(survey().cards))
     for name in _MODELS.value:
         scoped = twin(name, tfmulti.scope(num_gpus=cards))
         plain = twin(name, contextlib.nullcontext())
-        ratios = [scoped() / plain() for _ in range(_ROUNDS.value)]
-        low, median, high = statistics.quantiles(ratios)
-        print(f"| {name} | {median:.3f} | {low:.2f} to {high:.2f} |", flush=True)
+        for call in scoped:
+            ratios = [scoped[call]() / plain[call]() for _ in range(_ROUNDS.value)]
+            low, median, high = statistics.quantiles(ratios)
+            print(f"| {name} | `{call}` | {median:.2f} | {low:.2f} to {high:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -106,10 +106,22 @@ def test_doctor_finds_the_libraries_and_sees_that_nothing_is_computed(machine):
 
 
 def test_bench_measures_one_gpu_and_two(machine):
-    text = "built(lambda: tfmulti.scope(xla=False)).fit(X, LABELS, batch_size=8, epochs=99)"
-    done = command("bench", "--json", "--batch_sizes=8", script(machine.folder, text), timeout=900)
+    # With a map it does not try steps_per_execution, whose loop in Keras ends as a GPU decides.
+    text = """
+        data = tf.data.Dataset.from_tensor_slices((X, LABELS)).batch(8)
+        data = tfmulti.map_on_device(data, lambda x, y: (x * 2, y))
+        built(lambda: tfmulti.scope(xla=False)).fit(data)
+    """
+    done = command(
+        "bench",
+        "--json",
+        "--batch_sizes=8",
+        "--timeout=120",
+        script(machine.folder, text),
+        timeout=900,
+    )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {point["devices"] for point in json.loads(done.stdout)["points"]} == {1, 2}
+    assert {point["devices"] for point in json.loads(done.stdout)["results"]} == {1, 2}
     assert record.take_collectives(machine.folder)
 
 

@@ -266,6 +266,7 @@ _OPS: dict[str, Callable[[Site], Any]] = {
     "Minimum": _entrywise(sizes.minimum),
     "Prod": _reduced(sizes.product),
     "Sum": _reduced(sizes.total),
+    "Max": lambda site: None if site.ints(1) else _held(site),  # an RNN's number of steps
     "StringSplitV2": lambda site: (None, None, [site.shape(0)[0], None]),
     "TensorListPushBack": _pushed,
     "TensorListPopBack": lambda site: (_held(site), _held(site)),
