@@ -6,6 +6,8 @@
 No kernel computes here, so it says nothing of a GPU's own time, of the links between GPUs, or of
 cuDNN's workspaces. It needs a C compiler and the `test` extra. Every GPU gets 32 examples, and each
 measurement has a fresh process. Ratios are for each GPU, against plain Keras on one.
+
+Stock cannot train an embedding here: it reads the sizes of sparse gradients back from the GPUs.
 """
 
 import contextlib
@@ -144,6 +146,8 @@ def main(_: list[str]) -> None:
         for model in _MODELS.value:
             plain: dict[str, float] = {}
             for contender, gpus in setups:
+                if contender == "stock" and MODELS[model][1] is TOKENS:
+                    continue
                 driver.set(*[A100()] * gpus)
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     got = pool.submit(measure, model, contender, gpus, _SECONDS.value).result()
