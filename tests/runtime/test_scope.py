@@ -62,14 +62,16 @@ def test_says_once_what_it_chose(caplog):
 
 @pytest.mark.core
 @pytest.mark.parametrize("devices", [1, 2])
-def test_xla_is_chosen_as_for_one_card(devices, monkeypatch):
+@pytest.mark.parametrize("has_gpus", [True, False])
+def test_xla_is_chosen_as_for_one_of_the_scopes_devices(devices, has_gpus, monkeypatch):
     with on(devices)() as strategy:
         model = mlp()
+        monkeypatch.setattr("tfmulti.devices.group.Group.has_gpus", has_gpus)
         listed = [*tf.config.list_physical_devices(), tf.config.PhysicalDevice("GPU:0", "GPU")]
         monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: listed)
         model.compile("sgd", SPARSE)
         assert tf.distribute.has_strategy() == (strategy.num_replicas_in_sync > 1)
-    assert model.jit_compile is True
+    assert model.jit_compile is has_gpus
     model.compile("sgd", SPARSE, jit_compile=False)
     assert model.jit_compile is False
 
