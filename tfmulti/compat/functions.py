@@ -93,12 +93,7 @@ def infer_shapes(
 
 def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[bool], list[bool]]:
     """For each input and each output of an op that is placed on a GPU. All, if it has no kernel."""
-
-    def fits(rule: Any) -> bool:
-        given = attrs.get(rule.name, AttrValue())
-        return {given.type, *given.list.type} - {0} <= set(rule.allowed_values.list.type)
-
-    kernel = next((k for k in _gpu_kernels(op_type) if all(map(fits, k.constraint))), None)
+    kernel = graphs.gpu_kernel(op_type, attrs)
 
     def each(arguments: Any) -> list[bool]:
         found = []
@@ -110,13 +105,6 @@ def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[b
         return found
 
     return each(op_def(op_type).input_arg), each(op_def(op_type).output_arg)
-
-
-@functools.cache
-def _gpu_kernels(op_type: str) -> list[Any]:
-    """The registry lists them on a machine with no GPU too."""
-    kernels = _kernels(op_type).kernel
-    return [k for device in ("GPU", "DEFAULT") for k in kernels if k.device_type == device]
 
 
 @functools.cache

@@ -52,26 +52,24 @@ def _subgraph(op: tf.Operation, name: str) -> Any:
 
 
 @functools.cache
-def _gpu_kernels(op_type: str) -> list[dict[str, set[int]]]:
-    return [
-        {rule.name: set(rule.allowed_values.list.type) for rule in kernel.constraint}
-        for kernel in _kernels(op_type).kernel
-        if kernel.device_type in ("GPU", "DEFAULT")
-    ]
+def _gpu_kernels(op_type: str) -> list[Any]:
+    kernels = _kernels(op_type).kernel
+    return [k for device in ("GPU", "DEFAULT") for k in kernels if k.device_type == device]
+
+
+def gpu_kernel(op_type: str, attrs: Mapping[str, Any]) -> Any:
+    """The definition of the kernel that a GPU runs for an op with these attributes, or None."""
+
+    def fits(rule: Any) -> bool:
+        given = attrs.get(rule.name, tf.compat.v1.AttrValue())
+        return {given.type, *given.list.type} - {0} <= set(rule.allowed_values.list.type)
+
+    return next((k for k in _gpu_kernels(op_type) if all(map(fits, k.constraint))), None)
 
 
 def has_gpu_kernel(op: tf.Operation) -> bool:
     """Whether a GPU can run `op` on its dtypes. True in a build that has no GPU kernels at all."""
-    if not _gpu_kernels("MatMul"):
-        return True
-    attrs = op.node_def.attr
-    return any(
-        all(
-            not allowed or {attrs[name].type, *attrs[name].list.type} - {0} <= allowed
-            for name, allowed in kernel.items()
-        )
-        for kernel in _gpu_kernels(op.type)
-    )
+    return not _gpu_kernels("MatMul") or gpu_kernel(op.type, op.node_def.attr) is not None
 
 
 def _converter(rule: Rule, stock: Callable[[Any], Any] | None) -> Callable[[Any], Any]:

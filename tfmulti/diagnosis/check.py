@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import parts, saving, tracing
+from tfmulti.data import programs
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
@@ -133,9 +134,8 @@ def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> Check
 
 def _has_streams(model: keras.Model) -> bool:
     """Whether the step draws from one of TensorFlow's stateful random ops."""
-    graphs = [function.graph.as_graph_def() for function in model.train_function.program.functions]
-    inner = (node for g in graphs for function in g.library.function for node in function.node_def)
-    return any(node.op in STREAMS for node in (*inner, *(n for g in graphs for n in g.node)))
+    traces = model.train_function.program.functions
+    return any(op.type in STREAMS for each in traces for op in programs.operations(each.graph))
 
 
 def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
