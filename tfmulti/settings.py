@@ -27,6 +27,7 @@ class Settings:
     sync_batch_norm: bool = True
     xla: Literal["auto"] | bool = "auto"
     all_reduce: Literal["auto", "nccl", "ring", "one_device"] = "auto"
+    shard: Literal["none", "optimizer", "weights"] = "none"
     trial: bool | None = None  # accepted, and has no effect
     peer_timeout: float = 300.0
     rehearse: bool = False
@@ -76,6 +77,11 @@ OPTIONS = (
     Option("sync_batch_norm", values.boolean, "Normalize over the whole batch (default).", True),
     Option("xla", values.xla, "Compile the step with XLA: auto (default), true or false.", True),
     Option("all_reduce", _all_reduce, "auto (default), nccl, ring or one_device."),
+    Option(
+        "shard",
+        values.choice("none", "optimizer", "weights", synonyms={"false": "none"}),
+        "What the devices divide to save memory: none (default), optimizer or weights.",
+    ),
     Option("trial", values.boolean, "Has no effect.", True),
     Option("peer_timeout", values.seconds, "Seconds to wait for another worker (default 300)."),
     Option("rehearse", values.boolean, None),

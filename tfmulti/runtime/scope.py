@@ -46,6 +46,7 @@ def scope(
     sync_batch_norm: bool | None = None,
     xla: bool | str | None = None,
     all_reduce: str | None = None,
+    shard: str | None = None,
     trial: bool | None = None,
     peer_timeout: float | None = None,
 ) -> Scope:
@@ -64,6 +65,8 @@ def scope(
         sync_batch_norm: Normalize over the whole batch. Default: True.
         xla: True, False or "auto", which compiles wherever Keras would on one card.
         all_reduce: "auto", "nccl", "ring" or "one_device".
+        shard: To save GPU memory, divide the optimizer's state among the devices ("optimizer"),
+            or the weights as well ("weights"). Default: "none".
         trial: Has no effect. Accepted so that older programs run.
         peer_timeout: Seconds to wait for another worker. Default: 300.
 
@@ -111,6 +114,8 @@ def _describe(placement: Placement, group: Group) -> str:
         notes.append(f"worker {group.worker} of {group.workers}")
     if group.replicas > 1:
         notes.append(f"all_reduce={group.all_reduce}")
+        if settings.shard != "none":
+            notes.append(f"shard={settings.shard}")
         if not settings.sync_batch_norm:
             notes.append("batch norm per device")
     if settings.xla != "auto":

@@ -15,8 +15,8 @@ from tfmulti.runtime import workers
 from tfmulti.runtime.placement import Placement
 from tfmulti.settings import Settings
 
-# By devices, all-reduce and dtype. The last is there for the sake of the strategy's own `scope()`.
-_built: dict[tuple[tuple[str, ...], str, str | None], tf.distribute.Strategy] = {}
+# By devices, all-reduce, dtype and shard. A strategy's own `scope()` applies the last two.
+_built: dict[tuple[tuple[str, ...], str, str | None, str], tf.distribute.Strategy] = {}
 
 
 def group_for(placement: Placement, settings: Settings, cluster: Cluster | None = None) -> Group:
@@ -27,7 +27,7 @@ def group_for(placement: Placement, settings: Settings, cluster: Cluster | None 
     group = Group(None, (), settings, placement.cards, how, uuids=placement.plan.uuids)
     if cluster is None:
         return narrowed(group, placement.devices)
-    key = (placement.devices, f"{how} across workers", settings.dtype)
+    key = (placement.devices, f"{how} across workers", settings.dtype, settings.shard)
     if key not in _built:
         with no_strategy():
             _built[key] = _extended(workers.start(cluster, placement.devices, how))
@@ -54,7 +54,7 @@ def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
         return dataclasses.replace(
             alone, strategy=default, devices=devices, pinned=devices[0] != usual
         )
-    key = (devices, group.all_reduce, group.settings.dtype)
+    key = (devices, group.all_reduce, group.settings.dtype, group.settings.shard)
     if key not in _built:
         with no_strategy():
             _built[key] = _extended(mirrored(devices, group.all_reduce))
