@@ -24,25 +24,36 @@ from tfmulti.jobs.trees import Process, Trees
 from tfmulti.log import logger
 from tfmulti.settings import Settings
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+GRACE_PERIOD = 120.0  # seconds that pre-empted workers get for their backup
+
+_PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1)
+_PREEMPTED = {128 + number for number in _PREEMPTIONS}  # a worker's exit code after its backup
+_STOPS = (signal.SIGINT, signal.SIGHUP, *_PREEMPTIONS)
 
 _writing = threading.Lock()
 
 
-def run(command: Sequence[str], workers: int, max_restarts: int, settings: Settings) -> int:
+def run(
+    command: Sequence[str],
+    workers: int,
+    max_restarts: int,
+    settings: Settings,
+    grace_period: float = GRACE_PERIOD,
+) -> int:
     """Returns 0, or the exit code of the last attempt's first failure, negative for a signal."""
     reservation = reserve(settings, survey.survey, shlex.join(command), as_flag)
     try:
         shares = _divide(reservation, workers, settings)
         with Trees() as trees, _noting_stops() as stops:
+            status = _attempt(trees, command, shares, stops, grace_period)
             for restart in range(1, max_restarts + 1):
-                status = _attempt(trees, command, shares, stops)
                 if stops or not status:
-                    return -stops[0] if stops else 0
+                    break
                 logger.warning(
                     "Starting all workers again: restart %d of %d.", restart, max_restarts
                 )
-            return _attempt(trees, command, shares, stops)
+                status = _attempt(trees, command, shares, stops, grace_period)
+            return -stops[0] if stops else status
     finally:
         reservation.release()
 
@@ -74,8 +85,13 @@ def _divide(reservation: Reservation, workers: int, settings: Settings) -> list[
 
 
 def _attempt(
-    trees: Trees, command: Sequence[str], shares: Sequence[Reservation], stops: list[int]
+    trees: Trees,
+    command: Sequence[str],
+    shares: Sequence[Reservation],
+    stops: list[int],
+    grace_period: float,
 ) -> int:
+    """Returns the first failure's exit code. A signal that stopped all workers joins `stops`."""
     cluster = {"worker": _free_addresses(len(shares))}
     processes: list[Process] = []
     ended: list[tuple[int, int]] = []  # workers and their exit codes, in the order that they ended
@@ -107,16 +123,42 @@ def _attempt(
         while not stops and len(ended) < len(shares) and not any(code for _, code in ended):
             time.sleep(0.05)
         failure = next(((worker, code) for worker, code in ended if code), None)
+        if stops or (failure and failure[1] in _PREEMPTED):
+            _await_backup(processes, stops, grace_period)
     finally:
         trees.end(processes)
         for thread in threads:
             thread.join(1 if stops else 30)  # the last lines may be waiting for a slow reader
     if stops or not failure:
-        return -stops[0] if stops else 0
+        return 0
     worker, code = failure
+    if all(process.returncode in _PREEMPTED for process in processes):
+        stops.append(code - 128)
+        logger.info("All workers stopped on %s.", signal.Signals(stops[0]).name)
+        return 0
     how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
     logger.error("Worker %d %s, so all were stopped.", worker, how)
     return code
+
+
+def _await_backup(processes: Sequence[Process], stops: Sequence[int], grace_period: float) -> None:
+    """Pass on each kind of pre-emption once, and wait for the workers to end. Ctrl-C cuts in."""
+    deadline, passed = time.monotonic() + grace_period, set[int]()
+    while set(stops) <= set(_PREEMPTIONS) and any(p.returncode is None for p in processes):
+        for number in set(stops) - passed:
+            passed.add(number)
+            for process in processes:  # not their children, which may load the last step's data
+                process.send_signal(number)
+            name = signal.Signals(number).name
+            logger.info("Passed %s on. The workers have %g s to stop.", name, grace_period)
+        if time.monotonic() >= deadline:
+            logger.warning(
+                "The workers did not stop within %g s, so they are ended, and the next run may "
+                "resume from an earlier backup. To wait longer, pass --grace_period SECONDS.",
+                grace_period,
+            )
+            return
+        time.sleep(0.05)
 
 
 def _free_addresses(wanted: int) -> list[str]:
