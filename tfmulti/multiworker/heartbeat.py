@@ -1,39 +1,47 @@
 """Notice a worker that has gone or keeps the others waiting, and end the wait with its name.
 
-One thread exchanges a few numbers with all workers several times a second. Another looks at how
-long this worker has been waiting, and aborts its collectives when that is hopeless.
+One thread exchanges a `Beat` with all workers several times a second. Another looks at how long
+this worker has been waiting, and aborts its collectives when that is hopeless.
 """
 
 import atexit
 import concurrent.futures
 import contextlib
+import faulthandler
+import json
 import os
 import re
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import workers
 from tfmulti.errors import Error
 from tfmulti.log import logger
-from tfmulti.multiworker import transport
+from tfmulti.multiworker import beats, transport
+from tfmulti.multiworker.beats import Beat, Failure
 
 BEAT = 0.25  # seconds
 _OVERDUE = 2.0  # seconds without a beat, after which the peers' servers are asked
 _FAREWELL = 3.0  # seconds that a worker stays for the others to finish their last step
+_PATIENCE = 16  # beats in which a slower worker may yet run into the same error by itself
+_UNWINDING = 10.0  # seconds that an abort gets to end the waits
+_LONGEST_ERROR = 2000  # characters that are passed on
 _VERDICT = re.compile(r"<tfmulti>(.*?)</tfmulti>", re.DOTALL)  # TensorFlow passes an abort on
 _ADJUST = "To wait longer, pass tfmulti.scope(peer_timeout=SECONDS) or set TFMULTI_PEER_TIMEOUT."
+_SAME_CALLS = "every worker must make every call that trains, evaluates or predicts."
+_NCCL = (
+    "If no step has ended yet, NCCL probably cannot connect the workers. Set NCCL_SOCKET_IFNAME "
+    "to the network interface that joins their hosts, as in NCCL_SOCKET_IFNAME=eth0, and "
+    "NCCL_DEBUG=INFO to see what it tries. all_reduce='ring' does without NCCL."
+)
 
 
-class _Beat(NamedTuple):
-    waiting: int = 0
-    leaving: int = 0  # 1 once the others are done, 2 now
-    meetings: int = 0
-    saves: int = 0  # since the last meeting
+class SaveError(Error, OSError):
+    """The chief could not write. A script that catches `OSError` there also catches this."""
 
 
 class Watch:
@@ -45,9 +53,10 @@ class Watch:
         self._worker = worker
         self._others = [each for each in range(len(addresses)) if each != worker]
         self._waits: dict[object, float] = {}
-        self._position = (0, 0)
-        self._leaving = 0
-        self._heard = [_Beat()] * len(addresses)
+        self._own = Beat()
+        self._changing = threading.RLock()  # for `_own`
+        self._in_nccl = False  # whether the last meeting is a step that uses NCCL
+        self._heard = [Beat()] * len(addresses)
         self._heard_at = time.monotonic()
         self._verdict: str | None = None
         self._left = threading.Event()
@@ -62,7 +71,9 @@ class Watch:
             if waited > self.timeout:
                 raise Error(
                     f"Waited {self.timeout:g} s for {self.names(missing)}, which never came. Check "
-                    f"its log, and that its port can be reached from here. {_ADJUST}"
+                    f"its log, and that its port can be reached from here. If this host reaches it "
+                    "from an address that the cluster does not list, as through NAT, add that to "
+                    f"TFMULTI_ALLOWED_HOSTS there. {_ADJUST}"
                 )
             if waited > 10 and not told:
                 logger.info("Waiting up to %g s for %s.", self.timeout, self.names(missing))
@@ -76,49 +87,140 @@ class Watch:
         """Workers by number and address."""
         return joiner.join(f"worker {each} ({self._addresses[each]})" for each in which)
 
+    def beat(self) -> Beat:
+        """This worker's state now."""
+        with self._changing:
+            return self._own._replace(waiting=bool(self._waits))
+
     @contextlib.contextmanager
-    def waiting(self, *, meeting: bool = True) -> Iterator[None]:
-        """Around anything that needs the others. A `meeting` is a place in the program's order."""
+    def call(self, name: str) -> Iterator[None]:
+        """Around a call that all workers make. Its exception reaches those that wait inside it."""
+        with self._changing:
+            number = self._own.calls + 1
+            self._change(calls=number, unfinished=[*self._own.unfinished, number])
+        failures = []
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            failures.append(Failure(number, name, _summary(error)))
+            raise
+        finally:
+            with self._changing:
+                self._change(
+                    unfinished=[each for each in self._own.unfinished if each != number],
+                    failures=[*self._own.failures, *failures],
+                )
+
+    @contextlib.contextmanager
+    def waiting(self, *, meeting: bool = True, step: str | None = None) -> Iterator[None]:
+        """Around anything that needs the others. A `meeting` is a place in the program's order.
+
+        For a step, `step` is its kind of all-reduce.
+        """
+        if self._verdict:
+            raise Error(self._verdict)
         token = object()
-        if meeting:
-            self._position = (self._position[0] + 1, 0)
-        self._waits[token] = time.monotonic()
+        with self._changing:
+            if meeting:
+                self._change(meetings=self._own.meetings + 1, saves=0, in_step=bool(step))
+                self._in_nccl = step == "nccl"
+            self._waits[token] = time.monotonic()
         try:
             yield
         except tf.errors.OpError as error:
-            if not self._verdict:
-                passed_on = _VERDICT.search(error.message)
-                self._verdict = passed_on[1] if passed_on else self._lost()
+            self._verdict = self._verdict or _passed_on(error) or self._lost()
             if self._verdict:
                 raise Error(self._verdict) from None
             raise
         finally:
             del self._waits[token]
 
-    def saved(self) -> None:
+    def check_meeting(self, everyone: Sequence[Beat]) -> None:
+        """Raise the error of a worker that has come to this meeting from a failed call."""
+        if found := beats.abandoned([beat._replace(waiting=True) for beat in everyone]):
+            self._verdict = self._verdict or self._failed(*found)
+            raise Error(self._verdict)
+        # An error that all workers caught may have met them at different places.
+        self._change(meetings=max(beat.meetings for beat in everyone))
+
+    def saved(self, error: BaseException | None = None) -> None:
         """Hold a worker until the chief has made this save, or has gone past it.
 
-        The chief waits for nobody, so a script may also save on the chief alone.
+        The chief waits for nobody, so a script may also save on the chief alone. It passes the
+        `error` that its save ended with, and if that came from the disk the others raise it too.
         """
-        self._position = (self._position[0], self._position[1] + 1)
+        with self._changing:
+            place = (self._own.meetings, self._own.saves + 1)
+            self._change(saves=place[1])
+            if isinstance(error, OSError):
+                self._change(unsaved=[*self._own.unsaved, (*place, error.errno, _summary(error))])
+        if not self._worker:  # after a verdict, the chief may still save what it has
+            return
         with self.waiting(meeting=False):
-            while self._worker and self._beats.is_alive() and not self._heard[0].leaving:
-                if self._heard[0][2:] >= self._position:
+            while self._beats.is_alive() and not (self._verdict or self._heard[0].leaving):
+                if (self._heard[0].meetings, self._heard[0].saves) >= place:
                     break
                 time.sleep(0.02)
-        if self._verdict and self._worker:  # the chief may still save what it has
+        if self._verdict:
             raise Error(self._verdict)
+        for meetings, saves, code, text in self._heard[0].unsaved:
+            if (meetings, saves) == place:
+                failure = SaveError(f"The save failed on {self.names([0])}: {text}")
+                failure.errno = code
+                raise failure
+
+    def _change(self, **fields: object) -> None:
+        with self._changing:
+            self._own = self._own._replace(**fields)  # type: ignore[arg-type]
 
     def _beat(self) -> None:
+        """All workers hear the same beats, so they come to a verdict at the same one."""
         channel = transport.Channel(transport.BEATS, self._worker, len(self._addresses))
-        with contextlib.suppress(tf.errors.OpError):  # whoever waits next finds out why
+        before, streak = "", 0
+        try:
             while True:
-                own = _Beat(bool(self._waits), self._leaving, *self._position)
-                rows = channel.gather(np.array(own, np.int64)).tolist()
-                self._heard, self._heard_at = [_Beat(*row) for row in rows], time.monotonic()
-                if max(b.leaving for b in self._heard) > any(b.waiting for b in self._heard):
+                sent = channel.exchange(json.dumps(self.beat()).encode())
+                heard = [Beat.from_json(json.loads(each)) for each in sent]
+                self._heard, self._heard_at = heard, time.monotonic()
+                suspicion, is_certain = self._hopeless(heard)
+                before, streak = suspicion, streak + 1 if suspicion == before else 0
+                if suspicion and (is_certain or streak >= _PATIENCE):
+                    self._verdict = self._verdict or suspicion
                     return
+                if max(b.leaving for b in heard) > any(b.waiting for b in heard):
+                    return
+                self._forget(heard)
                 time.sleep(BEAT)
+        except tf.errors.OpError as error:  # else whoever waits next finds out why
+            self._verdict = self._verdict or _passed_on(error)
+
+    def _hopeless(self, heard: Sequence[Beat]) -> tuple[str, bool]:
+        """Why the present waits seem unable to end, if they do, and whether that is certain."""
+        if found := beats.abandoned(heard):
+            return self._failed(*found), bool(heard[found[0]].leaving)
+        if pair := beats.crossed(heard):
+            return (
+                f"The workers have taken different paths: {self.names(pair[:1])} is in a step "
+                f"that {self.names(pair[1:])} has skipped. Look for an exception that it caught, "
+                f"or a loop that it left early: {_SAME_CALLS}"
+            ), False
+        return "", False
+
+    def _forget(self, heard: Sequence[Beat]) -> None:
+        """Drop the errors that all workers are past."""
+        slowest = min((beat.meetings, beat.saves) for beat in heard)
+        with self._changing:
+            own = self._own
+            self._change(
+                failures=[f for f in own.failures if not all(b.has_left(f.call) for b in heard)],
+                unsaved=[each for each in own.unsaved if each[:2] >= slowest],
+            )
+
+    def _failed(self, worker: int, failure: Failure) -> str:
+        return (
+            f"{failure.name} failed on {self.names([worker])}, so the workers cannot go on "
+            f"together and must all start again. Its error was:\n{failure.error}"
+        )
 
     def _look(self) -> None:
         while not self._left.wait(BEAT):
@@ -129,12 +231,22 @@ class Watch:
             if waited > self.timeout and self._waits:
                 self._verdict = self._verdict or self._stuck()
             if self._verdict:
-                pending = set(self._waits)
-                workers.abort(f"<tfmulti>{self._verdict}</tfmulti>")
-                if not self._left.wait(10) and pending & set(self._waits):
-                    logger.error("%s", self._verdict)
-                    os._exit(1)  # the step cannot be interrupted, and would hold its cards for ever
+                self._abort()
                 return
+
+    def _abort(self) -> None:
+        """End the waits, or else the process, which would hold its GPUs for ever."""
+        pending = set(self._waits)
+        in_nccl = bool(pending) and self._in_nccl
+        if in_nccl:
+            logger.error("%s", self._verdict)
+        # A stuck start of NCCL holds a lock that the abort waits for, and with it the GIL.
+        with _exiting_after(_UNWINDING) if in_nccl else contextlib.nullcontext():
+            workers.abort(f"<tfmulti>{self._verdict}</tfmulti>")
+        if not self._left.wait(_UNWINDING) and pending & set(self._waits):
+            if not in_nccl:
+                logger.error("%s", self._verdict)
+            os._exit(1)
 
     def _probe(self, which: Sequence[int]) -> dict[int, str]:
         try:
@@ -149,11 +261,13 @@ class Watch:
         gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
         if not gone:
             return None
+        now = [self.beat() if i == self._worker else beat for i, beat in enumerate(self._heard)]
+        if found := beats.abandoned(now):
+            return self._failed(*found)
         if any(self._heard[each].leaving for each in gone):
             return (
                 f"The program ended on {self.names(gone)}, and the others need it here. If its "
-                "log shows no error, it skipped this call: every worker must make every call "
-                "that trains, evaluates or predicts."
+                f"log shows no error, it skipped this call: {_SAME_CALLS}"
             )
         return f"Lost {self.names(gone)}: it was killed, it crashed or its network is down."
 
@@ -163,6 +277,8 @@ class Watch:
             late = [i for i, state in self._probe(self._others).items() if state != "up"] or late
         if late:
             return f"Waited {self.timeout:g} s for {self.names(late)}, which is stuck. {_ADJUST}"
+        if self._in_nccl:
+            return f"Waited {self.timeout:g} s in a step that all workers are in. {_NCCL} {_ADJUST}"
         return (
             f"Waited {self.timeout:g} s for {self.names(self._others, ' or ')}. It is stuck inside "
             f"a step, or the workers have taken different paths through the program. {_ADJUST}"
@@ -172,7 +288,8 @@ class Watch:
         """Let the others finish with us, and have no thread inside TensorFlow when Python ends."""
         if process != os.getpid():
             return
-        for self._leaving in (1, 2):
+        for leaving in (1, 2):
+            self._change(leaving=leaving)
             self._beats.join(_FAREWELL)
         self._left.set()
         if self._beats.is_alive():
@@ -180,3 +297,27 @@ class Watch:
         self._beats.join(_FAREWELL)
         self._guard.join(_FAREWELL)
         time.sleep(BEAT)  # for our last answers to go out
+
+
+def _passed_on(error: tf.errors.OpError) -> str | None:
+    found = _VERDICT.search(error.message)
+    return found[1] if found else None
+
+
+def _summary(error: BaseException) -> str:
+    """The type and message. TensorFlow's put the cause after a long trace, so the end is kept."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    half = _LONGEST_ERROR // 2
+    text = text if len(text) <= _LONGEST_ERROR else f"{text[:half]}\n...\n{text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+@contextlib.contextmanager
+def _exiting_after(seconds: float) -> Iterator[None]:
+    """End the process with code 1 if the block takes longer, even while it holds the GIL."""
+    with open(os.devnull, "w") as nowhere:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()

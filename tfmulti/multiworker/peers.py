@@ -9,6 +9,7 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.hardware.cluster import Cluster
 from tfmulti.multiworker import transport
+from tfmulti.multiworker.beats import Beat
 from tfmulti.multiworker.heartbeat import Watch
 
 
@@ -25,8 +26,10 @@ class Peers:
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         """Every worker's `value`, as JSON gives it back."""
         with self.watch.waiting(meeting=self._in_order):
-            sent = self._channel.exchange(json.dumps([purpose, value]).encode())
-        purposes, values = zip(*map(json.loads, sent), strict=True)
+            sent = self._channel.exchange(json.dumps([purpose, value, self.watch.beat()]).encode())
+        purposes, values, states = zip(*map(json.loads, sent), strict=True)
+        if self._in_order:
+            self.watch.check_meeting([Beat.from_json(state) for state in states])
         if other := next((i for i, each in enumerate(purposes) if each != purposes[0]), None):
             raise Error(
                 f"The workers have taken different paths: {self.watch.names([0])} reached "
@@ -88,7 +91,14 @@ def feed() -> Peers:
 
 def waiting(group: Group) -> contextlib.AbstractContextManager[None]:
     """Around a step, whose collectives wait for the group's other workers."""
-    return program().watch.waiting() if group.workers > 1 else contextlib.nullcontext()
+    if group.workers == 1:
+        return contextlib.nullcontext()
+    return program().watch.waiting(step=group.all_reduce)
+
+
+def call(group: Group | None, name: str) -> contextlib.AbstractContextManager[None]:
+    """Around a call that all of the group's workers make, so that its errors reach the others."""
+    return program().watch.call(name) if group and group.workers > 1 else contextlib.nullcontext()
 
 
 def chiefs(group: Group, purpose: str, value: Any) -> Any:

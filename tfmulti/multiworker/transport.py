@@ -1,6 +1,8 @@
 """Bytes and tensors between the workers' hosts, over TensorFlow's collective ops."""
 
+import itertools
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from tfmulti.devices.group import HOST
 # Each thread that communicates has its own channel, since only one thread's order is certain.
 BEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))
 
-_INLINE = 31  # words of a message that travel with its length
+_INLINE = 47  # words of a message that travel with its length
 _CHUNK = 64 << 20  # bytes, well below what one gRPC message holds
 
 Words = np.ndarray[Any, Any]
@@ -83,13 +85,14 @@ def _words(data: bytes | memoryview, count: int) -> Words:
 
 
 def pack(tensors: Sequence[Any]) -> bytes:
-    """Dense, ragged and sparse tensors of any dtype. Not a pickle: the port is open to anyone."""
+    """Dense, ragged and sparse tensors of any dtype and size. A pickle could run code."""
     header, pieces = [], []
     with tf.init_scope(), tf.device(HOST):
         for tensor in tensors:
-            parts = tf.nest.flatten(tensor, expand_composites=True)
-            own = [tf.io.serialize_tensor(part).numpy() for part in parts]
-            layout = [(part.dtype.name, len(piece)) for part, piece in zip(parts, own, strict=True)]
+            parts = list(map(tf.convert_to_tensor, tf.nest.flatten(tensor, expand_composites=True)))
+            own = [_bytes_of(part) for part in parts]
+            pairs = zip(parts, own, strict=True)
+            layout = [(part.dtype.name, part.shape.as_list(), len(piece)) for part, piece in pairs]
             header.append((isinstance(tensor, tf.SparseTensor), layout))
             pieces += own
     return b"".join([json.dumps(header).encode(), b"\n", *pieces])
@@ -102,8 +105,8 @@ def unpack(data: bytes) -> list[Any]:
     with tf.init_scope(), tf.device(HOST):
         for sparse, layout in json.loads(data[:at]):
             parts = []
-            for dtype, length in layout:
-                parts.append(tf.io.parse_tensor(data[at : at + length], dtype))
+            for dtype, shape, length in layout:
+                parts.append(_tensor_of(memoryview(data)[at : at + length], dtype, shape))
                 at += length
             if sparse:
                 tensors.append(tf.SparseTensor(*parts))
@@ -112,3 +115,26 @@ def unpack(data: bytes) -> list[Any]:
                     tf.RaggedTensor.from_nested_row_splits(parts[0], parts[1:], None, False)
                 )
     return tensors
+
+
+def _bytes_of(tensor: tf.Tensor) -> bytes | memoryview:
+    """TensorFlow's own form is a protocol buffer, which ends the process from 2 GiB on."""
+    if tensor.dtype == tf.variant:
+        return bytes(tf.io.serialize_tensor(tensor).numpy())
+    if tensor.dtype == tf.string:
+        texts = tf.reshape(tensor, [-1]).numpy()
+        return b"".join([np.array([len(text) for text in texts], np.int64).data, *texts])
+    return np.asarray(tensor).reshape(-1).view(np.uint8).data
+
+
+def _tensor_of(data: memoryview, name: str, shape: list[int]) -> tf.Tensor:
+    dtype = tf.as_dtype(name)
+    if dtype == tf.variant:
+        return tf.io.parse_tensor(bytes(data), dtype)
+    if dtype == tf.string:
+        lengths = np.frombuffer(data, np.int64, math.prod(shape))
+        edges = itertools.accumulate(lengths.tolist(), initial=lengths.nbytes)
+        values = np.array([bytes(data[a:b]) for a, b in itertools.pairwise(edges)], object)
+    else:
+        values = np.frombuffer(data, dtype.as_numpy_dtype)
+    return tf.constant(values.reshape(shape), dtype)
