@@ -35,6 +35,7 @@ class Settings:
     num_packs: int | None = None
     worker_hosts: tuple[str, ...] = ()
     task_index: int | None = None
+    allowed_hosts: tuple[str, ...] = ()
     distribution_strategy: str | None = None
 
     @property
@@ -84,6 +85,11 @@ OPTIONS = (
     ),
     Option("trial", values.boolean, "Has no effect.", True),
     Option("peer_timeout", values.seconds, "Seconds to wait for another worker (default 300)."),
+    Option(
+        "allowed_hosts",
+        values.networks,
+        "Further hosts or networks that may connect to a worker, or all.",
+    ),
     Option("rehearse", values.boolean, None),
     # Model Garden's names.
     Option(

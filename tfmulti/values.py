@@ -1,5 +1,6 @@
 """Read one setting's value, as Python or as text. Each reader raises ValueError with what fits."""
 
+import ipaddress
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -100,9 +101,26 @@ def loss_scale(value: object) -> object:
     return _number(value)
 
 
-def hosts(value: object) -> tuple[str, ...]:
+def _entries(value: object) -> tuple[str, ...]:
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    found = tuple(re.findall(r"[^\s,，]+", text))
+    return tuple(re.findall(r"[^\s,，]+", text))
+
+
+def networks(value: object) -> tuple[str, ...]:
+    found = _entries(value)
+    for entry in found:
+        if "/" in entry:
+            try:
+                ipaddress.ip_network(entry, strict=False)
+            except ValueError:
+                raise ValueError(
+                    f"{entry!r} is not a network. It takes a list such as gateway,10.0.0.0/8, or all"
+                ) from None
+    return found
+
+
+def hosts(value: object) -> tuple[str, ...]:
+    found = _entries(value)
     for host in found:
         port = re.fullmatch(r".+:([0-9]{1,5})", host)
         if not port or not 0 < int(port[1]) < 2**16:

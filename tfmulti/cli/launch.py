@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 
-from tfmulti import settings
+from tfmulti import settings, values
+from tfmulti.cli import options
 from tfmulti.cli.run import add_cards, exit_code
 from tfmulti.errors import RequestError
 from tfmulti.jobs import launch
@@ -24,6 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         metavar="K",
         help="how often to start all workers again after a failure: 0 by default",
+    )
+    parser.add_argument(
+        *options.spellings("grace_period"),
+        type=options.checked(values.seconds),
+        default=launch.GRACE_PERIOD,
+        metavar="SECONDS",
+        help="how long the workers get for their backup after SIGTERM or SIGUSR1: "
+        f"{launch.GRACE_PERIOD:g} s by default",
     )
     add_cards(parser, "how many cards over all workers: every free one by default")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file and its arguments")
@@ -45,4 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     variables = {name: os.environ.get(f"TFMULTI_{name.upper()}") for name in (*flags, "wait")}
     chosen = settings.combine({}, flags, variables)
     command = [sys.executable, *script]
-    return exit_code(launch.run(command, arguments.workers, arguments.max_restarts, chosen))
+    return exit_code(
+        launch.run(
+            command, arguments.workers, arguments.max_restarts, chosen, arguments.grace_period
+        )
+    )

@@ -17,7 +17,7 @@ from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
-from tfmulti.multiworker import agreement
+from tfmulti.multiworker import agreement, peers
 from tfmulti.stages.split import is_split
 from tfmulti.training import trainer
 
@@ -63,6 +63,7 @@ def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> A
     """Run one of Keras's loops in the surroundings of the model's scope."""
     group = _owner(model)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(peers.call(group, original.__name__))
         stack.callback(_looping.reset, _looping.set(model))
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:

@@ -12,6 +12,7 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
+from tfmulti.multiworker import peers
 from tfmulti.runtime import overview, strategy, workers
 from tfmulti.runtime.placement import Placement, place
 
@@ -23,13 +24,14 @@ class Scope(contextlib.ContextDecorator):
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
-        self._open: list[contextlib.AbstractContextManager[None]] = []
+        self._open: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> tf.distribute.Strategy:
         group = open_group(**self._arguments)
-        entered = groups.entered(group)
-        entered.__enter__()
-        self._open.append(entered)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(peers.call(group, "The block of tfmulti.scope()"))
+            stack.enter_context(groups.entered(group))
+            self._open.append(stack.pop_all())
         return strategy.for_user(group)
 
     def __exit__(self, *exception: Any) -> None:

@@ -2,7 +2,8 @@
 
 import functools
 
-from tfmulti.checkpoint import backup, saving, spare
+from tfmulti.checkpoint import hooks as checkpoint_hooks
+from tfmulti.checkpoint import saving, spare
 from tfmulti.compat import points
 from tfmulti.compat import saving as saving_points
 from tfmulti.devices import group as groups
@@ -42,15 +43,7 @@ def _connect_models() -> None:
             "reset_graph": groups.keep_open,
         }
     )
-    saving_points.install(
-        {
-            **dict.fromkeys(("save_model", "save_weights", "save_h5"), saving.save),
-            "back_up": backup.back_up,
-            "restore": backup.restore,
-            "drop_backup": backup.drop,
-            "callbacks": backup.arrange,
-        }
-    )
+    checkpoint_hooks.connect()
 
 
 @functools.cache
