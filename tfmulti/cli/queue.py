@@ -14,8 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tfmulti import settings
 from tfmulti.cli import display
-from tfmulti.jobs import job_list, journal, scheduler
+from tfmulti.jobs import job_list, journal, output, scheduler
 from tfmulti.jobs.scheduler import Result
+from tfmulti.log import logger
 
 _COLOURS = {"succeeded": "green", "failed": "red", "interrupted": "yellow"}
 
@@ -31,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    with output.lossy_streams() as results:
+        status = _run(arguments)
+        if results.cause:
+            logger.warning("The table of results could not be written: %s.", results.cause)
+    return status
+
+
+def _run(arguments: argparse.Namespace) -> int:
     each = settings.combine({}, {"num_gpus": arguments.num_gpus}, {})
     variables = {"devices": os.environ.get("TFMULTI_DEVICES")}
     pool = settings.combine({}, {"devices": arguments.devices}, variables)

@@ -1,18 +1,27 @@
 """A queue's folder: one log for each job, and a journal of the jobs that succeeded."""
 
 import contextlib
+import ctypes
+import errno
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import filelock
 
 from tfmulti.errors import RequestError
 from tfmulti.jobs.job_list import Job
+from tfmulti.jobs.output import DISK_FULL, JobLog
 from tfmulti.log import logger
+
+_KEEP_SIZE = 1  # fallocate's FALLOC_FL_KEEP_SIZE
+# Inside a JSON string every quote is escaped, so no command can look like these.
+_ENTRY_START = re.compile(rb'(?=\{"key": ")')
+_UP_TO_STATUS = re.compile(rb'.*"status": 0(?=,|$)')
 
 
 def default_folder(path: str, jobs: Sequence[Job]) -> Path:
@@ -43,6 +52,9 @@ class Journal:
             )
         self.succeeded: dict[str, str] = {}  # the name of the log, by the job's key
         self._stale = not resume
+        self._unwritten = b""
+        self._room = 0  # bytes to set aside before the first job starts
+        self._cause = ""  # of the last write that failed
         if resume:
             self._load()
 
@@ -50,44 +62,90 @@ class Journal:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        self.flush()
+        if missing := self._unwritten.lstrip(b"\n").count(b"\n"):
+            logger.warning(
+                "The journal lacks the last %d of the jobs that ended (%s), so --resume may run "
+                "those again.",
+                missing,
+                self._cause,
+            )
+        with contextlib.suppress(OSError), self._file:
+            self._file.truncate(self._file.seek(0, os.SEEK_END))  # gives back the room left over
 
     def _load(self) -> None:
         self._file.seek(0)
         content = self._file.read()
         if not content:
             logger.warning("%s records no earlier run, so every job runs.", self._folder)
-        for line in content.splitlines():
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # a crash can cut a line
-                entry = json.loads(line)
-                if entry["status"] == 0:
-                    self.succeeded[entry["key"]] = str(entry["log"])
+        self.succeeded = dict(_successes(content))
         if content and not content.endswith(b"\n"):
-            self._file.write(b"\n")
+            self._unwritten = b"\n"
 
-    def open_log(self, job: Job) -> BinaryIO:
+    def expect(self, jobs: Sequence[Job]) -> None:
+        """These may run. Their entries get their room on the disk before a job can fill it."""
+        self._room = sum(len(_entry(job, -255, 1e9 + 0.001)) for job in jobs) + 1
+
+    def open_log(self, job: Job) -> JobLog:
         """The log of the attempt before this one is kept too."""
         if self._stale:  # not sooner, so that a queue stopped while it waits forgets nothing
             self._file.truncate(0)
             self._stale = False
+        if self._room:
+            _set_aside(self._file.fileno(), self._room)
+            self._room = 0
         path = self._folder / log_name(job)
-        with contextlib.suppress(FileNotFoundError):
+        try:
             path.replace(path.with_suffix(".previous"))
-        return path.open("wb")
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *DISK_FULL):
+                raise
+        return JobLog(path)
 
     def record(self, job: Job, status: int, seconds: float) -> None:
-        entry = {
-            "key": job.key,
-            "line": job.line,
-            "command": job.command,
-            "status": status,
-            "seconds": round(seconds, 3),
-            "log": log_name(job),
-        }
+        self._unwritten += _entry(job, status, seconds)
+        if not self.flush():
+            logger.warning("Line %d is not in the journal yet: %s.", job.line, self._cause)
+
+    def flush(self) -> bool:
+        """Go on from where the last write stopped. False if the disk takes no more for now."""
         try:
-            self._file.write(json.dumps(entry).encode() + b"\n")
+            while self._unwritten:
+                self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
         except OSError as error:  # no reason to stop the jobs that are running
-            logger.warning("Line %d is not in the journal: %s.", job.line, error.strerror)
+            self._cause = error.strerror or str(error)
+        return not self._unwritten
+
+
+def _entry(job: Job, status: int, seconds: float) -> bytes:
+    entry = {
+        "key": job.key,
+        "line": job.line,
+        "command": job.command,
+        "status": status,
+        "seconds": round(seconds, 3),
+        "log": log_name(job),
+    }
+    return json.dumps(entry).encode() + b"\n"
+
+
+def _successes(content: bytes) -> Iterator[tuple[str, str]]:
+    """Keys and logs. A crash or a full disk can cut an entry, and the next may share its line."""
+    for line in content.splitlines():
+        for text in _ENTRY_START.split(line):
+            cut = None if text.rstrip().endswith(b"}") else _UP_TO_STATUS.match(text)
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                entry = json.loads(cut[0] + b"}" if cut else text)
+                if entry["status"] == 0:
+                    name = entry.get("log") or log_name(Job(entry["line"], "", entry["key"]))
+                    yield str(entry["key"]), str(name)
+
+
+def _set_aside(descriptor: int, size: int) -> None:
+    """Allocate blocks past the file's end, where the file system can. `os` cannot keep the size."""
+    if sys.platform == "linux":
+        end = os.fstat(descriptor).st_size
+        ctypes.CDLL(None).fallocate(descriptor, _KEEP_SIZE, ctypes.c_long(end), ctypes.c_long(size))
 
 
 def log_name(job: Job) -> str:

@@ -22,6 +22,7 @@ from tfmulti.hardware.selection import Shortage, select
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.job_list import Job
 from tfmulti.jobs.journal import Journal, log_name
+from tfmulti.jobs.output import JobLog
 from tfmulti.jobs.trees import Process, Trees
 from tfmulti.log import logger
 from tfmulti.settings import Settings
@@ -95,10 +96,12 @@ def run(
         if result.job.key in journal.succeeded:
             result.state, result.log = "skipped", journal.succeeded[result.job.key]
             observer.finished(result)
+    left = [result for result in results if result.state == "not run"]
+    journal.expect([result.job for result in left])
     with Trees() as trees:
         scheduler = _Scheduler(pool, journal, observer, trees)
         with scheduler.catching_signals():
-            scheduler.run([result for result in results if result.state == "not run"])
+            scheduler.run(left)
     return results, scheduler.stopped_by
 
 
@@ -107,7 +110,7 @@ class _Scheduler:
         self.stopped_by: int | None = None
         self._pool, self._journal, self._observer, self._trees = pool, journal, observer, trees
         self._shell = shutil.which("bash") or "/bin/sh"
-        self._running: dict[Process, tuple[Result, Reservation]] = {}
+        self._running: dict[Process, tuple[Result, Reservation, JobLog]] = {}
         self._wake = queue.SimpleQueue[None]()  # safe to fill from a signal handler
 
     @contextlib.contextmanager
@@ -133,6 +136,7 @@ class _Scheduler:
                 with contextlib.suppress(queue.Empty):
                     self._wake.get(timeout=POLL_SECONDS)
             self._collect()
+            self._journal.flush()
         self._collect()
         if self._running:
             self._observer.stopping()
@@ -160,7 +164,7 @@ class _Scheduler:
         """Under `tfmulti run` all the cards are ours, and no lock keeps our jobs apart."""
         holders = {
             uuid: cards.Process(process.pid, command=result.job.command)
-            for process, (result, reservation) in self._running.items()
+            for process, (result, reservation, _) in self._running.items()
             for uuid in reservation.plan.uuids
         }
         marked = tuple(replace(card, holder=holders.get(card.uuid)) for card in inventory.cards)
@@ -172,21 +176,26 @@ class _Scheduler:
         options = popen_options(reservation)
         options["env"].setdefault("PYTHONUNBUFFERED", "1")  # so that a log can be followed
         try:
-            with self._journal.open_log(result.job) as log:
+            with contextlib.ExitStack() as on_failure:
+                log = self._journal.open_log(result.job)
+                on_failure.callback(log.finish)
+                # With the pipe's exit open in the job, it can print even after we are killed.
+                options["pass_fds"].append(log.exit)
                 process = self._trees.start(
                     [self._shell, "-c", "--", os.fsdecode(result.job.command.encode())],
                     stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
+                    stdout=log.entry,
+                    stderr=log.entry,
                     **options,
                 )
+                on_failure.pop_all()
         except OSError as error:
             reservation.release()
             result.state, result.cause, result.end = "failed", str(error), time.monotonic()
             self._observer.finished(result)
             return
         result.state, result.log = "running", log_name(result.job)
-        self._running[process] = (result, reservation)
+        self._running[process] = (result, reservation, log)
         self._observer.started(result)
         threading.Thread(target=self._watch, args=(process,), daemon=True).start()
 
@@ -201,8 +210,11 @@ class _Scheduler:
             self._finish(process)
 
     def _finish(self, process: Process, interrupted: bool = False) -> None:
-        result, reservation = self._running.pop(process)
+        result, reservation, log = self._running.pop(process)
         reservation.release()
+        log.finish()
+        if log.cause:
+            logger.warning("The log of line %d has gaps: %s.", result.job.line, log.cause)
         status, result.end = process.returncode, time.monotonic()
         if interrupted:
             result.state = "interrupted"
