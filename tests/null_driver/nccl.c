@@ -30,6 +30,8 @@ int ncclGetUniqueId(Id *id) {
 
 static int join(Communicator **out, Id *id, int gpu, int rank, int size) {
   char path[4096];
+  snprintf(path, sizeof path, "%s/nccl-stuck", getenv("NULL_DRIVER"));
+  while (!access(path, F_OK)) sleep(1); /* a test asks for a start that never ends */
   snprintf(path, sizeof path, "%s/%s.%s", getenv("NULL_DRIVER"), id->text, visible.gpus[gpu].uuid);
   int seat = open(path, O_CREAT | O_EXCL, 0600);
   if (seat < 0) return INVALID_USAGE;

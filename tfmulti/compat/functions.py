@@ -14,6 +14,7 @@ AttrValue: TypeAlias = tf.compat.v1.AttrValue
 FunctionDef = find("tensorflow.core.framework.function_pb2:FunctionDef")
 
 _context = find("tensorflow.python.eager.context:context")
+_anonymous_name = find("tensorflow.python.eager.context:anonymous_name")
 _kernels = find("tensorflow.python.framework.kernels:get_registered_kernels_for_op")
 _to_attr = find("tensorflow.python.framework.op_def_library:value_to_attr_value")
 
@@ -53,6 +54,12 @@ def outputs(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[str], li
         names += [f"{output.name}:{i}" for i in range(len(types))]
         dtypes += map(tf.as_dtype, types)
     return names, dtypes
+
+
+def anonymous_variable(dtype: tf.DType, shape: Any) -> dict[str, AttrValue]:
+    """The attributes of a `VarHandleOp` whose variable lives only as long as its handle."""
+    values = {"dtype": dtype, "shape": shape, "shared_name": _anonymous_name()}
+    return {name: to_attr("VarHandleOp", name, value) for name, value in values.items()}
 
 
 def callee(graph: Any, name: str) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """Mirrored variables that act as plain ones, except in the user's own `strategy.run`."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ _update_id = find("tensorflow.python.distribute.distribute_lib:get_update_replic
 _Plain = find("tensorflow.python.ops.resource_variable_ops:ResourceVariable")
 _slice = find("tensorflow.python.ops.tensor_getitem_override:_slice_helper")
 
+_is_step = contextvars.ContextVar("step", default=False)
+
 _READS = ("read_value", "value", "sparse_read", "gather_nd", "_dense_var_to_tensor")
 _WRITES = (
     *(name for name in dir(_Plain) if name.startswith(("assign", "scatter_", "batch_scatter"))),
@@ -28,11 +31,16 @@ def first_copies() -> Iterator[None]:
 
     TensorFlow does that when it saves a model, and keeps such traces apart from all others.
     """
-    if _saving.in_save_context():
+    with contextlib.ExitStack() as stack:
+        stack.callback(_is_step.reset, _is_step.set(True))
+        if not _saving.in_save_context():
+            stack.enter_context(_saving.save_context(tf.saved_model.SaveOptions()))
         yield
-    else:
-        with _saving.save_context(tf.saved_model.SaveOptions()):
-            yield
+
+
+def is_tracing_step() -> bool:
+    """Whether ops go into a graph that is made under `first_copies`."""
+    return _is_step.get() and not tf.executing_eagerly()
 
 
 class _AsOne:

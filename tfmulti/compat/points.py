@@ -53,6 +53,8 @@ _POINTS = {
     "adam": (keras.optimizers.Adam, "_backend_update_step", ("grads", "learning_rate")),
     # Keras calls this for an outermost layer, which a step may use without owning it.
     "begin_call": (keras.layers.Layer, "_clear_losses", ()),
+    # A value for a sharded variable stays on the host until it is cut.
+    "assign": (find("keras.src.backend.common.variables:Variable"), "assign", ("value",)),
     # For sync_batch_norm=False.
     "batch_norm": (keras.layers.BatchNormalization, "call", ("inputs", "training", "mask")),
     # `clear_session` calls this, which would drop the open scope.

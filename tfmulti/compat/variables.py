@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat.hooks import find
+from tfmulti.compat.sharded import ShardedVariable
 
 _Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
 Optimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
@@ -22,13 +23,18 @@ def storage(variable: Any) -> Any:
 
 
 def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
-    """The strategy that keeps copies of `variable`, if any does."""
+    """The strategy that keeps copies or shards of `variable`, if any does."""
     stored = storage(variable)
-    return stored.distribute_strategy if isinstance(stored, _Distributed) else None
+    is_kept = isinstance(stored, _Distributed | ShardedVariable)
+    return stored.distribute_strategy if is_kept else None
+
+
+def is_sharded(variable: Any) -> bool:
+    return isinstance(storage(variable), ShardedVariable)
 
 
 def copies(variable: Any) -> Sequence[tf.Variable]:
-    """A variable's copies on this machine: itself, unless it is distributed."""
+    """A variable's copies on this machine: itself, unless it is mirrored."""
     stored = storage(variable)
     return tuple(stored._values) if isinstance(stored, _Distributed) else (stored,)
 
@@ -38,7 +44,8 @@ def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
     global replacements
     old = variable._value
     with tf.init_scope():
-        new = make(old.read_value(), name=variable.name, trainable=old.trainable, dtype=old.dtype)
+        value = old.whole() if is_sharded(old) else old.read_value()
+        new = make(value, name=variable.name, trainable=old.trainable, dtype=old.dtype)
     # Optimizers file their slots under this id, and must go on finding them.
     copies(new)[0]._unique_id = old._unique_id
     for copy in copies(old):

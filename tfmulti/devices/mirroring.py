@@ -9,11 +9,12 @@ import tensorflow as tf
 from tfmulti.compat import parts, variables
 from tfmulti.compat.strategy import fresh_ground
 from tfmulti.devices import group as groups
+from tfmulti.devices import shards
 from tfmulti.devices.group import Group
 
 
 def create(group: Group, *args: Any, single: bool = False, **kwargs: Any) -> tf.Variable:
-    """A `tf.Variable` with a copy on each device, or a `single` one on the first."""
+    """A `tf.Variable` with a copy or a shard on each device, or a `single` one on the first."""
     mirrored = group.replicas > 1 and not single
     with (
         fresh_ground(),
@@ -39,9 +40,12 @@ def adopt_variables(group: Group, held: Iterable[Any], *, single: bool = False) 
     for variable in held:
         if not isinstance(variable, keras.Variable) or variables.storage(variable) is None:
             continue
-        if variables.strategy_of(variable) is not wanted or (
-            wanted is None and _is_elsewhere(variables.storage(variable), group.devices[0])
-        ):
+        stored = variables.storage(variable)
+        if wanted is None:
+            is_misplaced = _is_elsewhere(stored, group.devices[0])
+        else:
+            is_misplaced = not variables.is_sharded(stored) and bool(shards.wanted(group, stored))
+        if is_misplaced or variables.strategy_of(variable) is not wanted:
             variables.replace(variable, _maker(group, single))
             moved = True
     return moved
@@ -60,7 +64,8 @@ def adopt_layer(group: Group, layer: keras.Layer) -> bool:
 def adopt_optimizer(group: Group, optimizer: Any) -> bool:
     """Adopt an optimizer's state. Slots that it makes later follow the weights."""
     variables.bind(optimizer, group.strategy)
-    return adopt_variables(group, optimizer.variables)
+    with shards.optimizer_state():
+        return adopt_variables(group, optimizer.variables)
 
 
 def adopt_model(group: Group, model: keras.Model, *, metrics: bool = True) -> None:
@@ -80,7 +85,7 @@ def optimizers_of(model: keras.Model) -> list[Any]:
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
-    """The variables that every device has a copy of: weights, seeds and the optimizers'."""
+    """The variables that are mirrored or sharded: weights, seeds and the optimizers'."""
     measures = {id(variable) for variable in parts.metric_variables(model)}
     held = [variable for variable in model.variables if id(variable) not in measures]
     return held + [v for optimizer in optimizers_of(model) for v in optimizer.variables]

@@ -1,10 +1,11 @@
-"""How the devices exchange tensors. Between workers everything travels as a sum.
+"""How the devices exchange tensors. Between workers everything but shards travels as a sum.
 
 A sum needs no agreement on the order of the devices, takes slices of any length, and can share one
 collective with the step's other sums.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -14,16 +15,18 @@ import tensorflow as tf
 from tfmulti.compat import functions
 from tfmulti.partition import sizes
 from tfmulti.partition.layouts import Split
-from tfmulti.partition.nodes import ALL_REDUCE, Builder, Node, Tensor, Transfer
+from tfmulti.partition.nodes import ALL_REDUCE, REDUCE_SCATTER, Builder, Node, Tensor, Transfer
 from tfmulti.partition.shape_tensors import ShapeTensors
 from tfmulti.partition.sizes import Shape
 from tfmulti.partition.traced import Op
 
-COLLECTIVE = "CollectiveReduceV2"
+SUMS, GATHERS, SCATTERS = "CollectiveReduceV2", "CollectiveGatherV2", "CollectiveReduceScatterV2"
+COLLECTIVES = frozenset({SUMS, GATHERS, SCATTERS})
 
 # Both NCCL and TensorFlow's ring carry these.
 _CARRIERS = (tf.float32, tf.float64)
-_KEYS = (2**31 - 1) // len(_CARRIERS)
+_KINDS = (*itertools.product((SUMS, GATHERS, SCATTERS), _CARRIERS), (GATHERS, tf.float16))
+_KEYS = (2**31 - 1) // len(_KINDS)
 _EXACT_BITS = 24  # of the integers that float32 holds
 
 
@@ -41,7 +44,7 @@ def all_reduce(
         return builder.op("Complex", *sums, Tout=tensor.dtype)
     if tensor.dtype.is_integer and builder.mesh.all_reduce != "one_device":
         return _in_digits(builder, tensor, transfer, margins)
-    sent = _carried(builder, tensor)
+    sent = carried(builder, tensor)
     sent = builder.op("Pad", sent, margins(0)) if margins else sent
     node = sent.node.block.add(ALL_REDUCE, [sent], [sent.dtype], transfer=transfer)
     return builder.cast(Tensor(node), tensor.dtype)
@@ -72,7 +75,7 @@ def stack(builder: Builder, tensor: Tensor, shape: Shape, op: Op | None) -> Tens
     def margins(more: int) -> Tensor:
         return builder.by_device(lambda i: [[i, count - i - 1], *[[0, 0]] * (len(shape) + more)])
 
-    row = builder.op("ExpandDims", _carried(builder, tensor), builder.constant(0))
+    row = builder.op("ExpandDims", carried(builder, tensor), builder.constant(0))
     transfer = Transfer("all-reduce", (count, *shape), tensor.dtype, op)
     return builder.cast(all_reduce(builder, row, transfer, margins), tensor.dtype)
 
@@ -111,11 +114,12 @@ def from_chief(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
     is_fixed = transfer.shape is not None and isinstance(sizes.product(transfer.shape), int)
     if not is_fixed or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
         return _serialized(builder, tensor, transfer)[0]
-    own = builder.on_first_device(_carried(builder, tensor))
+    own = builder.on_first_device(carried(builder, tensor))
     return builder.cast(all_reduce(builder, own, transfer), tensor.dtype)
 
 
-def _carried(builder: Builder, tensor: Tensor) -> Tensor:
+def carried(builder: Builder, tensor: Tensor) -> Tensor:
+    """`tensor` in a dtype that can be summed without loss."""
     if tensor.dtype in _CARRIERS or tensor.dtype.is_complex:
         return tensor
     return builder.cast(tensor, tf.int64 if tensor.dtype.is_integer else tf.float32)
@@ -136,6 +140,33 @@ def _serialized(builder: Builder, tensor: Tensor, transfer: Transfer) -> list[Te
     texts = op("Substr", texts, op("ZerosLike", lengths), lengths)
     each = op("Unpack", texts, num=builder.mesh.count).node.outputs
     return [op("ParseTensor", text, out_type=tensor.dtype) for text in each]
+
+
+def communicates(node: Node) -> bool:
+    """Whether all devices must reach it in one order. All-gathers of shards get theirs last."""
+    if node.bodies:
+        return any(communicates(inner) for body in node.bodies for inner in body.nodes)
+    return node.type in (ALL_REDUCE, REDUCE_SCATTER, *COLLECTIVES)
+
+
+def issue(
+    builder: Builder, op_type: str, sent: Tensor, size: Tensor | int, after: Node | None
+) -> Node:
+    """A collective over a vector of `size` elements, which starts `after` the one before."""
+    op, constant, mesh = builder.op, builder.constant, builder.mesh
+    # TensorFlow keeps a record of every key for ever, and a key may be used again for the same
+    # shape and dtype. So those make the key, and the workers need not agree on anything else.
+    key = op("FloorMod", constant(size) if isinstance(size, int) else size, constant(_KEYS))
+    key = op("AddV2", key, constant(_KEYS * _KINDS.index((op_type, sent.dtype))))
+    node = op(
+        op_type,
+        *(sent, constant(mesh.count), constant(mesh.group_key), key, []),
+        communication_hint=mesh.all_reduce,
+        **({} if op_type == GATHERS else {"merge_op": "Add", "final_op": "Id"}),
+    ).node
+    node.after = [after] if after else []
+    node.block.effects.append(node)
+    return node
 
 
 def size_of(node: Node) -> int:
@@ -166,7 +197,7 @@ def lower(builder: Builder, sums: Sequence[Node], after: Node | None) -> Node:
 
 
 def _collective(builder: Builder, sums: Sequence[Node], after: Node | None) -> Node:
-    op, constant, mesh = builder.op, builder.constant, builder.mesh
+    op, constant = builder.op, builder.constant
     sent = [node.inputs[0] for node in sums]
     shapes = [node.transfer.shape if node.transfer else None for node in sums]
     if all(shape is not None and all(isinstance(n, int) for n in shape) for shape in shapes):
@@ -181,20 +212,7 @@ def _collective(builder: Builder, sums: Sequence[Node], after: Node | None) -> N
         total = op("Sum", lengths, constant(0))
     flat = [op("Reshape", tensor, constant([-1])) for tensor in sent]
     joined = op("ConcatV2", flat, constant(0)) if len(flat) > 1 else flat[0]
-    # TensorFlow keeps a record of every key for ever, and a key may be used again for the same
-    # shape and dtype. So those make the key, and the workers need not agree on anything else.
-    key = op("FloorMod", total, constant(_KEYS))
-    key = op("AddV2", key, constant(_KEYS * _CARRIERS.index(joined.dtype)))
-    result = op(
-        COLLECTIVE,
-        *(joined, constant(mesh.count), constant(mesh.group_key), key, []),
-        merge_op="Add",
-        final_op="Id",
-        communication_hint=mesh.all_reduce,
-    )
-    result.node.after = [after] if after else []
-    block = sums[0].block
-    block.effects.append(result.node)
+    result, block = Tensor(issue(builder, SUMS, joined, total, after)), sums[0].block
     parts = [result]
     if len(sums) > 1:
         parts = op("SplitV", result, lengths, constant(0), num_split=len(sums)).node.outputs

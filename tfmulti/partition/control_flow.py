@@ -8,8 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.partition import sizes
-from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Site, Split, Value
+from tfmulti.partition.layouts import (
+    PARTIAL,
+    PRIVATE,
+    REPLICATED,
+    Layout,
+    Site,
+    Split,
+    Value,
+    is_sharded,
+)
 from tfmulti.partition.nodes import Block, Tensor
+from tfmulti.partition.sharding import variables
 from tfmulti.partition.sizes import Shape, Size
 
 if TYPE_CHECKING:
@@ -54,6 +64,7 @@ class _Kind:
         splits: list[Layout] = [
             each for each in layouts if isinstance(each, Split) and each.fits(shape)
         ]
+        splits.sort(key=is_sharded)
         rest = [each for each in layouts if each in (PARTIAL, PRIVATE)]
         return _Kind(
             shape,
@@ -105,6 +116,7 @@ def _loop(propagation: "Propagation", site: Site) -> list[Value]:
     """Partition the body until each value that it carries leaves a pass as it entered it."""
     op, convert, began = site.op, propagation.convert, sizes.now()
     test, body = op.bodies
+    variables.before_loop(propagation, site)
     moving = [i for i, result in enumerate(body.results) if result != body.arguments[i]]
     kinds = {i: _entering(site.inputs[i], began) for i in moving}
 

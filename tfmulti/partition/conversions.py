@@ -6,10 +6,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfmulti.partition import collectives
-from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Split, Value
+from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Split, Value, is_sharded
 from tfmulti.partition.nodes import ARGUMENT, IMPOSSIBLE, Builder, Tensor, Transfer
 from tfmulti.partition.rules import lists
 from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.sharding import transfers
 from tfmulti.partition.traced import Op
 
 _DEPTH = 80  # of the ops that are made again, split, for one value; Python's stack sets the limit
@@ -38,7 +39,8 @@ class Converter:
             tensor = self._tensor(value, layout, user, kind)
             made = dataclasses.replace(value, tensor=tensor, layout=layout)
             made.origin = value.origin if value.empty else None
-            made.whole_batch = isinstance(value.layout, Split) and kind == "all-gather"
+            by_example = isinstance(value.layout, Split) and not is_sharded(value.layout)
+            made.whole_batch = by_example and kind == "all-gather"
             made.converted = value.converted
             value.converted.update({value.layout: value, layout: made})
         return value.converted[layout]
@@ -48,8 +50,13 @@ class Converter:
             return self._empty(value, layout)
         if value.dtype == tf.variant or PRIVATE in (layout, value.layout):
             return Tensor(value.tensor.node.block.add(IMPOSSIBLE, [], [value.dtype]))
+        is_unsummed = value.layout is PARTIAL and REPLICATED not in value.converted
+        if is_unsummed and (cut := transfers.cut_of(value, layout)):
+            return transfers.reduce_scatter(self._builder, value, cut, user)
         if layout is not REPLICATED:
-            whole = self(value, REPLICATED, user).tensor
+            whole = self(
+                value, REPLICATED, user, "shards" if kind == "shards" else "all-gather"
+            ).tensor
             if isinstance(layout, Split):
                 return self._slice(whole, value, layout)
             return self._builder.on_first_device(whole)
@@ -57,6 +64,10 @@ class Converter:
             maker = value.origin.op if value.origin else user
             transfer = Transfer("all-reduce", value.shape, value.dtype, maker)
             return collectives.all_reduce(self._builder, value.tensor, transfer)
+        if is_sharded(value.layout) and kind != "result":
+            if cut := transfers.cut_of(value, value.layout):
+                return transfers.all_gather(value, cut, user)
+            kind = "shards"
         return self._gather(value, Transfer(kind, value.shape, value.dtype, user))
 
     def _empty(self, value: Value, layout: Layout) -> Tensor:

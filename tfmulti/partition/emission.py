@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfmulti.compat import functions
 from tfmulti.compat.functions import AttrValue
-from tfmulti.partition.collectives import COLLECTIVE
+from tfmulti.partition.collectives import COLLECTIVES
 from tfmulti.partition.nodes import Block, Mesh, Node, Tensor, captures, needed_everywhere
 from tfmulti.partition.stretches import STRETCH
 from tfmulti.partition.traced import StaticShape
@@ -85,7 +85,7 @@ class _Writer:
         inputs = [self._input(tensor, each, place) for tensor, each in slots]
         for earlier in dict.fromkeys(node.after):
             alone = node.once or node.spans or earlier.once or earlier.spans
-            alone &= node.spans or earlier.type != COLLECTIVE  # which ends on no device alone
+            alone &= node.spans or earlier.type not in COLLECTIVES  # which end together
             inputs += [f"^{name}" for name in self._copies(earlier, None if alone else device)]
         # A loop's name goes into the keys of its collectives, so all workers need the same.
         name = self._add(

@@ -23,13 +23,14 @@ REPLICATED, PARTIAL, PRIVATE = Unsplit
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Division:
-    """How the examples of a batch are divided. Every device has at least one."""
+    """How a batch's examples, or an axis of sharded variables, are divided. No device has none."""
 
     size: Size
     total: Tensor
     counts: Tensor  # for the devices of all workers
     count: Tensor  # each device's own
     start: Tensor
+    of_shards: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Split:
 Layout: TypeAlias = Unsplit | Split
 
 
+def is_sharded(layout: Layout) -> bool:
+    """Whether it is split as variables are, and not by examples."""
+    return isinstance(layout, Split) and layout.division.of_shards
+
+
 class UnsplittableError(Exception):
     """A tensor list or a workspace was split, and an op then needed it whole."""
 
@@ -79,6 +85,8 @@ class Value:
     empty: bool = False  # a list or an optional that holds nothing yet
     shared: bool = False  # a resource of which the devices have no copies
     whole_batch: bool = False  # it is replicated, though it has an entry for each example
+    holds: tf.DType | None = None  # for the handle of a sharded variable
+    snapshot: "Value | None" = None  # that variable's whole value, in a loop that only reads it
     uses: int = 0
     origin: "Site | None" = None
     converted: dict[Layout, "Value"] = dataclasses.field(default_factory=dict)

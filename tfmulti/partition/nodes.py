@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,9 @@ from tfmulti.partition.traced import Op
 
 ARGUMENT = "Argument"  # of the step, or of a loop's body
 ALL_REDUCE = "AllReduce"  # until `scheduling` gives it a place in a collective
+ALL_GATHER = "AllGather"  # of shards, likewise
+REDUCE_SCATTER = "ReduceScatter"
+FENCE = "tfmulti_fence"  # the name of a node that no stretch for XLA may span
 IMPOSSIBLE = "Impossible"  # a conversion that cannot be made, which is harmless if nothing uses it
 
 Array = npt.NDArray[Any]
@@ -74,10 +78,44 @@ class Tensor(NamedTuple):
 class Transfer:
     """What a node that communicates carries, and for whom."""
 
-    kind: str  # "all-reduce", "all-gather", "sparse gradient" or "result"
+    # "all-reduce", "all-gather", "sparse gradient" or "result". For the sake of sharded variables,
+    # "reduce-scatter" or "shards".
+    kind: str
     shape: Shape | None
     dtype: tf.DType
     op: Op | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """The shards of a tensor. They have equal `counts` along `axis`, except a smaller last one."""
+
+    shape: tuple[int, ...]
+    axis: int
+    counts: tuple[int, ...]
+
+    @property
+    def is_even(self) -> bool:
+        return self.counts[-1] == self.counts[0]
+
+    @property
+    def leading(self) -> int:
+        """The product of the axes before `axis`."""
+        return math.prod(self.shape[: self.axis])
+
+    @property
+    def padded(self) -> int:
+        """The elements of a shard that has the full count."""
+        return math.prod(self.with_length(self.counts[0]))
+
+    def with_length(self, length: int) -> list[int]:
+        return [length if axis == self.axis else size for axis, size in enumerate(self.shape)]
+
+    def along(self, entry: int, others: int) -> list[int]:
+        return [entry if axis == self.axis else others for axis in range(len(self.shape))]
+
+    def margins(self, missing: int) -> list[list[int]]:
+        return [[0, after] for after in self.along(missing, 0)]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -103,6 +141,7 @@ class Node:
     spans: bool = False  # a branch or loop in which the devices work together: one op for all
     repeats: int = 1  # an estimate of how often a loop runs
     transfer: Transfer | None = None
+    cut: Cut | None = None  # of what an all-gather or a reduce-scatter carries
     leads: bool = False  # the first of the sums that one device adds up at one time
     elements: int | None = None  # an estimate for its largest output, over all devices
     split_work: int = 0  # over all devices

@@ -1,14 +1,16 @@
 """The passes in their order: propagate layouts, schedule collectives, emit."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import functions
+from tfmulti.devices.shards import Sharding
 from tfmulti.partition import emission, read_backs, scheduling, sizes, stretches
-from tfmulti.partition.layouts import REPLICATED, Split, UnsplittableError, Value
+from tfmulti.partition.layouts import REPLICATED, Division, Split, UnsplittableError, Value
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
 from tfmulti.partition.propagation import Propagation
 from tfmulti.partition.shape_tensors import ShapeTensors
@@ -35,6 +37,8 @@ class Argument:
     divided: bool = False  # its first axis is a batch, to be split
     by_device: bool = False  # each device is given its own slice or copy
     on_first_device: bool = False  # a variable with a single copy, which lies there
+    sharding: Sharding | None = None  # a variable of which each device is given its shard
+    holds: tf.DType | None = None  # the dtype of that variable
     entries: tuple[Dimension | None, ...] | None = None  # if it spells out a shape
 
 
@@ -125,11 +129,20 @@ def _propagate(
     }
     propagation.divisions = list(divisions.values())
 
+    @functools.cache
+    def shards(counts: tuple[int, ...]) -> Division:
+        made = shapes.division(sum(counts), builder.constant(counts))
+        return dataclasses.replace(made, of_shards=True)
+
     def value(tensor: Tensor, argument: Argument) -> Value:
         dimensions = [None if each is None else size(each) for each in argument.shape or ()]
         shape = None if argument.shape is None else dimensions
         shared = tensor.dtype == tf.resource and not argument.by_device
         made = propagation.value(tensor, shape, shared=shared)
+        if sharding := argument.sharding:
+            split = Split(sharding.axis, shards(sharding.counts))
+            propagation.shardings[made.shape] = split
+            return dataclasses.replace(made, layout=split, holds=argument.holds)
         if argument.entries:
             made.known = np.array([entry and size(entry) for entry in argument.entries], object)
         if not argument.divided or not argument.shape or argument.shape[0] is None:

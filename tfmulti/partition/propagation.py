@@ -13,6 +13,7 @@ from tfmulti.partition import (
     collectives,
     constants,
     control_flow,
+    fences,
     inference,
     partial_sums,
     sizes,
@@ -28,11 +29,14 @@ from tfmulti.partition.layouts import (
     Site,
     Split,
     Value,
+    is_sharded,
 )
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer
 from tfmulti.partition.rules import RULES, lists, random, strings
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
 from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.sharding import variables
+from tfmulti.partition.sizes import Shape
 from tfmulti.partition.traced import (
     SHAPE_READERS,
     SLICE_MEAN,
@@ -48,6 +52,7 @@ _OTHER_ON_SLICES = random.STREAMS | {"StatelessRandomNormalV2"}
 _SOURCES = frozenset(
     " ".join([random.COUNTED, random.STATEFUL, random.SLICED, strings.DENSIFYING]).split()
 )
+_DENSE_GRADIENTS = ("ScatterNd", "UnsortedSegmentSum")  # which are made of sparse ones
 _COPIES = frozenset({"AddN", "Identity", "StopGradient", "ZerosLike"})
 _ON_LISTS = ("TensorList", "Optional", *_COPIES)
 
@@ -61,6 +66,7 @@ class Propagation:
         self.builder, self.shapes = builder, shapes
         self.convert = Converter(builder, shapes, self._redo)
         self.divisions: list[Division] = []
+        self.shardings: dict[Shape | None, Split] = {}  # by the shapes of sharded variables
         self._split_lists, self._compiled = split_lists, compiled
         self._has_gpus = any("GPU" in device for device in builder.mesh.devices)
 
@@ -72,7 +78,11 @@ class Propagation:
             after = [node for earlier in op.after for node in done[earlier]]
             site = Site(op, [values[each] for each in op.inputs], block, list(dict.fromkeys(after)))
             first = len(block.nodes)
-            outputs = self._outputs(site)
+            if fences.is_zero(op):
+                gradient = values[fences.gradient_reader(op).inputs[0]]
+                outputs = [fences.fence(self.builder, site, gradient)]
+            else:
+                outputs = self._outputs(site)
             done[op] = [n for n in block.nodes[first:] if n.name == op.name][-1:] or site.after
             for position, value in enumerate(outputs):
                 values[Output(op, position)] = value
@@ -101,7 +111,11 @@ class Propagation:
             return control_flow.partition(self, site)
         if op.type == "Assert" and (self._compiled or op.compiled):
             return []  # as XLA does on one device
-        if op.is_named(SPARSE_GRADIENT):
+        if variables.are_used(site):
+            return variables.outputs(self, site)
+        if variables.is_large_look_up(site):
+            return [variables.look_up(self, site)]
+        if op.is_named(SPARSE_GRADIENT) and not is_sharded(inputs[0].layout):
             return [self.convert(inputs[0], REPLICATED, op, "sparse gradient")]
         if op.is_named(SLICE_MEAN):
             return [self._slice_mean(site)]
@@ -117,7 +131,7 @@ class Propagation:
             None if each is None or dtype == tf.variant else self.shapes.array(each, dtype)
             for each, dtype in zip(known, op.dtypes, strict=True)
         ]
-        outputs = self._computed(site) if None in made or not made else [None] * len(made)
+        outputs = self.computed(site) if None in made or not made else [None] * len(made)
         values = []
         for index, (output, entries, tensor) in enumerate(zip(outputs, known, made, strict=True)):
             if tensor is not None and entries is not None:
@@ -132,7 +146,8 @@ class Propagation:
             values.append(output)
         return values
 
-    def _computed(self, site: Site) -> Sequence[Value]:
+    def computed(self, site: Site) -> Sequence[Value]:
+        """The outputs of an op that runs on the devices."""
         op, inputs = site.op, site.inputs
         if op.type == "Const":
             tensor = Tensor(Node("Const", self.builder.root, [], op.dtypes, op.attrs, op.name))
@@ -143,7 +158,7 @@ class Propagation:
             tensors = [
                 self.convert(*pair, op).tensor for pair in zip(site.inputs, layouts, strict=True)
             ]
-            return self._values(site, self._add(site, tensors).outputs, shapes, PARTIAL)
+            return self._values(site, self.add(site, tensors), shapes, PARTIAL)
         if op.type in SHAPE_READERS or op.type == "Assert":  # these can do with what a device has
             tensors = [value.tensor for value in inputs]
             if op.type == "Assert":
@@ -152,21 +167,39 @@ class Propagation:
                 for index, value in enumerate(inputs):
                     if isinstance(value.layout, Split) and value.dtype != tf.variant:
                         tensors[index] = self.convert(value, REPLICATED, op).tensor
-            return self._values(site, self._add(site, tensors).outputs, shapes, REPLICATED)
+            return self._values(site, self.add(site, tensors), shapes, REPLICATED)
         if op.type in ("Identity", "OptionalFromValue") and inputs[0].layout is PRIVATE:
-            return self._values(site, self._add(site, [inputs[0].tensor]).outputs, shapes, PRIVATE)
+            return self._values(site, self.add(site, [inputs[0].tensor]), shapes, PRIVATE)
 
         splits = [(i, v.layout) for i, v in enumerate(inputs) if isinstance(v.layout, Split)]
+        splits = [each for each in splits if not is_sharded(each[1])]
         splits.sort(key=lambda each: -sizes.elements(inputs[each[0]].shape))
         if op.type in random.STREAMS and (fresh := self._batch_split(shapes[0])):
             splits.append((len(inputs), fresh))
-        for operand, split in splits if rule else ():
+        for operand, split in (*splits, *self._shardings(site, shapes)) if rule else ():
             if rule and (plan := _plan(rule, operand, split)):
-                return self._on_slices(site, rule, plan, shapes)
-        outputs = self._whole(site, shapes)
+                outputs = self._on_slices(site, rule, plan, shapes)
+                goes_on = not (splits and is_sharded(split))
+                return outputs if goes_on else [self._split_again(site, v) for v in outputs]
+        outputs = self.whole(site, shapes)
+        if op.type in _DENSE_GRADIENTS and outputs[0].shape in self.shardings:
+            return [self.convert(outputs[0], self.shardings[outputs[0].shape], op)]
         if not splits and op.type not in _SOURCES:
             return outputs
         return [self._split_again(site, value) for value in outputs]
+
+    def _shardings(self, site: Site, shapes: list[PartlyKnown]) -> list[tuple[int, Split]]:
+        """The ways to run an op on shards. A sum that is shaped like a variable is its gradient."""
+        found = []
+        for index, value in enumerate(site.inputs):
+            split = self.shardings.get(value.shape) if value.layout is PARTIAL else value.layout
+            if isinstance(split, Split) and is_sharded(split):
+                found.append((index, split))
+        found.sort(key=lambda each: -sizes.elements(site.inputs[each[0]].shape))
+        # A weight is gathered before it is broadcast over the batch.
+        most = max((sizes.elements(value.shape) for value in site.inputs), default=0)
+        grows = any(sizes.elements(tuple(n or 1 for n in s or ())) > most for s in shapes)
+        return [] if grows and site.op.type != "ConcatV2" else found
 
     def _rule(self, site: Site) -> tuple[Rule | None, list[PartlyKnown]]:
         """The op's rule, and its outputs' shapes."""
@@ -203,14 +236,16 @@ class Propagation:
         for index, (position, size) in plan.entries.items():
             own = self.shapes.share(size, plan.split.division, tensors[index].dtype)
             tensors[index] = self.shapes.replace(tensors[index], site.entries(index), position, own)
-        fields = {**self.fields(site), "split_work": work.of(site, shapes)}
+        on_examples = 0 if is_sharded(plan.split) else work.of(site, shapes)
+        fields = {**self.fields(site), "split_work": on_examples}
         outputs = rule.emit(Local(self.builder, self.shapes, site, plan, tensors, fields))
         return [
             self.value(tensor, shape, layout=layout, origin=site)
             for tensor, shape, layout in zip(outputs, shapes, plan.outputs, strict=True)
         ]
 
-    def _whole(self, site: Site, shapes: list[PartlyKnown]) -> list[Value]:
+    def whole(self, site: Site, shapes: list[PartlyKnown]) -> list[Value]:
+        """Run an op on all of each input."""
         op = site.op
         inputs = [self.convert(value, REPLICATED, op) for value in site.inputs]
         node = self._add(site, [value.tensor for value in inputs])
@@ -254,7 +289,7 @@ class Propagation:
             split = each.layout
             if not (isinstance(split, Split) and each.shape and split.fits(value.shape)):
                 continue
-            if each.shape[split.axis] == value.shape[split.axis]:
+            if each.shape[split.axis] == value.shape[split.axis] and not is_sharded(split):
                 return self.convert(value, split, site.op)
         fresh = self._batch_split(value.shape)
         return self.convert(value, fresh, site.op) if fresh else value
@@ -281,7 +316,8 @@ class Propagation:
 
     def _slice_mean(self, site: Site) -> Value:
         [value], op = site.inputs, self.builder.op
-        if not (isinstance(value.layout, Split) and value.layout.axis == 0):
+        layout = value.layout
+        if not isinstance(layout, Split) or layout.axis or is_sharded(layout):
             split = self._batch_split(value.shape)
             value = self.convert(value, split or REPLICATED, site.op)
         mean = op("Mean", value.tensor, self.builder.constant(0), keep_dims=True)
@@ -299,6 +335,10 @@ class Propagation:
             and all(v.dtype != tf.resource for v in site.inputs),
             "placed": not any(value.shared for value in site.inputs),
         }
+
+    def add(self, site: Site, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Add the op as it is, for each device's own inputs."""
+        return self._add(site, tensors).outputs
 
     def _add(self, site: Site, tensors: Sequence[Tensor]) -> Node:
         op = site.op

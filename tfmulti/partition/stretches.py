@@ -8,9 +8,10 @@ import collections
 import tensorflow as tf
 
 from tfmulti.compat import functions
-from tfmulti.partition.collectives import COLLECTIVE
+from tfmulti.partition.collectives import COLLECTIVES, GATHERS
 from tfmulti.partition.nodes import (
     ARGUMENT,
+    FENCE,
     Block,
     Node,
     Tensor,
@@ -58,9 +59,11 @@ def compile_stretches(block: Block, *, everything: bool) -> None:
 
 
 def _is_compiled(node: Node, everything: bool) -> bool:
-    if not (everything or node.compiled) or node.type == COLLECTIVE or not node.placed:
+    if not (everything or node.compiled) or node.type in COLLECTIVES or not node.placed:
         return False
     if node.once or node.across or node.spans or node.on_host:
+        return False
+    if node.name == FENCE or node.type == "VarHandleOp":
         return False
     if {tf.string, tf.variant} & {
         *node.dtypes,
@@ -97,23 +100,23 @@ def _places(block: Block, chosen: set[Node], last: set[Node]) -> dict[Node, Plac
     A stretch starts only when it has all its inputs. With an update in it, the rest of the backward
     pass would wait for a bucket, and not run beside it.
     """
-    collectives = [node for node in block.nodes if node.type == COLLECTIVE]
+    collectives = [node for node in block.nodes if node.type in COLLECTIVES]
     awaited: set[Node] = set()  # by a later collective, for more than its turn
     for node in reversed(block.nodes):
-        if node.type == COLLECTIVE:
+        if node.type in COLLECTIVES:
             awaited.update(tensor.node for tensor in node.inputs)
-            awaited.update(each for each in node.after if each.type != COLLECTIVE)
+            awaited.update(each for each in node.after if each.type not in COLLECTIVES)
         elif node in awaited:
             awaited.update(needs(node))
-    late = set(collectives) - awaited
+    late = {node for node in collectives if node.type != GATHERS} - awaited
     places: dict[Node, Place] = {}
     begun = 0
     for node in block.nodes:
-        begun += node.type == COLLECTIVE
+        begun += node.type in COLLECTIVES
         phase, earlier = begun, needs(node)
         if node in last:
             phase = len(collectives) + 1
-        elif node.type != COLLECTIVE and node not in awaited and late.intersection(earlier):
+        elif node.type not in COLLECTIVES and node not in awaited and late.intersection(earlier):
             phase = len(collectives)
             late.add(node)
         turn = max((places[n][1] for n in earlier if places.get(n, (-1,))[0] == phase), default=0)

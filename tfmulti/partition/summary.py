@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from tfmulti.partition import sizes
-from tfmulti.partition.collectives import COLLECTIVE
+from tfmulti.partition.collectives import COLLECTIVES
 from tfmulti.partition.nodes import Block
 from tfmulti.partition.traced import Op
 
@@ -24,6 +24,8 @@ class Summary:
     collectives: int = 0
     reduced: int = 0  # bytes that are all-reduced
     sparse: int = 0  # bytes of sparse gradients that are all-gathered
+    scattered: int = 0  # bytes that are reduce-scattered
+    shards: int = 0  # bytes that are all-gathered because variables are sharded
     gathers: list[Gather] = dataclasses.field(default_factory=list)
     split_work: int = 0
     whole_work: int = 0
@@ -38,8 +40,8 @@ class Summary:
     def count(self, block: Block, repeats: int = 1) -> "Summary":
         """Add the nodes of a scheduled block."""
         for node in block.nodes:
-            self.collectives += repeats * (node.type == COLLECTIVE or node.leads)
-            self.traffic += [0] * (node.type == COLLECTIVE)
+            self.collectives += repeats * (node.type in COLLECTIVES or node.leads)
+            self.traffic += [0] * (node.type in COLLECTIVES)
             self.split_work += repeats * node.split_work
             self.whole_work += repeats * node.whole_work
             if transfer := node.transfer:
@@ -47,6 +49,8 @@ class Summary:
                 self.traffic.append(size)
                 self.reduced += size * (transfer.kind == "all-reduce")
                 self.sparse += size * (transfer.kind == "sparse gradient")
+                self.scattered += size * (transfer.kind == "reduce-scatter")
+                self.shards += size * (transfer.kind == "shards")
                 self.gathers += [Gather(transfer.op, size)] * (transfer.kind == "all-gather")
             for body in node.bodies:
                 self.count(body, repeats * node.repeats)

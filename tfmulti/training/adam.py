@@ -37,6 +37,9 @@ def update(
     scalars = {dtype: _scalars(optimizer, learning_rate, dtype) for dtype in dtypes}
     for grad, variable in zip(grads, stored, strict=True):
         first, second = variables.moments(optimizer, variable)
+        if variables.is_sharded(first) != variables.is_sharded(variable):
+            optimizer.update_step(grad, variable, learning_rate)  # the kernel takes them alike
+            continue
         grad = tf.cast(grad, variable.dtype)
         if isinstance(grad, tf.IndexedSlices):
             # Keras squares a row that occurs twice before it adds the two, which a dense gradient
@@ -74,7 +77,7 @@ def _scalars(optimizer: Any, learning_rate: Any, dtype: tf.DType) -> dict[str, t
 
 def _zeros(tracer: trace.Tracer, like: tf.Variable) -> tf.Tensor:
     """Each GPU makes its own. Logical CPUs share their memory, and so one tensor."""
-    if tracer.group.prefetch:
+    if tracer.group.prefetch or variables.is_sharded(like):
         return tf.zeros(like.shape, like.dtype)
     key = (tuple(like.shape), like.dtype)
     if key not in tracer.zeros:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfmulti.compat import tracing, variables
 from tfmulti.compat.strategy import fresh_ground, no_strategy
 from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring
+from tfmulti.devices import mirroring, shards
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.log import logger
@@ -23,8 +23,8 @@ _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def build(group: Group, optimizer: Any, weights: Sequence[Any]) -> None:
-    """Give the optimizer its slots, with a copy on every device."""
-    with fresh_ground(), tf.device(None), group.strategy.scope():
+    """Give the optimizer its slots, with a copy or a shard on every device."""
+    with fresh_ground(), tf.device(None), group.strategy.scope(), shards.optimizer_state():
         variables.build(optimizer, weights)
 
 
@@ -62,7 +62,11 @@ def add_slot(
         return original(optimizer, reference_variable, *args, **kwargs)
     with fresh_ground(), tf.device(None):
         strategy = group.strategy if group else tf.distribute.get_strategy()
-        with strategy.scope(), variables.bound(optimizer, strategy):
+        making = strategy.scope()
+        if group and variables.is_sharded(reference_variable):
+            # Keras would ask the strategy to put the slot beside copies that the weight lacks.
+            strategy, making = tf.distribute.get_strategy(), trace.creating(group)
+        with making, variables.bound(optimizer, strategy), shards.optimizer_state():
             return original(optimizer, reference_variable, *args, **kwargs)
 
 

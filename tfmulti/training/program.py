@@ -9,10 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import mirrored, tracing, variables
+from tfmulti.compat import mirrored, sharded, tracing, variables
 from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group, is_on
+from tfmulti.errors import Error
 from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
@@ -21,7 +22,7 @@ from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
-from tfmulti.training import origins, signatures, trace
+from tfmulti.training import origins, sharding, signatures, trace
 from tfmulti.training.maps import Maps
 from tfmulti.training.signatures import Operand, Signatures
 
@@ -70,16 +71,27 @@ class _Trace:
         self.mirrored = [owner for owner in owners if owner is not None]
         # The step writes only the first copy of a variable that another scope has mirrored.
         self.foreign = [v for v in self.mirrored if v.distribute_strategy is not group.strategy]
-        shapes = {id(variable.handle): variable.shape for variable in self.held}
+        self.sharded = [v for v in map(sharded.owner, captured) if v is not None]
+        if any(v.distribute_strategy is not group.strategy for v in self.sharded):
+            raise Error(
+                f"{name} uses a variable that another scope has sharded. Build its model in this "
+                "scope, or call tfmulti.mirror(model) here."
+            )
+        plain = [variable for variable in self.held if not variables.is_sharded(variable)]
+        shapes = {id(variable.handle): variable.shape for variable in plain}
         on_first_device = {
             id(variable.handle)
-            for variable in self.held
+            for variable in plain
             if variable.dtype not in (tf.string, tf.int32)  # which stay on the host
             and is_on(variable, group.devices[0])
         }
         self._copies: list[list[tf.Tensor] | None] = []
         arguments = []
         for tensor, owner in zip(captured, owners, strict=True):
+            if (divided := sharded.owner(tensor)) is not None:
+                arguments.append(_sharded(divided))
+                self._copies.append([part.handle for part in divided.shards.parts])
+                continue
             copies = None
             if owner is not None and owner.distribute_strategy is group.strategy:
                 copies = [copy.handle for copy in variables.copies(owner)]
@@ -159,7 +171,11 @@ class Program:
             self._warn(self.summary(batch))
         locks = summary.collectives and self._group.all_reduce != "one_device"
         try:
-            with _collectives if locks else contextlib.nullcontext(), peers.waiting(self._group):
+            with (
+                _collectives if locks else contextlib.nullcontext(),
+                sharding.stepping(self._group, call.trace.sharded),
+                peers.waiting(self._group),
+            ):
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
         except BaseException:  # some devices may have got further than others
             mirroring.equalize(call.trace.mirrored)
@@ -285,6 +301,11 @@ class Program:
         )
 
 
+def _sharded(variable: sharded.ShardedVariable) -> Argument:
+    cut = variable.shards.sharding
+    return Argument(tuple(variable.shape), by_device=True, sharding=cut, holds=variable.dtype)
+
+
 def _cut_on_its_gpu(tensor: Any, counts: Sequence[int]) -> Sequence[Any]:
     """The step cuts a whole tensor on the host, which one that is on a GPU need not visit."""
     if not isinstance(tensor, tf.Tensor) or "GPU" not in tensor.backing_device:
@@ -299,7 +320,7 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _wholes(function: Any) -> list[tf.Variable]:
-    """A function's variables, in the order of its captures, which is the same on all workers."""
-    by_handle = {id(variable.handle): variable for variable in function.variables}
+    """A function's unsharded variables, in the order of its captures, as on all workers."""
+    by_handle = {id(v.handle): v for v in function.variables if not variables.is_sharded(v)}
     handles = [tensor for tensor in function.captured_inputs if id(tensor) in by_handle]
     return [by_handle[id(h)] if mirrored.owner(h) is None else mirrored.owner(h) for h in handles]

@@ -15,6 +15,7 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
 from tfmulti.input.feed import Feed
+from tfmulti.multiworker import peers
 from tfmulti.training import trace
 from tfmulti.training.program import Program, wants_xla
 
@@ -68,7 +69,7 @@ class Step:
                 f"{self._name} is traced already. Remove the @tf.function around the code that "
                 "calls it."
             )
-        with groups.running(group):
+        with peers.call(group, self._name), groups.running(group):
             run = self.runner(group, keywords=True)
             if group.replicas == 1:
                 return run((args, kwargs))
@@ -91,12 +92,16 @@ class Step:
         if group is None:
             yield from map(run, dataset)
             return
-        for batch in Feed(group, *detach(dataset)):
-            with groups.running(group):
-                if group.replicas > 1:
-                    result = run(batch)
-                else:
-                    result = run(batch.form.fill(batch.parts[0]), batch.transform)
+        feed = iter(Feed(group, *detach(dataset)))
+        while True:
+            with peers.call(group, self._name):
+                if (batch := next(feed, None)) is None:
+                    return
+                with groups.running(group):
+                    if group.replicas > 1:
+                        result = run(batch)
+                    else:
+                        result = run(batch.form.fill(batch.parts[0]), batch.transform)
             yield result
 
     def group(self) -> Group | None:

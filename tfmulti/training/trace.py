@@ -49,7 +49,7 @@ def on_one_device(group: Group) -> Iterator[Tracer]:
     tracer = Tracer(group)
     token = _tracer.set(tracer)
     try:
-        with no_strategy(), creating_variables(_creator(group)):
+        with no_strategy(), creating(group):
             yield tracer
     except Exception:
         if tracer.refusal:
@@ -86,7 +86,9 @@ def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
     original(layer)
 
 
-def _creator(group: Group) -> Callable[..., Any]:
+def creating(group: Group) -> contextlib.AbstractContextManager[None]:
+    """Put new variables on the group's devices, whatever strategy is in force."""
+
     def create(usual: Callable[..., Any], **options: Any) -> Any:
         value = options["initial_value"]
         if tf.is_symbolic_tensor(value) and (value := tf.get_static_value(value)) is None:
@@ -95,7 +97,7 @@ def _creator(group: Group) -> Callable[..., Any]:
         kept = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
         return mirroring.create(group, value, single=single, **{k: options.get(k) for k in kept})
 
-    return create
+    return creating_variables(create)
 
 
 class _Replicas(int):

@@ -11,6 +11,7 @@ from tfmulti.partition.rules import (
     sequences,
     shapes,
     strings,
+    tables,
 )
 from tfmulti.partition.rules.base import RULES
 
@@ -26,4 +27,5 @@ __all__ = [
     "sequences",
     "shapes",
     "strings",
+    "tables",
 ]

@@ -7,6 +7,7 @@ from tfmulti.partition import constants, sizes
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Axes, Local, PartlyKnown, Plan, Rule, rule
+from tfmulti.partition.rules.tables import AddedToRows
 from tfmulti.partition.sizes import Size
 
 
@@ -160,7 +161,10 @@ def segment_sum(site: Site) -> Rule:
     chosen, after = _named("chosen", site.rank(1)), _named("after", site.rank(0) - site.rank(1))
     shape = [*site.entries(2), *site.shape(0)[len(chosen) :]]
     inputs = {0: [*chosen, *after], 1: chosen}
-    return Axes(site, inputs, [[None, *after]], otherwise=PARTIAL, given={0: shape})
+    table = [None, *after]
+    return AddedToRows(
+        site, inputs, [table], otherwise=PARTIAL, given={0: shape}, places=(1, 0), length=2
+    )
 
 
 @rule("Bincount DenseBincount")

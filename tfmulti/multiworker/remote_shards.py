@@ -1,0 +1,144 @@
+"""Let any worker read a sharded variable by itself, as when only the chief saves.
+
+A thread on each worker meets the others' several times a second, and sends the shards that one asks
+for. Shards change only in steps, and no worker begins a step before all have reached it.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfmulti.compat.sharded import ShardedVariable
+from tfmulti.devices.group import Group
+from tfmulti.devices.shards import Sharding, Shards, cut
+from tfmulti.errors import Error
+from tfmulti.multiworker import peers, transport
+
+_KEY = 9 << 24  # of its channel
+_PAUSE = 0.1  # seconds between two meetings, unless a variable was read in the last _BUSY seconds
+_BUSY = 1.0
+_PATIENCE = 3.0  # seconds that a worker stays at its end for others that only wait for it
+_NOTHING = -1
+
+
+class _State(NamedTuple):
+    wants: int  # a variable's number
+    changes: int  # how many variables were made, and steps taken
+    waiting: int
+    leaving: int  # 1 once the others are done, 2 now
+
+
+@functools.cache
+def server() -> "Server":
+    return Server(peers.program())
+
+
+class Server:
+    """This worker's shards, by the order in which all workers made their variables."""
+
+    def __init__(self, line: peers.Peers) -> None:
+        self._line = line
+        self._channel = transport.Channel(_KEY, line.worker, line.count)
+        self._parts: dict[int, list[tf.Variable]] = {}
+        self._numbers: weakref.WeakKeyDictionary[Shards, int] = weakref.WeakKeyDictionary()
+        self._changes, self._wants, self._leaving = 0, _NOTHING, 0
+        self._answer: list[tf.Tensor] | None = None
+        self._reading = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="tfmulti-shards", daemon=True)
+        self._thread.start()
+        atexit.register(self._leave, os.getpid())
+
+    def create(self, group: Group, sharding: Sharding, whole: tf.Tensor) -> Shards:
+        """Every worker's shards start from the chief's value."""
+        purpose = f"a new {whole.dtype.name} variable of shape {tuple(whole.shape)}"
+        made = Shards(group, sharding, self._from_chief(purpose, sharding, whole), self)
+        self._numbers[made], self._parts[self._changes] = self._changes, made.parts
+        self._changes += 1
+        return made
+
+    @contextlib.contextmanager
+    def stepping(self, held: Sequence[ShardedVariable]) -> Iterator[None]:
+        """Wait for all workers, and put what the chief holds whole into the shards."""
+        whole = [index for index, variable in enumerate(held) if variable.is_whole]
+        unused = list(self._parts.keys() - self._numbers.values())
+        everyone = self._line.exchange("a step", [whole, unused])
+        for number in set(unused).intersection(*(each for _, each in everyone)):
+            del self._parts[number]
+        for variable in (held[index] for index in everyone[0][0]):
+            value = None if self._line.worker else variable.whole()
+            variable.shards.write_own(self._from_chief("a step", variable.shards.sharding, value))
+        try:
+            yield
+        finally:
+            self._changes += 1
+
+    def read(self, shards: Shards) -> list[tf.Tensor]:
+        with self._reading, self._line.watch.waiting(meeting=False):
+            self._answer, self._wants = None, self._numbers[shards]
+            while self._wants != _NOTHING and self._thread.is_alive():
+                time.sleep(0.001)
+            if self._answer is None:
+                raise Error(
+                    "Cannot read a sharded variable, because another worker that held a part of it "
+                    "has ended. Its log says why."
+                )
+            answer, self._answer = self._answer, None
+            return answer
+
+    def _from_chief(
+        self, purpose: str, sharding: Sharding, whole: tf.Tensor | None
+    ) -> list[tf.Tensor]:
+        parts = [] if whole is None or self._line.worker else cut(whole, sharding)
+        each = len(sharding.counts) // self._line.count
+        by_worker = [parts[start : start + each] for start in range(0, len(parts), each)]
+        return self._line.scatter(purpose, by_worker, 0)
+
+    def _serve(self) -> None:
+        served = needed = time.monotonic()
+        with contextlib.suppress(tf.errors.OpError):  # whoever reads next finds out
+            while True:
+                own = _State(self._wants, self._changes, self._line.watch.is_waiting, self._leaving)
+                states = [_State(*row) for row in self._channel.gather(np.array(own)).tolist()]
+                for reader, state in enumerate(states):
+                    is_current = all(each.changes >= state.changes for each in states)
+                    if state.wants != _NOTHING and is_current:
+                        self._send(state.wants, reader)
+                        served = time.monotonic()
+                may_read = (s.wants != _NOTHING or not (s.waiting or s.leaving) for s in states)
+                if any(may_read) or not any(state.leaving for state in states):
+                    needed = time.monotonic()
+                if all(state.leaving for state in states) or any(s.leaving > 1 for s in states):
+                    return
+                if self._leaving and time.monotonic() - needed > _PATIENCE:
+                    self._leaving = 2
+                time.sleep(_PAUSE if time.monotonic() - served > _BUSY else 0.001)
+
+    def _send(self, number: int, reader: int) -> None:
+        line, own = self._line, [part.value() for part in self._parts[number]]
+        data = b"" if line.worker == reader else transport.pack(own)
+        lengths = self._channel.gather(np.array([len(data)]))[:, 0].tolist()
+        if line.worker != reader:
+            self._channel.send(data, len(data), line.worker, reader)
+            return
+        parts = []
+        for source, length in enumerate(lengths):
+            if source == reader:
+                parts += own
+            else:
+                parts += transport.unpack(self._channel.send(b"", length, source, reader))
+        self._answer, self._wants = parts, _NOTHING
+
+    def _leave(self, process: int) -> None:
+        """Stay for as long as another worker may still read."""
+        if process == os.getpid():
+            self._leaving = 1
+            self._thread.join()

@@ -1,0 +1,74 @@
+"""Make a scope's large variables sharded, and hand their shards to the step."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import points, sharded, variables
+from tfmulti.compat.sharded import ShardedVariable
+from tfmulti.compat.strategy import fresh_ground
+from tfmulti.devices import shards
+from tfmulti.devices.group import HOST, Group
+from tfmulti.multiworker import remote_shards
+
+_OPTIONS = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
+
+
+def connect(group: Group) -> None:
+    """Let the group's strategy shard what the `shard` setting covers."""
+    if group.replicas > 1 and group.settings.shard != "none":
+        sharded.intercept(group.strategy, functools.partial(_create, group))
+        _connect_keras()
+
+
+@functools.cache
+def _connect_keras() -> None:
+    points.install({"assign": _assign})
+
+
+def _create(group: Group, usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """The first value is made on the host, since one GPU may be too small for it."""
+    is_metric = options.get("synchronization") == tf.VariableSynchronization.ON_READ
+    value = options.get("initial_value")
+    if is_metric or value is None or not (shards.is_asked(group) and tf.executing_eagerly()):
+        return usual(**options)
+    with fresh_ground(), tf.device(HOST):
+        given = value() if callable(value) else value
+        whole = tf.Variable(given, **{key: options[key] for key in _OPTIONS if key in options})
+        if (sharding := shards.wanted(group, whole)) is None:
+            made = None
+        elif group.workers > 1:
+            made = remote_shards.server().create(group, sharding, whole.value())
+        else:
+            made = shards.Shards(group, sharding, shards.cut(whole.value(), sharding), None)
+    if made is None:
+        return usual(**{**options, "initial_value": given})
+    return ShardedVariable.take_over(whole, made, group.strategy)
+
+
+def _assign(original: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+    """Keras would put the whole of a loaded value on the first GPU."""
+    on_host = variables.is_sharded(variable) and tf.executing_eagerly()
+    with tf.device(HOST) if on_host else contextlib.nullcontext():
+        return original(variable, value)
+
+
+@contextlib.contextmanager
+def stepping(group: Group, held: Sequence[ShardedVariable]) -> Iterator[None]:
+    """Around a step, which works on the shards of these variables."""
+    with contextlib.ExitStack() as stack:
+        if held and group.workers > 1:
+            stack.enter_context(remote_shards.server().stepping(held))
+        for variable in held:
+            if variable.is_whole and group.workers == 1:
+                variable.shards.write(variable.whole())
+            variable.release()
+        try:
+            yield
+        finally:
+            for variable in held:
+                variable.release()
