@@ -114,7 +114,7 @@ def networks(value: object) -> tuple[str, ...]:
                 ipaddress.ip_network(entry, strict=False)
             except ValueError:
                 raise ValueError(
-                    f"{entry!r} is not a network. It takes a list such as gateway,10.0.0.0/8, or all"
+                    f"{entry!r} is not a network. It takes all, or a list such as a,10.0.0.0/8"
                 ) from None
     return found
 

@@ -10,7 +10,7 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import agreement
 from tfmulti.runtime import models
-from tfmulti.training import adam, batch_norm, logs, optimizers, trace, trainer
+from tfmulti.training import adam, batch_norm, logs, optimizers, sharding, trace, trainer
 
 
 def connect(group: Group) -> None:
@@ -20,6 +20,7 @@ def connect(group: Group) -> None:
         _connect_step()
     if group.workers > 1:
         _connect_workers()
+    sharding.connect(group)
 
 
 @functools.cache
