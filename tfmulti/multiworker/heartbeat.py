@@ -87,10 +87,15 @@ class Watch:
         """Workers by number and address."""
         return joiner.join(f"worker {each} ({self._addresses[each]})" for each in which)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether any thread of this worker is waiting for the others."""
+        return bool(self._waits)
+
     def beat(self) -> Beat:
         """This worker's state now."""
         with self._changing:
-            return self._own._replace(waiting=bool(self._waits))
+            return self._own._replace(waiting=self.is_waiting)
 
     @contextlib.contextmanager
     def call(self, name: str) -> Iterator[None]:
