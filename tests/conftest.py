@@ -30,6 +30,14 @@ def logical_cpus():
         gc.freeze()  # or every collection during tracing walks all of TensorFlow's modules
 
 
+@pytest.fixture(autouse=True)
+def no_init():
+    """`tfmulti.init` ends with the test that called it."""
+    yield
+    if init := sys.modules.get("tfmulti.runtime.init"):
+        init.set_default(None)
+
+
 @pytest.fixture(params=["cpu", "rehearsal"])
 def path(request, monkeypatch):
     """Run a test on the CPU path, and again on the feed and collectives that cards get."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tfmulti.diagnosis.monitor import Monitor as Monitor
     from tfmulti.flags import define_flags as define_flags
     from tfmulti.hardware.cluster import is_chief as is_chief
+    from tfmulti.runtime.init import init as init
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
     from tfmulti.runtime.scope import scope as scope
@@ -36,6 +37,7 @@ _HOMES = {
     "scaled_learning_rate": "diagnosis.learning_rate",
     "define_flags": "flags",
     "is_chief": "hardware.cluster",
+    "init": "runtime.init",
     "mirror": "runtime.mirror",
     "multi_gpu_model": "runtime.mirror",
     "scope": "runtime.scope",

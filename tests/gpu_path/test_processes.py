@@ -133,3 +133,25 @@ def test_the_self_test_fails_every_check(machine, gpus):
     assert (done.returncode, report["ok"], report["failure"]) == (1, False, "")
     assert [check["ok"] for check in report["checks"]] == [False] * 8
     assert (report["count"], report["all_reduce"]) == (2, ["ring", "nccl"][gpus - 1])
+
+
+def test_launch_gives_an_unedited_script_every_gpu(machine):
+    (machine.folder / "train.py").write_text(
+        textwrap.dedent("""
+        import keras, numpy as np, tensorflow as tf
+        gpus = tf.config.list_physical_devices("GPU")
+        tf.config.set_visible_devices(gpus[0], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[0], True)
+        for name, width in (("narrow", 4), ("wide", 1024)):
+            model = keras.Sequential([keras.layers.Dense(width)], name=name)
+            model.compile("sgd", "mse")
+            x = np.zeros((3 * 4096 + 5, width), "float32")
+            model.fit(x, x, batch_size=4096, verbose=0)
+        tf.config.experimental.set_memory_growth(gpus[1], False)
+        """)
+    )
+    done = command("launch", machine.folder / "train.py", timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "Using 2 GPUs" in done.stderr
+    assert "narrow is too small" in done.stderr
+    assert len(record.take_collectives(machine.folder)) == 4  # one for each step of `wide`

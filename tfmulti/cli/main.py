@@ -1,7 +1,8 @@
 """The `tfmulti` command.
 
 Each command is the module of its name in this package, with `add_arguments(parser)` and
-`run(arguments) -> int`. Only the one that is asked for is imported.
+`run(arguments) -> int`, and maybe `prepare(argv)` to rewrite its words before they are parsed. Only
+the one that is asked for is imported.
 """
 
 import argparse
@@ -21,7 +22,7 @@ COMMANDS = {
     "bench": "Measure a script's fit on 1, 2, ... N devices, and say how many to use.",
     "run": "Claim cards and run a command on them.",
     "queue": "Run a file of commands, each on its own cards as they come free.",
-    "launch": "Run a script as several workers on this machine, and restart them if one fails.",
+    "launch": "Run an unedited script on every free GPU, or as several workers on this machine.",
 }
 
 
@@ -39,6 +40,8 @@ def dispatch(argv: Sequence[str]) -> int:
         if name in argv[:1]:
             module = importlib.import_module(f"tfmulti.cli.{name}")
             module.add_arguments(command)
+            if hasattr(module, "prepare"):
+                argv = [name, *module.prepare(argv[1:])]
             command.set_defaults(handler=module.run)
     arguments = parser.parse_args(argv)
     if "handler" not in arguments:

@@ -33,7 +33,7 @@ class _Lag:
                 catch_up([variable])
             if not variable.has_writer:
                 del self._variables[id(variable)]
-                variable.__class__ = MirroredVariable  # type: ignore[assignment]
+                variable.__class__ = MirroredVariable
 
     def _new_variable(self, *args: Any, **kwargs: Any) -> tf.Variable:
         variable = self._create(*args, **kwargs)

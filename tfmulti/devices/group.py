@@ -48,22 +48,39 @@ def is_on(value: tf.Tensor | tf.Variable, device: str) -> bool:
 
 class _Open(threading.local):
     group: Group | None = None
+    is_set = False  # a block is open, or has been set aside
 
 
 _open = _Open()
+_default: Group | None = None
 _latest: Group | None = None
 _by_strategy: dict[tf.distribute.Strategy, Group] = {}
 _owners: weakref.WeakKeyDictionary[keras.Model, Group | None] = weakref.WeakKeyDictionary()
 
 
 def current() -> Group | None:
-    """The innermost scope that is open on this thread."""
-    return _open.group
+    """The innermost scope that is open on this thread, or else that of `init`."""
+    return _default if is_default_current() else _open.group
 
 
 def latest() -> Group | None:
-    """The open scope, or else the one that this process opened last."""
-    return _open.group or _latest
+    """The open scope, or else that of `init`, or else the one that this process opened last."""
+    return _open.group or _default or _latest
+
+
+def default() -> Group | None:
+    """The group of `init`."""
+    return _default
+
+
+def set_default(group: Group | None) -> None:
+    global _default
+    _default = group
+
+
+def is_default_current() -> bool:
+    """Whether `init` holds here: in no block, and in no scope of the user's own strategy."""
+    return _default is not None and not _open.is_set and not tf.distribute.has_strategy()
 
 
 def register(group: Group) -> Group:
@@ -101,11 +118,12 @@ def forget_functions(model: keras.Model) -> None:
 
 @contextlib.contextmanager
 def _opened(group: Group | None) -> Iterator[None]:
-    before, _open.group = _open.group, group
+    before = _open.group, _open.is_set
+    _open.group, _open.is_set = group, True
     try:
         yield
     finally:
-        _open.group = before
+        _open.group, _open.is_set = before
 
 
 @contextlib.contextmanager

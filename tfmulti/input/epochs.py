@@ -78,6 +78,10 @@ class Epochs(compat.Epochs):
         timed = training and not in_graph
         self._leave_to_keras = group.replicas == 1 and not timed and not transform
 
+    def keep_whole(self, is_whole: bool) -> None:
+        """Whether later batches stay on the host, uncut."""
+        self._feed.keeps_whole = is_whole
+
     def position(self, *, within_epoch: bool) -> dict[str, Any]:
         """What `resume` takes."""
         return {"finished": self._begun - within_epoch, "order": self._order and self._order.origin}

@@ -45,6 +45,7 @@ class Feed:
         self._dataset = self._dealer.dataset if self._dealer else dataset
         self._length = None if self._dealer else length
         self.meter = meter
+        self.keeps_whole = False  # the step is too small to split
         # None stands for a part that is missing, however the dataset carries it.
         spec = tf.nest.map_structure(
             lambda leaf: leaf if isinstance(leaf, _SPECS) else None, dataset.element_spec
@@ -81,7 +82,7 @@ class Feed:
         yield from map(self._blank.holding, _elements(self._dataset, self._form, self._length))
 
     def _sent(self, batch: Batch) -> Batch:
-        if 0 in batch.device_counts(self._group):  # it will not be split
+        if self.keeps_whole or 0 in batch.device_counts(self._group):  # it will not be split
             return batch
         if batch.divided not in self._senders:
             self._senders[batch.divided] = self._sender(batch.divided)

@@ -15,6 +15,7 @@ from tfmulti.log import logger
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
 from tfmulti.stages import is_split
+from tfmulti.training import small
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -92,6 +93,9 @@ def _adopt(model: Model, group: Group) -> Model:
             has,
             wanted,
         )
+    if small.is_allowed(model):
+        small.forbid(model)
+        groups.forget_functions(model)
     with groups.running(group):
         mirroring.adopt_model(group, model)
     return model

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts, variables
+from tfmulti.compat import lag, parts, variables
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
@@ -19,7 +20,7 @@ from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.multiworker import agreement, peers
 from tfmulti.stages.split import is_split
-from tfmulti.training import trainer
+from tfmulti.training import small, trainer
 
 Original = Callable[..., Any]
 
@@ -30,10 +31,13 @@ _adopted: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionar
 
 
 def new_model(original: Original, model: keras.Model) -> None:
-    """A model made inside a scope belongs to it."""
+    """A model made inside a scope, or after `init`, belongs to it."""
     original(model)
     group = groups.current()
-    if group and tf.distribute.get_strategy() is group.strategy:
+    if group and groups.is_default_current():
+        groups.assign(model, group)
+        small.allow(group, model)
+    elif group and tf.distribute.get_strategy() is group.strategy:
         groups.assign(model, group)
         parts.forget_strategy(model)
 
@@ -92,7 +96,10 @@ def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> An
             model.name,
             group.replicas,
         )
-    return loop(original, model, *args, **kwargs)
+    history = loop(original, model, *args, **kwargs)
+    if small.is_allowed(model):
+        lag.catch_up(map(variables.storage, mirroring.state_of(model)))
+    return history
 
 
 def make_function(kind: str) -> Callable[..., Any]:
@@ -103,7 +110,10 @@ def make_function(kind: str) -> Callable[..., Any]:
         group = groups.owner(model)
         if group is None or (getattr(model, name) is not None and not force):
             return original(model, force)
-        if group.replicas > 1:
+        if group.replicas > 1 and small.is_allowed(model):
+            program = functools.partial(small.SplitIfLarge, model, kind)
+            vars(model)[name] = trainer.Mirrored(group, model, kind, program)
+        elif group.replicas > 1:
             vars(model)[name] = trainer.Mirrored(group, model, kind)
         else:
             original(model, force)

@@ -13,7 +13,7 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
-from tfmulti.runtime import overview, strategy, workers
+from tfmulti.runtime import launched, overview, strategy, workers
 from tfmulti.runtime.placement import Placement, place
 
 _announced: str | None = None
@@ -90,6 +90,7 @@ def open_group(**arguments: Any) -> Group:
         )
     from tfmulti.runtime import wiring  # checks the hook points, which differ by back end
 
+    launched.stand_down()
     settings = settings_module.resolve(**arguments)
     if settings.trial is not None:
         _say_no_trial()

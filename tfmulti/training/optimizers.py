@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import tracing, variables
+from tfmulti.compat import lag, tracing, variables
 from tfmulti.compat.strategy import fresh_ground, no_strategy
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, shards
@@ -104,7 +104,7 @@ def _marked(gradient: Any) -> Any:
 
 
 def _say_one_device(group: Group, optimizer: Any) -> None:
-    if tracing.is_compiling():
+    if tracing.is_compiling() and not lag.is_allowed(group.strategy):
         raise Error(
             "XLA cannot update the copies of a weight on several devices from one function. In "
             "place of @tf.function(jit_compile=True), type @tfmulti.step(jit_compile=True)."

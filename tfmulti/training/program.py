@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import mirrored, sharded, tracing, variables
+from tfmulti.compat import lag, mirrored, sharded, tracing, variables
 from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group, is_on
@@ -169,6 +169,7 @@ class Program:
         summary = call.partitioned.summary
         if summary.split_share < LEAST_SPLIT and not self._has_warned:
             self._warn(self.summary(batch))
+        lag.catch_up(call.trace.mirrored)
         locks = summary.collectives and self._group.all_reduce != "one_device"
         try:
             with (

@@ -23,7 +23,9 @@ from tfmulti.training.program import Program, wants_xla
 class Mirrored:
     """A model's train, test or predict function on several devices."""
 
-    def __init__(self, group: Group, model: keras.Model, kind: str) -> None:
+    def __init__(
+        self, group: Group, model: keras.Model, kind: str, program: Callable[..., Program] = Program
+    ) -> None:
         step = getattr(model, f"{kind}_step")
         if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
             optimizers.build(group, model.optimizer, model.trainable_weights)
@@ -31,7 +33,7 @@ class Mirrored:
         self._group = group
         self._model = model
         self._kind = kind
-        self.program = Program(
+        self.program = program(
             group,
             step,
             f"The {kind}_step of {model.name}",

@@ -1,0 +1,241 @@
+"""`tfmulti.init` in this process. tests/cli/test_unedited.py has it at the top of a new one."""
+
+import concurrent.futures
+import logging
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tfmulti
+from tests.training.kit import (
+    FIT,
+    LABELS,
+    SPARSE,
+    X,
+    assert_copies_equal,
+    assert_same,
+    built,
+    mlp,
+    on,
+    plain,
+    result,
+    sgd,
+    trained,
+)
+from tests.training.programs import Lazy
+from tfmulti.compat import variables
+from tfmulti.partition.summary import Summary
+from tfmulti.runtime import init as init_module
+from tfmulti.training import small
+
+MB = 10**6
+
+
+def init(devices, **settings):
+    return tfmulti.init(devices="cpu", virtual_devices=devices, **settings)
+
+
+def copies(model):
+    return len(variables.copies(model.weights[0]))
+
+
+def normalized():
+    return mlp(layers.BatchNormalization())
+
+
+@pytest.fixture
+def splits(monkeypatch):
+    """Sets the number of examples from which a step is worth splitting."""
+
+    def from_batch(size):
+        monkeypatch.setattr(small, "_is_worth_splitting", lambda g, s, examples: examples >= size)
+
+    from_batch(0)
+    monkeypatch.setattr(small, "_LONG_SECONDS", float("inf"))
+    return from_batch
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("devices", "least"), [pytest.param(1, 0, marks=pytest.mark.thorough), (3, 0), (2, 99)]
+)
+def test_gives_one_devices_result(devices, least, path, splits, caplog):
+    expected = trained(plain, build=normalized)
+    splits(least)
+    strategy = init(devices)
+    model = built(plain, normalized)
+    assert model.distribute_strategy.num_replicas_in_sync == strategy.num_replicas_in_sync
+    assert_same(result(model, model.fit(X, LABELS, **FIT)), expected)
+    assert copies(model) == devices
+    if devices > 1:
+        assert_copies_equal([*model.weights, *model.optimizer.variables])
+    assert caplog.text.count("too small to gain") == bool(least)
+    assert not tf.distribute.has_strategy()
+
+
+def test_a_small_model_is_split_once_its_batch_is_large_enough(splits, caplog):
+    def run():
+        model = built(plain, normalized, lambda: sgd(momentum=0.9))
+        for size in (5, 5, 23, 5):
+            model.train_on_batch(X[:size], LABELS[:size])
+        return {**result(model), "predicted": model.predict(X, verbose=0)}
+
+    expected = run()
+    splits(20)
+    init(2)
+    assert_same(run(), expected)
+    assert "now trains on all 2 devices" in caplog.text
+
+
+def test_a_step_that_takes_long_is_split_whatever_was_counted(splits, monkeypatch):
+    splits(99)
+    monkeypatch.setattr(small, "_LONG_SECONDS", -1)
+    init(2)
+    model = built(plain)
+    model.fit(X, LABELS, batch_size=2, verbose=0)
+    assert not small.trains_whole(model)
+
+
+def test_a_block_and_mirror_split_even_a_small_model(splits):
+    splits(99)
+    init(2)
+    for model in (built(on(2)), tfmulti.mirror(built(plain))):
+        model.train_on_batch(X, LABELS)
+        assert not small.trains_whole(model)
+
+
+@pytest.mark.parametrize(
+    ("work", "collectives", "gradients", "favourable", "typical"),
+    [
+        (1e7, 1, 0.4 * MB, False, False),  # a dense net on digits, at a batch of 32
+        (1e9, 1, 0.1 * MB, True, False),  # a small CNN on them, at 128
+        (6e10, 105, 14 * MB, True, False),  # MobileNet at 64
+        (3e12, 101, 100 * MB, True, True),  # ResNet-50 at 256
+    ],
+)
+def test_which_steps_gain_from_two_gpus(work, collectives, gradients, favourable, typical):
+    summary = Summary(collectives, reduced=gradients, split_work=work)
+    assert (small.FAVOURABLE.gain(summary, 2) > 0) == favourable
+    assert (small.TYPICAL.gain(summary, 2) > 0) == typical
+
+
+def test_calling_it_again_is_harmless(splits, caplog):
+    expected = trained(plain)
+    first = init(2, dtype="fp32")
+    model = built(plain)
+    caplog.clear()
+    with caplog.at_level(logging.INFO):
+        assert init(2, dtype="fp32") is first
+    assert_same(result(model, model.fit(X, LABELS, **FIT)), expected)
+    assert not caplog.messages
+    init(3, dtype="bf16")
+    assert (copies(mlp()), mlp().compute_dtype) == (3, "bfloat16")
+    init(2)
+    assert (copies(mlp()), mlp().compute_dtype) == (2, "float32")
+
+
+def test_holds_after_clear_session_after_a_block_and_on_other_threads():
+    init(2, dtype="fp16")
+    keras.backend.clear_session()
+    assert keras.config.dtype_policy().name == "mixed_float16"
+    with on(3)():
+        assert copies(mlp()) == 3
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for model in (mlp(), pool.submit(mlp).result()):
+            assert (copies(model), model.compute_dtype) == (2, "float16")
+
+
+def test_lazy_loaded_and_split_models(tmp_path, splits):
+    expected = trained(plain, build=Lazy)
+    init(2)
+    model = built(plain, Lazy)
+    assert_same(result(model, model.fit(X, LABELS, **FIT)), expected)
+    built(plain).save(tmp_path / "model.keras")
+    assert copies(keras.saving.load_model(tmp_path / "model.keras")) == copies(model) == 2
+    assert len(tfmulti.split_model(mlp).split_plan.stages) == 2
+    assert tfmulti.explain(model, (X, LABELS)).devices == 2
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pytest.param(lambda f: f, marks=pytest.mark.thorough),
+        tf.function,
+        pytest.param(tf.function(jit_compile=True), marks=pytest.mark.thorough),
+    ],
+)
+def test_a_scripts_own_loop_takes_turns_with_fit(wrap, splits):
+    def run():
+        model, optimizer = built(plain, normalized), sgd(momentum=0.9)
+
+        @wrap
+        def train(x, y):
+            with tf.GradientTape() as tape:
+                loss = keras.losses.get(SPARSE)(y, model(x, training=True))
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+        between = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: train(X, LABELS))
+        train(X, LABELS)
+        return result(model, model.fit(X[:22], LABELS[:22], **FIT, callbacks=[between]))
+
+    expected = run()
+    init(2)
+    assert_same(run(), expected)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_strategy_run_sees_what_was_written_outside_it(traced):
+    strategy = init(2)
+    weight = keras.Variable(np.float32(1))
+    wrap = tf.function if traced else lambda f: f
+    double = wrap(lambda: weight.assign(2 * weight))
+    read = wrap(lambda: strategy.experimental_local_results(strategy.run(lambda: weight + 0)))
+    for expected in (2, 4, 8):
+        double()
+        assert [float(each) for each in read()] == [expected] * 2
+
+
+@pytest.mark.core
+def test_a_scripts_mirrored_strategy_is_ours(caplog):
+    init_module._say_stand_in.cache_clear()
+    expected = trained(plain, build=normalized)
+    ours = init(3)
+    strategy = tf.distribute.MirroredStrategy(
+        cross_device_ops=tf.distribute.HierarchicalCopyAllReduce()
+    )
+    assert strategy is ours is tf.distribute.MirroredStrategy()
+    assert_same(trained(strategy.scope, build=normalized), expected)
+    assert caplog.text.count("script's MirroredStrategy is tfmulti's") == 1
+    assert "too small" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("named", "count"), [(["/gpu:0", "/gpu:1"], 2), (["GPU:0"] * 8, 3), (["cpu:1"], 1), ([], 3)]
+)
+def test_its_list_of_devices_counts(named, count):
+    init(3)
+    strategy = tf.distribute.MirroredStrategy(devices=named)
+    assert strategy.num_replicas_in_sync == copies(built(strategy.scope)) == count
+
+
+def test_other_strategies_are_left_alone():
+    init(2)
+    strategy = tf.distribute.OneDeviceStrategy("CPU:1")
+    model = built(strategy.scope)
+    model.fit(X[:22], LABELS[:22], **FIT)
+    assert (model.distribute_strategy, copies(model)) == (strategy, 1)
+
+
+def test_the_scripts_device_settings_do_no_harm():
+    init(2)
+    [cpu] = tf.config.list_physical_devices("CPU")
+    tf.config.set_visible_devices([], "CPU")
+    tf.config.experimental.set_memory_growth(cpu, True)
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()])
+    tf.config.threading.set_inter_op_parallelism_threads(7)
+    assert tf.config.get_visible_devices("CPU") == [cpu]
+    assert copies(mlp()) == 2

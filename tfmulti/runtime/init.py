@@ -1,0 +1,142 @@
+"""`tfmulti.init()`: a scope for the rest of the process.
+
+No `tf.distribute` scope stays open, since it would hold for one thread only, clash with the
+script's own strategies, and change what its plain TensorFlow code does. Hooks give each new Keras
+variable its copies instead.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import lag, points, scripts
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
+from tfmulti.log import logger
+from tfmulti.runtime import strategy
+from tfmulti.runtime.scope import open_group
+from tfmulti.training import trace
+
+
+def init(
+    devices: Any = None,
+    *,
+    num_gpus: int | None = None,
+    virtual_devices: int | None = None,
+    wait: bool | float | None = None,
+    dtype: Any = None,
+    sync_batch_norm: bool | None = None,
+    xla: bool | str | None = None,
+    all_reduce: str | None = None,
+    shard: str | None = None,
+    trial: bool | None = None,
+    peer_timeout: float | None = None,
+) -> tf.distribute.Strategy:
+    """Train every Keras model that this process builds from now on on several devices.
+
+    It takes the arguments of `scope`, and returns the strategy that `scope` would yield. Call it
+    at the top of a script or notebook. A later call changes the settings for later models.
+
+    Raises:
+        tfmulti.Error: A setting is wrong, or this machine cannot meet it.
+    """
+    group = open_group(**locals())
+    _connect()
+    set_default(group)
+    return strategy.for_user(group)
+
+
+def set_default(group: Group | None) -> None:
+    """Give `group` the models that are made in no block. The earlier one takes its dtype along."""
+    earlier = groups.default()
+    if earlier and earlier.settings.dtype == keras.config.dtype_policy().name:
+        keras.config.set_dtype_policy(keras.config.floatx())
+    if group and group.settings.dtype:
+        keras.config.set_dtype_policy(group.settings.dtype)
+    if earlier and not (group and group.strategy is earlier.strategy):
+        lag.forbid(earlier.strategy)
+    if group and group.replicas > 1 and group.settings.shard == "none":
+        lag.allow(group.strategy)
+    groups.set_default(group)
+
+
+@functools.cache
+def _connect() -> None:
+    scripts.around_variables(_new_variable)
+    scripts.before_layers(_keep_dtype)
+    scripts.skip_device_settings(_skips)
+    scripts.stand_in_for_strategies(_stand_in)
+    points.install({"reset_graph": _reset_graph})
+
+
+def _new_variable(original: Callable[..., None], variable: keras.Variable, value: Any) -> None:
+    group = groups.current() if groups.is_default_current() else None
+    is_metric = variable.synchronization == "on_read"  # which has one copy
+    is_placed = group and (group.pinned or (group.replicas > 1 and not is_metric))
+    if not group or not is_placed or trace.running() or tf.is_symbolic_tensor(value):
+        original(variable, value)
+        return
+    with tf.init_scope(), tf.device(None), groups.entered(group):
+        original(variable, value)
+
+
+def _keep_dtype() -> None:
+    group = groups.default()
+    if group and group.settings.dtype and not scripts.has_dtype_policy():
+        keras.config.set_dtype_policy(group.settings.dtype)
+
+
+def _reset_graph(original: Callable[[], None]) -> None:
+    original()
+    _keep_dtype()
+
+
+def _skips(setter: str) -> bool:
+    """The script's own device settings would fail by now, or undo ours."""
+    if not (groups.default() and groups.current()):  # a scope sets them with no group current
+        return False
+    if setter != "set_memory_growth":  # which is on already
+        say_ignored(setter)
+    return True
+
+
+@functools.cache
+def say_ignored(setter: str) -> None:
+    logger.info("The script's call of %s is ignored: tfmulti sets the devices up.", setter)
+
+
+def _stand_in(name: str, devices: Sequence[Any] | None) -> tf.distribute.Strategy | None:
+    group = groups.default()
+    if group is None:
+        return None
+    if devices and group.workers == 1 and (named := _named(group, devices)) != group.devices:
+        from tfmulti.runtime import wiring
+
+        group = strategy.narrowed(group, named)
+        wiring.connect(group)
+    _say_stand_in(name, group.replicas)
+    return strategy.for_user(group)
+
+
+def _named(group: Group, devices: Sequence[Any]) -> tuple[str, ...]:
+    """The devices that a script lists. For any that this process lacks, as many of the group's."""
+    specs = [tf.DeviceSpec.from_string(getattr(each, "name", each)) for each in devices]
+    names = tuple(f"/device:{spec.device_type}:{spec.device_index or 0}" for spec in specs)
+    kind = "GPU" if group.has_gpus else "CPU"
+    exist = {device.name for device in tf.config.list_logical_devices(kind)}
+    usable = set(group.devices) if group.prefetch else exist  # other GPUs are not claimed
+    return names if set(names) <= usable else group.devices[: len(names)]
+
+
+@functools.cache
+def _say_stand_in(name: str, replicas: int) -> None:
+    logger.info(
+        "The script's %s is tfmulti's, on %d device%s: fit, evaluate and predict give one "
+        "device's result.",
+        name,
+        replicas,
+        "s" * (replicas > 1),
+    )

@@ -1,0 +1,129 @@
+"""`init` for a script that `tfmulti launch` runs, called as late as can be.
+
+Until the script first uses a device, it runs as under `python`: it can set variables before it
+imports TensorFlow, configure threads, print its help, or open a scope of its own.
+"""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+
+from tfmulti.errors import RequestError
+from tfmulti.hardware import claims, survey
+from tfmulti.log import logger
+
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+
+def environment(usual: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which a new Python calls `begin` before it runs its script."""
+    path = filter(None, [_SITE, usual.get("PYTHONPATH")])
+    return {**usual, "PYTHONPATH": os.pathsep.join(path)}
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    """Calls `before` and `after` around the first import of TensorFlow or Keras.
+
+    Each of the two imports the other, so `after` waits for the outer import.
+    """
+
+    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        self._before, self._after = before, after
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in ("tensorflow", "keras"):
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec and spec.origin and spec.loader:
+            usual = spec.loader.exec_module
+
+            def execute(module: ModuleType) -> None:
+                sys.meta_path.remove(self)
+                self._before()
+                usual(module)
+                self._after()
+
+            vars(spec.loader)["exec_module"] = execute
+        return spec
+
+
+class _Launch:
+    """What is still to be done for the script of this process."""
+
+    def __init__(self) -> None:
+        self._is_pending = self._is_starting = self._has_started = False
+        self._lock = threading.RLock()
+
+    def begin(self) -> None:
+        self._is_pending = True
+        sys.meta_path.insert(0, _ImportWatcher(_keep_given_gpus, self._arm))
+
+    def stand_down(self) -> None:
+        """The script chooses its devices itself."""
+        if self._is_starting:
+            return
+        if self._is_pending:
+            _keep_given_gpus()
+        if self._has_started:
+            from tfmulti.runtime import init
+
+            init.set_default(None)
+        self._is_pending = self._has_started = False
+
+    def _arm(self) -> None:
+        import keras
+
+        if keras.backend.backend() != "tensorflow" or os.getenv("TF_USE_LEGACY_KERAS") == "1":
+            logger.warning(
+                "The script does not use Keras 3 on TensorFlow, so it runs as under `python`. "
+                "Set KERAS_BACKEND=tensorflow, and leave TF_USE_LEGACY_KERAS unset."
+            )
+            return
+        from tfmulti.compat import first_use
+
+        first_use.before_devices_are_listed(_keep_given_gpus)
+        first_use.before_devices_are_used(self._start)
+        first_use.before_strategies(self._start)
+
+    def _start(self) -> None:
+        with self._lock:
+            if not self._is_pending or self._is_starting:
+                return
+            self._is_starting = True
+            try:
+                _init()
+            except RequestError as error:  # not an Exception, which the script might swallow
+                raise SystemExit(f"tfmulti: {error}") from None
+            finally:
+                self._is_starting = False
+            self._is_pending, self._has_started = False, True
+
+
+def _keep_given_gpus() -> None:
+    """The GPUs that were claimed for the script win over its own CUDA_VISIBLE_DEVICES."""
+    if claims.INHERITED in os.environ:
+        os.environ[survey.FENCE] = os.environ[claims.INHERITED]
+
+
+def _init() -> None:
+    import tensorflow as tf
+
+    from tfmulti.runtime import init
+
+    gpus = tf.config.list_physical_devices("GPU")
+    if tf.config.get_visible_devices("GPU") != gpus:
+        tf.config.set_visible_devices(gpus, "GPU")
+        init.say_ignored("set_visible_devices")
+    with tf.init_scope():
+        init.init()
+
+
+_launch = _Launch()
+begin, stand_down = _launch.begin, _launch.stand_down
