@@ -16,7 +16,7 @@ from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
 from tfmulti.input.feed import Feed
 from tfmulti.multiworker import peers
-from tfmulti.training import trace
+from tfmulti.training import trace, watchers
 from tfmulti.training.program import Program, wants_xla
 
 _BOUND = "_tfmulti_steps"
@@ -63,14 +63,14 @@ class Step:
             return self._function(*args, **kwargs)
         group = self.group()
         if group is None:
-            return self.runner(None, keywords=True)((args, kwargs))
+            return self._watched(None, keywords=True)((args, kwargs))
         if group.replicas > 1 and not tf.executing_eagerly():
             raise Error(
                 f"{self._name} is traced already. Remove the @tf.function around the code that "
                 "calls it."
             )
         with peers.call(group, self._name), groups.running(group):
-            run = self.runner(group, keywords=True)
+            run = self._watched(group, keywords=True)
             if group.replicas == 1:
                 return run((args, kwargs))
             return run(distribution.of_call(group, batches.of((args, kwargs))))
@@ -88,14 +88,16 @@ class Step:
         return self._results(self.group(), dataset)
 
     def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Any]:
-        run = self.runner(group, keywords=False)
+        run = self._watched(group, keywords=False)
         if group is None:
             yield from map(run, dataset)
             return
         feed = iter(Feed(group, *detach(dataset)))
         while True:
             with peers.call(group, self._name):
-                if (batch := next(feed, None)) is None:
+                with watchers.fetching():
+                    batch = next(feed, None)
+                if batch is None:
                     return
                 with groups.running(group):
                     if group.replicas > 1:
@@ -114,6 +116,9 @@ class Step:
         if (group, keywords) not in self._runners:
             self._runners[group, keywords] = self._build(group, keywords)
         return self._runners[group, keywords]
+
+    def _watched(self, group: Group | None, *, keywords: bool) -> watchers.Runner:
+        return watchers.watched(self._name, group, self.runner(group, keywords=keywords))
 
     def _build(self, group: Group | None, keywords: bool) -> Any:
         def call(element: Any) -> Any:
