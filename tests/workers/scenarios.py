@@ -1,5 +1,6 @@
 """What the workers of the tests run: `python -m tests.workers.scenarios FOLDER NAME...`."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -16,10 +17,13 @@ import tensorflow as tf
 from keras import callbacks, layers
 
 import tfmulti
+from tests.null_driver import eventually
 from tests.training.cases import CASES
-from tests.training.kit import FIT, LABELS, SPARSE, X, built, mlp, on, sgd
+from tests.training.kit import FIT, LABELS, SPARSE, X, built, mlp, on, result, sgd, trained
+from tests.workers import kit
 from tfmulti import settings
 from tfmulti.hardware import cluster
+from tfmulti.multiworker import peers
 
 ROWS = 23
 IDS = np.arange(ROWS)
@@ -392,6 +396,147 @@ def ended():
     return fail_with(sys.exit)
 
 
+def caught(name, action):
+    """The last worker catches an error of its own. Returns what each is told, and told next."""
+    worker, workers = place()
+    model = built(scope)
+    model.fit(X, LABELS, **FIT)
+    if worker < workers - 1:
+        told = refusal(lambda: action(model, False))
+    else:
+        with contextlib.suppress(ValueError, tf.errors.OpError):
+            action(model, True)
+        told = None
+        if name.endswith("idling"):
+            eventually(Path(f"{name}.0.pickle").exists, 600)
+    return told, refusal(lambda: model.fit(X, LABELS, **FIT))
+
+
+def fail(really=True):
+    if really:
+        raise ValueError("no such label: é")
+    return np.float32(0)
+
+
+def in_a_callback(model, fails, moment="on_train_batch_end"):
+    broken = callbacks.LambdaCallback(**{moment: lambda *_, **__: fail(fails)})
+    model.fit(X, LABELS, **FIT, callbacks=[broken])
+
+
+def in_the_data(model, fails):
+    def batches():
+        for number in range(100):
+            fail(fails and number == 50)
+            yield X, LABELS
+
+    model.fit(batches(), verbose=0, shuffle=False)
+
+
+def in_a_step(model, fails):
+    """Only the last worker's slice has the bad label."""
+    model.evaluate(X, np.append(LABELS[:-1], 7), verbose=0)
+
+
+def in_the_block(model, fails):
+    with scope():
+        fail(fails)
+        mlp()
+
+
+def in_a_loop(model, fails):
+    """This error passes through no code of tfmulti."""
+    with scope():
+        step = tfmulti.step(tf.reduce_sum)
+    for number, _ in enumerate(step.over(tfmulti.dataset(X, batch_size=4))):
+        fail(fails and number == 1)
+
+
+CAUGHT = {
+    "callback_then_idling": in_a_callback,
+    "callback_then_fit": functools.partial(in_a_callback, moment="on_epoch_end"),
+    "data_then_idling": in_the_data,
+    "step_then_fit": in_a_step,
+    "block_then_idling": in_the_block,
+    "loop_then_fit": in_a_loop,
+}
+SCENARIOS.update({name: functools.partial(caught, name, act) for name, act in CAUGHT.items()})
+
+
+@scenario
+def harmless_errors():
+    """Errors that leave no worker waiting: the same one on all, and one after the last step."""
+    model = built(scope)
+    with contextlib.suppress(ValueError):
+        in_a_callback(model, True)
+    late = callbacks.LambdaCallback()
+    late.on_test_end = lambda _: fail(tfmulti.is_chief())
+    with contextlib.suppress(ValueError):
+        model.evaluate(X, LABELS, verbose=0, callbacks=[late])
+    return trained(scope)
+
+
+def with_backup(scope, folder, *more):
+    model = built(scope, optimizer=lambda: keras.optimizers.Adam(0.01))
+    backup = callbacks.BackupAndRestore(str(folder))
+    history = model.fit(X, LABELS, **{**FIT, "epochs": 4}, callbacks=[backup, *more])
+    return history.epoch, result(model)
+
+
+@scenario
+def cut_off():
+    """The test unplugs a host when the third epoch begins."""
+
+    def pause(epoch, _):
+        if epoch == 2:
+            Path("waiting").touch()
+            eventually(Path("unplugged").exists, 600)
+            peers.program().watch.timeout = 6
+
+    with_backup(scope, "../backup", callbacks.LambdaCallback(on_epoch_begin=pause))
+
+
+@scenario
+def restarted():
+    return with_backup(scope, "../backup")
+
+
+@scenario
+def order():
+    """Pairs of what came back and what should have."""
+    worker, workers = place()
+    x = np.random.default_rng(0).normal(size=(2 * workers + 5, 4)).astype("float32")
+    words, model = tf.strings.as_string(tf.range(len(x))), built(scope)
+    with scope() as strategy:
+        sums = tfmulti.step(lambda x: tf.cumsum(x))
+        texts = tfmulti.step(lambda words: tf.reverse(words, [0]))
+    own = strategy.run(lambda: tf.fill([2, 1 + worker % 3], worker))
+    everyone = [[each for each in range(workers) for _ in range(1 + each % 3)]] * 2
+
+    def all_gather(own):
+        return tf.distribute.get_replica_context().all_gather(tf.cast(own, tf.float32), 1)
+
+    return {
+        "predict": (model.predict(x, batch_size=len(x) - 3, verbose=0), model(x).numpy()),
+        "own predict": (model.predict(x + worker, verbose=0), model(x + worker).numpy()),
+        "a gather in a step": (sums(x).numpy(), x.cumsum(0)),
+        "text": (tf.strings.to_number(texts(words)).numpy(), np.arange(len(x))[::-1]),
+        "strategy.gather": (strategy.gather(own, 1).numpy(), everyone),
+        "all_gather": (tf.function(lambda: strategy.run(all_gather, (own,)))().numpy(), everyone),
+    }
+
+
+@scenario
+def large_variable():
+    length = 2**21 + 1
+    start = keras.initializers.Constant(1.0 + place()[0])
+    with scope():
+        table = layers.Embedding(length, 256, embeddings_initializer=start)
+        model = keras.Sequential([keras.Input((), dtype="int32"), table])
+        model.compile(sgd(), lambda _, rows: 2 * rows[:, -1])
+    model.fit(np.array([0, length - 1]), np.zeros(2), verbose=0)
+    return model(np.array([0, length // 2, length - 1])).numpy()[:, -1]
+
+
 def run(name):
     """A name such as `uneven@2` is a conformance case on that many devices of each worker."""
     if "@" not in name:
@@ -408,8 +553,8 @@ def main(folder, *names):
         pass
     for name in names:
         print(f"scenario {name}")
-        result = pickle.dumps(run(name))
-        Path(folder, f"{name}.{place()[0]}.pickle").write_bytes(result)
+        pickled = pickle.dumps(run(name))
+        kit.write_whole(Path(folder, f"{name}.{place()[0]}.pickle"), pickled)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """Workers that are started one by one, as a scheduler does, with nobody to clean up after them."""
 
-import contextlib
 import json
-import os
-import pickle
 import re
 import socket
 import subprocess
@@ -13,6 +10,7 @@ import pytest
 
 import tfmulti
 from tests.workers import kit
+from tests.workers.forks import loopback
 
 
 @pytest.fixture
@@ -52,17 +50,34 @@ def test_a_worker_that_never_comes_is_named(held):
         ("ended", r"The program ended on worker 1 \(127"),
     ],
 )
-def test_the_survivor_names_the_worker_and_ends(held, tmp_path, fault, words):
-    for each in held.values():
-        each.close()
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for index in range(2):
-            hosts = {"TFMULTI_WORKER_HOSTS": ",".join(held), "TFMULTI_TASK_INDEX": str(index)}
-            command = [sys.executable, "-m", "tests.workers.scenarios", os.curdir, fault]
-            workers.append(subprocess.Popen(command, env=kit.environment(**hosts), cwd=tmp_path))
-            stack.enter_context(workers[-1])
-            stack.callback(workers[-1].kill)
-        assert workers[0].wait(400) == 0
-    message = pickle.loads((tmp_path / f"{fault}.0.pickle").read_bytes())
-    assert re.match(words, message), message
+def test_the_survivor_names_the_worker_and_ends(forks, tmp_path, fault, words):
+    with forks.workers(tmp_path, loopback(2), [fault]) as workers:
+        assert re.match(words, workers[0].result(fault))
+        assert workers[0].wait() == 0
+
+
+FAILED = r"%s failed on worker \d \(127.*Its error was:\n.*%s"
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "words"),
+    [
+        ("callback_then_idling", 2, FAILED % ("fit", "ValueError: no such label: é")),
+        ("callback_then_fit", 3, FAILED % ("fit", "ValueError: no such label: é")),
+        ("step_then_fit", 2, FAILED % ("evaluate", "label value of 7")),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [
+                ("data_then_idling", 2, FAILED % ("fit", "no such label")),
+                ("block_then_idling", 2, FAILED % (r"The block of tfmulti.scope\(\)", "no such")),
+                ("loop_then_fit", 2, r"The workers have taken different paths: worker 0"),
+            ]
+        ),
+    ],
+)
+def test_an_error_that_one_worker_catches_reaches_the_others(forks, tmp_path, name, count, words):
+    with forks.workers(tmp_path, loopback(count), [name]) as workers:
+        *told, (_, later) = (worker.result(name) for worker in workers)
+        for message in [*(message for pair in told for message in pair), later]:
+            assert re.match(words, message, re.DOTALL), message
+        assert [worker.wait() for worker in workers] == [0] * count

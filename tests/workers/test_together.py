@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.training.cases import CASES
-from tests.training.kit import X, assert_same, plain
+from tests.training.kit import X, assert_same, plain, trained
 from tests.workers import kit
 from tests.workers.scenarios import IDS, SOURCES, with_drawn_numbers
 
@@ -33,6 +33,7 @@ OTHERS = [
     "own_padding",
     "different_paths",
     "unequal_devices",
+    "harmless_errors",
     "files",
     "uninterrupted",
 ]
@@ -130,6 +131,11 @@ def test_one_worker_stops_all_and_the_chief_sets_the_rate(two):
     first, second = two("decisions")
     assert first[:2] == second[:2] == (5, 0.125)
     np.testing.assert_array_equal(first[2], second[2])
+
+
+def test_training_goes_on_after_errors_that_keep_nobody_waiting(two):
+    for got in two("harmless_errors"):
+        assert_same(got, trained(plain))
 
 
 def test_only_the_chief_shows_and_writes(two):

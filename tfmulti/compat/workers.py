@@ -1,5 +1,6 @@
 """`MultiWorkerMirroredStrategy` on chosen devices, and the state of its peers."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,13 @@ _Extended = find(
     "tensorflow.python.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
 )
 _Restored = find("tensorflow.python.trackable.base:CheckpointInitialValue")
+_DistributedValues, _PerReplica, _Mirrored = (
+    find(f"tensorflow.python.distribute.values:{name}")
+    for name in ("DistributedValues", "PerReplica", "Mirrored")
+)
+
+# Collectives rank the workers by name: 0, 1, 10, 11, 2. Up to this many, that is their order.
+_SORTED_AS_TEXT = 10
 
 # Apart from the keys of `compat.strategy.mirrored`, which one worker may use more than another.
 _key_bases = itertools.count(1 << 20, 1000)
@@ -58,6 +66,20 @@ def strategy(
 
             return value
 
+        def _gather_to_implementation(
+            self, value: Any, destinations: Any, axis: int, options: Any
+        ) -> Any:
+            # For a user's own `gather` and `all_gather`.
+            gather = functools.partial(super()._gather_to_implementation, options=options)
+            gathered = gather(value, destinations, axis)
+            if len(addresses) <= _SORTED_AS_TEXT:
+                return gathered
+            owners = _each(
+                value, lambda t: tf.fill([tf.shape(t)[axis]], float(worker)), _PerReplica
+            )
+            order = tf.argsort(self._local_results(gather(owners, destinations, 0))[0], stable=True)
+            return _each(gathered, lambda whole: tf.gather(whole, order, axis=axis), _Mirrored)
+
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(addresses)}), task_type="worker", task_id=worker
     )
@@ -74,6 +96,17 @@ def strategy(
         made = MultiWorkerMirroredStrategy()
     take_over(made)
     return made
+
+
+def _each(value: Any, function: Callable[[tf.Tensor], tf.Tensor], kind: type) -> Any:
+    """`function` of a tensor, or of each device's part of a distributed value."""
+    if not isinstance(value, _DistributedValues):
+        return function(value)
+    results = []
+    for part in value.values:
+        with tf.device(part.device):
+            results.append(function(part))
+    return kind(results)
 
 
 def probe(worker: int, seconds: float) -> str:
