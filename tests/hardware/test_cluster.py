@@ -153,6 +153,40 @@ def test_a_task_keeps_its_part_of_the_cards_that_slurm_gave(variables, settings,
 
 
 @pytest.mark.parametrize(
+    ("variables", "gpus", "devices"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, 2, "1,"),
+        ({"SLURM_GPUS_PER_TASK": "a100:2", "SLURM_GPU_BIND": "verbose,none"}, 4, "2,3"),
+        ({"SLURM_TRES_PER_TASK": "gres:gpu:1", "SLURM_TRES_BIND": "gpu:none"}, 2, "1,"),
+        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=1", "SLURM_TRES_BIND": "gres/gpu:none"}, 3, "1,"),
+        ({"SLURM_TRES_PER_TASK": "gres/gpu:a100=2", "SLURM_GPU_BIND": "none"}, 5, "2,3"),
+        ({"SLURM_TRES_PER_TASK": "gres/gpu=2", "SLURM_TRES_BIND": "gres/gpu:per_task:2"}, 2, "all"),
+        ({"SLURM_GPU_BIND": "closest"}, 2, "all"),
+        # As Slurm 22.05 sets them when the options are srun's own.
+        ({"SLURMD_TRES_BIND": "gpu:per_task:2"}, 2, "all"),
+        ({"SLURMD_TRES_BIND": "gpu:none", "SLURM_GPUS_ON_NODE": "4"}, 4, "2,3"),
+        ({"SLURMD_TRES_BIND": "gpu:none", "SLURM_GPUS_PER_TASK": "2"}, 4, "2,3"),
+        ({"SLURMD_TRES_BIND": "gpu:per_task:2", "SLURM_GPU_BIND": "none"}, 2, "all"),
+    ],
+)
+def test_tasks_divide_the_gpus_unless_slurm_binds_them(variables, gpus, devices):
+    step = cluster.find(Settings(), {**STEP, **variables})
+    chosen = cluster.with_given_cards(step, Settings(), gpus, variables).devices
+    assert chosen == device_lists.parse(devices)
+
+
+def test_a_task_that_is_shown_other_jobs_gpus_takes_none():
+    variables = {**STEP, "SLURMD_TRES_BIND": "gpu:none", "SLURM_GPUS_ON_NODE": "2"}
+    with pytest.raises(RequestError, match=r"2 of the node's 4 GPUs.*--gpus-per-node=2"):
+        cluster.with_given_cards(cluster.find(Settings(), variables), Settings(), 4, variables)
+
+
+def test_gpus_that_do_not_divide_among_the_tasks_get_advice():
+    with pytest.raises(RequestError, match=r"its 3 GPUs.*--gpus-per-task=1 --gpu-bind=none"):
+        cluster.with_given_cards(cluster.find(Settings(), STEP), Settings(), 3, STEP)
+
+
+@pytest.mark.parametrize(
     ("fence", "devices"), [({}, None), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "all")]
 )
 def test_a_worker_keeps_the_cards_inside_its_fence(fence, devices):

@@ -11,8 +11,9 @@ Value = TypeVar("Value")
 
 # Below Linux's range for outgoing connections. Steps that share a node get different blocks.
 _FIRST_PORT, _BLOCKS, _BLOCK = 20000, 750, 16
-# With any of these, Slurm shows each task its own cards.
-_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
+# As in gres/gpu=2, gres:gpu:2 and gres/gpu:a100=2, by Slurm's release.
+_TRES_COUNT = re.compile(r"gres[/:]gpu(?::[^,:=]+)??[:=](\d+)(?:,|$)")
+_TRES_BINDING = re.compile(r"(?:^|\+)(?:gres[/:])?gpu:([^+]*)")
 
 
 def is_step(environment: Mapping[str, str]) -> bool:
@@ -40,12 +41,39 @@ def workers(environment: Mapping[str, str]) -> tuple[tuple[str, ...], int]:
 
 def sharers(environment: Mapping[str, str]) -> tuple[int, int]:
     """This task's place among those that are shown the same cards, and how many they are."""
-    for name in _BINDINGS:
-        value = environment.get(name, "")
-        if value and "none" not in value and ("GPU" in name or "gpu" in value):
-            return 0, 1
+    binding = _binding(environment)
+    # --gpus-per-task implies a binding, unless one is given.
+    if "none" not in binding and (binding or gpus_per_task(environment)):
+        return 0, 1
     tasks = task_counts(environment["SLURM_STEP_TASKS_PER_NODE"])
     return int(environment["SLURM_LOCALID"]), tasks[int(environment["SLURM_NODEID"])]
+
+
+def check_shown(gpus: int, environment: Mapping[str, str]) -> None:
+    """With --gpu-bind=none Slurm 22.05 names no GPUs, and only cgroups hide other jobs'."""
+    given = environment.get("SLURM_GPUS_ON_NODE", "")
+    is_open = "none" in _binding(environment) and "CUDA_VISIBLE_DEVICES" not in environment
+    if is_open and given.isdecimal() and int(given) < gpus:
+        raise RequestError(
+            f"Slurm gave this step {given} of the node's {gpus} GPUs, and with --gpu-bind=none it "
+            f"does not say which. Pass --gpus-per-node={given} in the place of --gpus-per-task "
+            "and --gpu-bind."
+        )
+
+
+def _binding(environment: Mapping[str, str]) -> str:
+    """The first variable tells of this step. The others may be left from `sbatch`."""
+    for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND"):
+        if found := _TRES_BINDING.search(environment.get(name, "")):
+            return found[1]
+    return environment.get("SLURM_GPU_BIND", "")
+
+
+def gpus_per_task(environment: Mapping[str, str]) -> int | None:
+    """What --gpus-per-task asked for, over all types of GPU."""
+    counts = re.findall(r"(?:^|[:,])(\d+)(?=,|$)", environment.get("SLURM_GPUS_PER_TASK", ""))
+    counts = counts or _TRES_COUNT.findall(environment.get("SLURM_TRES_PER_TASK", ""))
+    return sum(map(int, counts)) or None
 
 
 def hostnames(text: str) -> list[str]:
