@@ -106,6 +106,8 @@ def _attempt(
             options = popen_options(share)
             environment = alone(options.pop("env"))
             environment.pop("TFMULTI_DISTRIBUTION_STRATEGY", None)  # or each might train by itself
+            environment.pop("TFMULTI_ALLOWED_HOSTS", None)
+            environment.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL listens too
             task = {"type": "worker", "index": worker}
             environment["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
             environment.setdefault("PYTHONUNBUFFERED", "1")

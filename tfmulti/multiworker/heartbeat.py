@@ -49,6 +49,7 @@ class Watch:
 
     def __init__(self, addresses: Sequence[str], worker: int, timeout: float) -> None:
         self.timeout = timeout
+        self.all_here = False
         self._addresses = addresses
         self._worker = worker
         self._others = [each for each in range(len(addresses)) if each != worker]
@@ -186,7 +187,7 @@ class Watch:
             while True:
                 sent = channel.exchange(json.dumps(self.beat()).encode())
                 heard = [Beat.from_json(json.loads(each)) for each in sent]
-                self._heard, self._heard_at = heard, time.monotonic()
+                self._heard, self._heard_at, self.all_here = heard, time.monotonic(), True
                 suspicion, is_certain = self._hopeless(heard)
                 before, streak = suspicion, streak + 1 if suspicion == before else 0
                 if suspicion and (is_certain or streak >= _PATIENCE):
@@ -278,10 +279,12 @@ class Watch:
 
     def _stuck(self) -> str:
         late = [each for each in self._others if not self._heard[each].waiting]
+        state = "stuck"
         if time.monotonic() - self._heard_at > min(_OVERDUE, self.timeout / 2):
-            late = [i for i, state in self._probe(self._others).items() if state != "up"] or late
+            silent = [i for i, answer in self._probe(self._others).items() if answer != "up"]
+            late, state = (silent, "stuck or cut off") if silent else (late, state)
         if late:
-            return f"Waited {self.timeout:g} s for {self.names(late)}, which is stuck. {_ADJUST}"
+            return f"Waited {self.timeout:g} s for {self.names(late)}, which is {state}. {_ADJUST}"
         if self._in_nccl:
             return f"Waited {self.timeout:g} s in a step that all workers are in. {_NCCL} {_ADJUST}"
         return (

@@ -79,6 +79,11 @@ def connect(cluster: Cluster, timeout: float) -> None:
     program().watch.timeout = timeout
 
 
+def all_here() -> bool:
+    """Whether every worker has reached this one."""
+    return bool(_lines) and program().watch.all_here
+
+
 def program() -> Peers:
     """The line of the thread that runs the user's program."""
     return _lines[transport.PROGRAM]

@@ -10,7 +10,9 @@ from tfmulti.compat.devices import runtime_started
 from tfmulti.errors import RequestError
 from tfmulti.hardware import cluster as clusters
 from tfmulti.hardware.cluster import Cluster
+from tfmulti.log import logger
 from tfmulti.multiworker import peers
+from tfmulti.multiworker.firewall import Firewall
 from tfmulti.runtime.placement import Placement
 from tfmulti.settings import Settings
 
@@ -19,6 +21,12 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
     """This scope's cluster if it has one, and the settings with the cards that it was given."""
     cluster = clusters.find(settings, os.environ)
     if cluster is None:
+        if clusters.is_unknown_rank(settings, os.environ):
+            logger.warning(
+                "This is one of several ranks of an MPI other than Open MPI, so it trains alone "
+                "and writes files as the chief. To train together, give each rank "
+                "TFMULTI_WORKER_HOSTS and TFMULTI_TASK_INDEX."
+            )
         return None, settings
     if clusters.joined is None and runtime_started():
         raise RequestError(
@@ -32,6 +40,7 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
             f"{cluster.source} has changed since the first scope, and a process can join only one "
             "cluster. Start the program again."
         )
+    cluster = dataclasses.replace(cluster, allowed=(*cluster.allowed, *settings.allowed_hosts))
     cards = len(tf.config.list_physical_devices("GPU"))
     return cluster, clusters.with_given_cards(cluster, settings, cards, os.environ)
 
@@ -39,9 +48,10 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
 def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.distribute.Strategy:
     """A strategy over these devices of every worker."""
     # gRPC would send the workers' traffic to the web proxy that many clusters set.
-    hosts = dict.fromkeys(address.rpartition(":")[0].strip("[]") for address in cluster.addresses)
     direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *hosts]))  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *cluster.hosts]))  # noqa: SIM112
+    is_first = clusters.joined is None
+    firewall = Firewall(cluster.port, [*cluster.hosts, *cluster.allowed]) if is_first else None
     try:
         strategy = compat.strategy(cluster.addresses, cluster.worker, devices, all_reduce, _initial)
     except tf.errors.UnknownError as error:
@@ -50,6 +60,8 @@ def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.dis
             f"{cluster.source}: {error.message}. End the program that has the port, which may be "
             "a worker of an earlier run, or choose other ports with --worker_hosts."
         ) from None
+    if firewall:
+        firewall.enforce(peers.all_here)
     clusters.joined = cluster
     return strategy
 
@@ -77,8 +89,8 @@ def meet(cluster: Cluster, placement: Placement, settings: Settings, all_reduce:
     held = line.exchange("the workers' cards", placement.plan.uuids if all_reduce == "nccl" else ())
     if sharing := [i for i, mine in enumerate(held) if _overlaps(mine, held)]:
         raise RequestError(
-            f"One card was given to {line.watch.names(sharing)}, which NCCL cannot do. Start "
-            "fewer workers on that machine, or pass all_reduce='ring'."
+            f"One GPU was given to {line.watch.names(sharing)}, and NCCL needs one for each. "
+            f"{clusters.how_to_divide(cluster)} To share a GPU on purpose, pass all_reduce='ring'."
         )
 
 
