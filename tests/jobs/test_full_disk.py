@@ -54,6 +54,14 @@ def test_jobs_go_on_when_the_reader_has_left(tmp_path, spawn):
     assert (process.wait(60), (tmp_path / "ran").exists()) == (0, True)
 
 
+def test_output_for_a_closed_stream_goes_into_no_other_file(tmp_path):
+    closing = ["sh", "-c", '"$@" 2>&-', "sh", *TFMULTI]
+    subprocess.run([*closing, *queue(tmp_path, ["echo own", "true"])], check=True, timeout=120)
+    lines = (tmp_path / "jobs.txt.logs/journal.jsonl").read_text().splitlines()
+    assert [json.loads(line)["line"] for line in lines] == [1, 2]
+    assert [log.read_text() for log in sorted(tmp_path.glob("*.logs/*.log"))] == ["own\n", ""]
+
+
 def test_a_short_write_is_completed_once_there_is_room(tmp_path, spawn, driver):
     """A limit on file sizes cuts the journal's second entry, and the third job's log."""
     driver.set(Gpu())

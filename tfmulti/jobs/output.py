@@ -84,7 +84,8 @@ class JobLog(Lossy):
 @contextlib.contextmanager
 def lossy_streams() -> Iterator[Lossy]:
     """Make standard output and standard error lossy. Yields the first."""
-    out, err = Lossy(1), Lossy(2)
+    # The number of a stream that was closed at the start may by now be the journal's.
+    out, err = Lossy(1 if sys.stdout else -1), Lossy(2 if sys.stderr else -1)
     with (
         contextlib.redirect_stdout(_as_text(out, sys.stdout)),
         contextlib.redirect_stderr(_as_text(err, sys.stderr)),
