@@ -99,8 +99,8 @@ def test_all_admits_everyone(network):
         assert [network.knock(OUTSIDER, 0, PORT, v) for v in (4, 6)] == ["accepted"] * 2
 
 
-def test_a_name_that_resolves_late_is_admitted_among_500_hosts(network):
-    others = [f"10.78.{i // 100}.{i % 100 * 2}" for i in range(500)]
+def test_a_name_that_resolves_late_is_admitted_among_many_hosts(network):
+    others = [f"10.78.0.{2 * i}" for i in range(100)]  # more than a short jump of BPF can skip
     with listening(network, "pod", *others) as (listener, _):
         assert network.knock(1, 0, PORT) == "ignored"
         print(network.address(1), file=listener.stdin, flush=True)
