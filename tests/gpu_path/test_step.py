@@ -173,3 +173,10 @@ def test_every_op_that_is_meant_for_a_gpu_runs_there():
     meant = [node for node in step.node_def if "GPU" in node.device and node.name in placed]
     assert len(meant) > 100
     assert [node.name for node in meant if not placed[node.name].endswith(node.device)] == []
+
+
+def test_a_users_compiled_function_may_draw_from_a_seed_of_the_scope():
+    with on(2)():
+        seeds = keras.random.SeedGenerator(1)
+    draw = tf.function(lambda: keras.random.normal((3,), seed=seeds), jit_compile=True)
+    assert draw().device.endswith("GPU:0")

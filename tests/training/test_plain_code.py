@@ -15,6 +15,7 @@ from tests.training.kit import (
     SPARSE,
     TOKENS,
     X,
+    assert_copies_equal,
     assert_same,
     built,
     embedded,
@@ -160,3 +161,26 @@ def test_a_model_of_the_strategys_own_scope_belongs_to_it(devices, first):
     assert len(getattr(model.weights[0].value, "values", [None])) == devices
     assert keras.config.dtype_policy().name == "float32"
     np.testing.assert_equal(got, run(on(devices, dtype="bf16"))[1])
+
+
+def test_a_compiled_function_may_write_seeds_and_statistics_between_fits():
+    """As keras-hub's `generate` does with its sampler's seed."""
+
+    def run(scope):
+        model = built(scope, lambda: mlp(keras.layers.BatchNormalization()))
+        with scope():
+            seeds = keras.random.SeedGenerator(1)
+
+        @tf.function(jit_compile=True)
+        def draw():
+            return keras.random.categorical(model(X, training=True), 1, seed=seeds)
+
+        drawn = []
+        for _ in range(2):
+            drawn.append(draw())
+            model.fit(X, LABELS, **FIT)
+        return model, {**result(model), "drawn": np.stack(drawn)}
+
+    model, got = run(on(2))
+    assert_same(got, run(plain)[1])
+    assert_copies_equal(model.weights)

@@ -26,6 +26,10 @@ class _Lag:
         self._create, extended._create_variable = extended._create_variable, self._new_variable
         self._run, extended.call_for_each_replica = extended.call_for_each_replica, self._replicas
 
+    def add(self, variable: Any) -> None:
+        variable.__class__ = _Lagging
+        self._variables[id(variable)] = variable
+
     def settle(self) -> None:
         """Bring all variables up to date, and make ordinary ones of those that can be."""
         for variable in list(self._variables.values()):
@@ -38,8 +42,7 @@ class _Lag:
     def _new_variable(self, *args: Any, **kwargs: Any) -> tf.Variable:
         variable = self._create(*args, **kwargs)
         if self.is_allowed and type(variable) is MirroredVariable:
-            variable.__class__ = _Lagging
-            self._variables[id(variable)] = variable
+            self.add(variable)
         return variable
 
     def _replicas(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,9 +82,20 @@ class _Lagging(MirroredVariable):
 
 def allow(strategy: tf.distribute.Strategy) -> None:
     """Let the variables that `strategy` makes from now on lag."""
+    _lag_of(strategy).is_allowed = True
+
+
+def admit(variable: Any) -> tuple[tf.Variable, ...]:
+    """Let a variable that a `tf.function` writes lag in any scope. Returns the copy to write."""
+    _lag_of(variable._distribute_strategy).add(variable)
+    variable.is_behind = variable.has_writer = True
+    return tuple(variable._values[:1])
+
+
+def _lag_of(strategy: tf.distribute.Strategy) -> _Lag:
     if not hasattr(strategy, "_tfmulti_lag"):
         strategy._tfmulti_lag = _Lag(strategy)
-    strategy._tfmulti_lag.is_allowed = True
+    return strategy._tfmulti_lag  # type: ignore[no-any-return]
 
 
 def forbid(strategy: tf.distribute.Strategy) -> None:

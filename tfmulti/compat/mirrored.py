@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.compat import tracing
 from tfmulti.compat.hooks import find
 
 _values = find("tensorflow.python.distribute.values")
@@ -115,6 +116,10 @@ class MirroredVariable(_AsOne, _values.MirroredVariable):  # type: ignore[name-d
 
     def _written(self) -> tuple[tf.Variable, ...]:
         one = _saving.in_save_context() and not tf.executing_eagerly()
+        if not one and tracing.is_compiling():  # XLA reaches only one device
+            from tfmulti.compat import lag
+
+            return lag.admit(self)
         return self._values[:1] if one else self._values
 
 
