@@ -92,3 +92,22 @@ def test_noise_matches_under_xla(stateful):
     report = checked(compiled(make), xla=True)
     assert report
     assert ("made without it" in str(report)) == stateful
+
+
+@pytest.mark.parametrize("dtype", [None, pytest.param("fp16", marks=pytest.mark.thorough)])
+def test_nan_on_one_device_too_is_not_blamed_on_the_devices(dtype):
+    x = X.copy()
+    x[3, 0] = float("nan")
+    report = checked(compiled(mlp, "sgd", "mse"), (x, TARGETS), dtype=dtype)
+    assert (report.matches, report.first_layer) == (False, None)
+    assert "One device gives NaN or infinity too" in str(report)
+    assert "do not match" not in str(report)
+
+
+def test_a_constant_of_minus_infinity_is_no_difference():
+    def make():
+        layer = layers.Dense(3)
+        layer.add_weight((2,), keras.initializers.Constant(-float("inf")), trainable=False)
+        return mlp(layer)
+
+    assert checked(compiled(make, "sgd"))

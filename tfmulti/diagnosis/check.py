@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import random
 from collections.abc import Callable
 from typing import Any
@@ -40,11 +41,15 @@ class CheckReport(Tabular):
     devices: int
     steps: int
     notes: tuple[str, ...] = ()
+    comparable: bool = True  # False if one device gives NaN
 
     def __bool__(self) -> bool:
         return self.matches
 
     def table(self) -> Table:
+        if not self.comparable:
+            title = f"{self.devices} devices cannot be compared with one device."
+            return Table((), [], title=title, notes=self.notes)
         verdict = "match" if self.matches else "do not match"
         return Table(
             ("Steps", "Largest difference", "First layer that differs"),
@@ -99,14 +104,24 @@ def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> Check
     for source, copy in zip(*map(mirroring.state_of, (one, many)), strict=True):
         copy.assign(source.numpy())
     start = [_values(weight) for weight in one.weights]
+    is_finite = []
     for model in (one, many):
         with saving.fresh_global_seeds(), tracing.seeded(1):
-            for batch in sample:
-                _train(model, batch)
+            logs = [_train(model, batch) for batch in sample]
+        losses = [each.get("loss", 0.0) for each in logs if isinstance(each, dict)]
+        numbers = [*losses, *map(_values, model.trainable_weights)]
+        is_finite.append(all(np.isfinite(np.asarray(each, "float64")).all() for each in numbers))
+    if not is_finite[0]:
+        note = (
+            f"One device gives NaN or infinity{'' if is_finite[1] else ' too'}, so the number of "
+            "devices is not the cause. Look for NaN in the data, a label out of range, or a "
+            "learning rate that is too high."
+        )
+        return CheckReport(False, math.nan, None, group.replicas, len(sample), (note,), False)
 
     # Adam and its kin blow rounding up to a full step where a gradient is 0.
     compared = [
-        (ours, _values(ours) - _values(theirs), _values(theirs) - before)
+        (ours, _minus(_values(ours), _values(theirs)), _minus(_values(theirs), before))
         for ours, theirs, before in zip(many.weights, one.weights, start, strict=True)
         if id(theirs) not in idle
     ]
@@ -121,15 +136,26 @@ def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> Check
         report = _compare(build, sample, dataclasses.replace(group, settings=settings))
         note = "XLA ignores the seeds of tf.random, so both runs were made without it."
         return dataclasses.replace(report, notes=(*report.notes, note))
-    holders = [
-        each for each in parts.layers(many) if off and any(w is off[0] for w in each.weights)
-    ]
     notes = ["Half precision rounds more, so the tolerance is wider."] * half
+    if not is_finite[1]:
+        notes.append("Only the run on several devices gives NaN or infinity.")
     if off and not group.settings.sync_batch_norm:
         notes.append("With sync_batch_norm=False, batch norm differs from one device by design.")
     largest = np.max([np.abs(error).max(initial=0) for _, error, _ in compared], initial=0)
-    layer = holders[-1].name if off else None
-    return CheckReport(not off, float(largest), layer, group.replicas, len(sample), tuple(notes))
+    layer = _holder(many, off[0]) if off else None
+    return CheckReport(
+        not off and is_finite[1], float(largest), layer, group.replicas, len(sample), tuple(notes)
+    )
+
+
+def _holder(model: keras.Model, weight: keras.Variable) -> str:
+    """The name of the innermost layer that has `weight`."""
+    return str([e for e in parts.layers(model) if any(w is weight for w in e.weights)][-1].name)
+
+
+def _minus(values: Any, others: Any) -> Any:
+    """Their difference, which is 0 where both are infinite, as in a mask."""
+    return np.subtract(values, others, out=np.zeros_like(values), where=values != others)
 
 
 def _has_streams(model: keras.Model) -> bool:
@@ -157,11 +183,11 @@ def _values(weight: Any) -> Any:
     return np.asarray(weight.numpy(), "float64")
 
 
-def _train(model: keras.Model, batch: Any) -> None:
+def _train(model: keras.Model, batch: Any) -> object:
     # Not `train_on_batch`, which would turn a lone `x` into a tuple.
     with groups.running(groups.owner(model)):  # type: ignore[arg-type]
         model.make_train_function()
-        model.train_function(iter([batch]))
+        return model.train_function(iter([batch]))
 
 
 def _idle_weights(model: keras.Model, batch: Any, rounding: float) -> set[int]:
