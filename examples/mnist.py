@@ -1,10 +1,11 @@
-"""Train a small image classifier on every free card.
+"""Train a small image classifier on every free GPU.
 
     python examples/mnist.py --data=fashion_mnist --epochs=2 --output=model.keras
 
-With no card, add --devices=cpu --virtual_devices=2 to try two devices on the CPU.
+With no GPU, add --devices=cpu --virtual_devices=2 to try two devices on the CPU.
 """
 
+import math
 import os
 
 import idx
@@ -17,8 +18,8 @@ import tfmulti
 _DATA = flags.DEFINE_string(
     "data", "digits", "digits (needs no network), mnist, fashion_mnist, or a folder of IDX files."
 )
-_EPOCHS = flags.DEFINE_integer("epochs", 5, "Passes over the data.", lower_bound=1)
-_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows in a step, over all devices.", 1)
+_EPOCHS = flags.DEFINE_integer("epochs", 10, "Passes over the data.", lower_bound=1)
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Examples in a step, over all devices.", 1)
 _OUTPUT = flags.DEFINE_string("output", None, "Save the model to this .keras file.")
 flags.register_validator(
     _OUTPUT,
@@ -39,7 +40,8 @@ def load(name: str) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
             ) from error
         digits = load_digits()
         images = (digits.images * (255 / 16)).round().astype("uint8")
-        return (images[:1500], digits.target[:1500]), (images[1500:], digits.target[1500:])
+        held_out = np.arange(len(images)) % 6 == 5  # every sixth image
+        return tuple((images[part], digits.target[part]) for part in (~held_out, held_out))
     if os.path.isdir(os.path.expanduser(name)):
         return idx.load(name)
     if name in ("mnist", "fashion_mnist"):
@@ -56,9 +58,12 @@ def build(shape: tuple[int, ...]) -> keras.Model:
         [
             keras.Input(shape),
             keras.layers.Rescaling(1 / 255),
-            keras.layers.Conv2D(32, 3, activation="relu"),
+            keras.layers.Conv2D(32, 3, padding="same", activation="relu"),
             keras.layers.MaxPooling2D(),
+            keras.layers.Conv2D(64, 3, padding="same", activation="relu"),
+            keras.layers.BatchNormalization(momentum=0.8),
             keras.layers.Flatten(),
+            keras.layers.Dropout(0.3),
             keras.layers.Dense(10, activation="softmax", dtype="float32"),
         ]
     )
@@ -76,9 +81,12 @@ def main(argv: list[str]) -> None:
         raise SystemExit(str(error)) from error
     x, x_test = x[..., None], x_test[..., None]
 
+    keras.utils.set_random_seed(0)
+    steps = _EPOCHS.value * math.ceil(len(x) / _BATCH_SIZE.value)
     with tfmulti.scope():
         model = build(x.shape[1:])
-        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, steps))
+        model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     history = model.fit(
         x, y, _BATCH_SIZE.value, epochs=_EPOCHS.value, validation_data=(x_test, y_test)
     )

@@ -61,6 +61,11 @@ def test_mnist_saves_a_model_that_plain_keras_loads(stripes):
     assert figure(run("-c", LOAD_WITHOUT_TFMULTI, cwd=stripes), "Class") == 7
 
 
+@pytest.mark.thorough
+def test_the_demo_learns_the_digits():
+    assert figure(run(EXAMPLES / "mnist.py", *TWO_CPUS), "Test accuracy") >= 0.97
+
+
 def test_mnist_turns_a_bad_setting_into_a_message():
     done = run(EXAMPLES / "mnist.py", "--virtual_devices=65")
     assert done.returncode != 0
@@ -88,5 +93,5 @@ def test_gan_approaches_the_data():
 @pytest.mark.gpu
 def test_mnist_learns_on_the_cards():
     done = run(EXAMPLES / "mnist.py", "--epochs=15")
-    assert figure(done, "Test accuracy") > 0.8
+    assert figure(done, "Test accuracy") >= 0.97
     assert "Using the CPU" not in done.stderr
