@@ -1,7 +1,6 @@
-"""Small models and data with a bottleneck planted in them."""
+"""Small models and data."""
 
 import contextlib
-import time
 
 import keras
 import numpy as np
@@ -29,15 +28,9 @@ def arrays(rows, width=8):
     return x, x[:, :1]
 
 
-def repeated(rows, steps, width=8, delay=0.0):
-    """`steps` equal batches, each of which takes `delay` seconds to make."""
-
-    def slow(x, y):
-        late = tf.numpy_function(lambda x: time.sleep(delay) or x, [x], tf.float32)
-        return tf.ensure_shape(late, x.shape), y
-
-    data = tf.data.Dataset.from_tensors(arrays(rows, width)).repeat(steps)
-    return data.map(tf.autograph.experimental.do_not_convert(slow)) if delay else data
+def repeated(rows, steps, width=8):
+    """`steps` equal batches."""
+    return tf.data.Dataset.from_tensors(arrays(rows, width)).repeat(steps)
 
 
 def fit(model, data, *callbacks, **options):

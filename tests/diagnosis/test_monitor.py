@@ -1,58 +1,67 @@
 import csv
 import dataclasses
-import time
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
 from tests.null_driver import GIB, Gpu
 from tfmulti.devices import group as groups
-from tfmulti.diagnosis import gauges, timings
+from tfmulti.diagnosis import gauges, reports, timings
+from tfmulti.diagnosis.verdict import Report
+
+
+def shares(report):
+    return report.input_wait, report.compute, report.communication, report.overhead
 
 
 @pytest.mark.core
 @pytest.mark.parametrize(("devices", "grouped"), [(0, 1), (1, 1), (1, 3), (3, 1)])
-def test_slow_input_is_the_verdict(devices, grouped, caplog):
+def test_slow_input_is_the_verdict(devices, grouped, clock, caplog):
     with scope(devices):
         model = net(8, steps_per_execution=grouped)
-    report = watched(model, repeated(7, 12, delay=0.08))
-    assert report.bottleneck == "input"
-    assert 0.6 < report.input_wait <= 1
-    assert report.examples_per_second < 1.3 * 7 / 0.08
+    clock.plant(model, step=0.02, wait=0.08)
+    report = watched(model, repeated(7, 12))
+    assert (report.bottleneck, report.input_wait) == ("input", pytest.approx(0.8, abs=0.02))
+    assert report.examples_per_second == pytest.approx(70)
     assert (report.batch_size, report.devices) == (7, devices or 1)
     assert "Bottleneck: input" in caplog.text
     assert "prefetch" in report.advice
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_large_batches_are_compute(devices):
+@pytest.mark.parametrize(
+    ("devices", "planted", "verdict", "said"),
+    [
+        (1, {"compute": 0.09}, "compute", "use a GPU"),
+        (2, {"compute": 0.09}, "compute", "share one processor"),
+        (2, {"compute": 0.02, "communication": 0.06}, "communication", "fewer devices"),
+        (1, {"compute": 0.01}, "overhead", "Raise the batch size from 4"),
+        (1, {"compute": 0.042}, "overhead", "Computing takes 42%"),
+    ],
+)
+def test_the_parts_of_a_step(devices, planted, verdict, said, clock):
     with scope(devices):
-        model = net(256, 256, 256)
-    report = watched(model, repeated(4096, 8, width=256))
-    assert (report.bottleneck, report.input_wait < 0.2) == ("compute", True)
-    shares = (report.input_wait, report.compute, report.communication, report.overhead)
-    assert sum(shares) == pytest.approx(1)
+        model = net(8)
+    clock.plant(model, step=0.1, **planted)
+    report = watched(model, repeated(4, 6))
+    assert (report.bottleneck, report.compute) == (verdict, pytest.approx(10 * planted["compute"]))
+    assert said in str(report)
+    assert sum(shares(report)) == pytest.approx(1)
 
 
-@pytest.mark.core
-def test_tiny_batches_are_overhead(path):
+def test_communication_is_what_the_gradients_size_adds(path, monkeypatch):
+    def bytes_summed(call):
+        return sum(tensor.numpy().nbytes for tensor in call())
+
+    monkeypatch.setattr(timings, "fastest", bytes_summed)
     with scope(2):
-        model = net(*[8] * 4)
-    report = watched(model, repeated(4, 100).prefetch(100))
-    assert report.bottleneck == "overhead"
-    assert "Raise the batch size from 4" in report.advice
-
-
-def test_large_weights_and_few_rows_are_communication(path):
-    with scope(2):
-        model = net(2000, 2000)
-    report = watched(model, repeated(2, 6, width=2000))
-    assert report.bottleneck == "communication"
-    assert "share one processor" in str(report)
+        group = groups.current()
+    assert timings.communication(group, [tf.TensorSpec([200, 100])] * 2) == 2 * 4 * (20_000 - 1)
 
 
 @pytest.mark.parametrize(
@@ -73,12 +82,144 @@ def test_only_what_grows_with_the_rows_is_compute(milliseconds, compute, monkeyp
     assert whole - fixed == pytest.approx(compute)
 
 
-def test_slow_callbacks_are_named():
-    slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: time.sleep(0.08))
+@pytest.mark.parametrize(
+    ("hook", "seconds", "said"),
+    [
+        ("on_train_batch_end", 1, "once an epoch"),
+        ("on_train_batch_begin", 1, "once an epoch"),
+        ("on_epoch_end", 6, "every few epochs"),
+        ("on_test_batch_end", 6, "once an epoch"),
+        ("on_train_begin", 12, "runs once"),
+        ("on_train_end", 12, "runs once"),
+    ],
+)
+def test_a_slow_callback_is_named(hook, seconds, said, clock, caplog):
+    slow = type(
+        "Plotter", (keras.callbacks.Callback,), {hook: lambda *_, **__: clock.sleep(seconds)}
+    )
+    quick = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: clock.sleep(0.1))
+    model, monitor = net(8), tfmulti.Monitor()
+    clock.plant(model, step=0.15, compute=0.15)
+    fit(model, repeated(4, 6), quick, slow(), monitor, epochs=2, validation_data=arrays(4))
+    report = monitor.report
+    assert (report.bottleneck, report.slowest_callback) == ("overhead", f"Plotter.{hook}")
+    assert (report.seconds, report.callbacks) == pytest.approx((14, 12.2 / 14))
+    assert (report.validation, sum(shares(report))) == pytest.approx((0, 1))
+    assert report.advice.startswith("Callbacks take 87%") and said in report.advice
+    assert caplog.text.count("Bottleneck: overhead (callbacks)") == 1
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("devices", "epochs", "batches"), [(0, 1, 1), (2, 1, 4), (2, 3, 2)])
+def test_validation_counts_and_tracing_does_not(devices, epochs, batches, clock):
+    with scope(devices):
+        model = net(8)
+    clock.plant(model, step=0.5, compute=0.5, validation=12 / batches, tracing=30)
+    report = watched(model, repeated(4, 4), epochs=epochs, validation_data=repeated(4, batches))
+    assert (report.validation, report.compute) == pytest.approx((12 / 14, 2 / 14))
+    assert (report.seconds, report.startup_seconds) == pytest.approx((60 + 14 * epochs, 60))
+    assert "Bottleneck: overhead (validation)" in str(report)
+    assert "validation_freq" in report.advice and "more GPUs" not in report.advice
+
+
+def test_checkpoints_count(clock, tmp_path, monkeypatch):
+    model = net(8)
+    clock.plant(model, step=0.5, compute=0.5)
+    monkeypatch.setattr(keras.Model, "save", lambda *_, **__: clock.sleep(6))
     monitor = tfmulti.Monitor()
-    fit(net(8), repeated(4, 8), slow, monitor)
-    assert monitor.report.bottleneck == "overhead"
-    assert monitor.report.advice.startswith("Callbacks take")
+    fit(model, repeated(4, 4), keras.callbacks.ModelCheckpoint(tmp_path / "m.keras"), monitor)
+    assert (monitor.report.checkpoints, monitor.report.callbacks) == pytest.approx((0.75, 0))
+    assert monitor.report.advice.startswith("Checkpoints take 75%")
+
+
+class Loader(keras.utils.PyDataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return arrays(4)
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (Loader, "Pass workers=4"),
+        (lambda: Loader(workers=2), "workers= from 2, and add use_multiprocessing"),
+        (lambda: (arrays(4) for _ in range(6)), "A generator makes"),
+    ],
+)
+def test_the_advice_fits_the_input(make, said, clock):
+    model = net(8)
+    clock.plant(model, step=0.1, wait=1)
+    advice = watched(model, make()).advice
+    assert said in advice and "num_parallel_calls" not in advice
+
+
+def test_the_time_between_epochs_counts(clock):
+    data, model = Loader(), net(8)
+    data.on_epoch_end = lambda: clock.sleep(6)
+    clock.plant(model, step=0.5, compute=0.5)
+    assert watched(model, data, epochs=2).advice.startswith("Starting and ending epochs takes 75%")
+
+
+@pytest.mark.parametrize(("dtype", "is_advised"), [(None, True), ("fp16", False), ("bf16", False)])
+def test_half_precision_is_advised_only_for_a_model_without_it(
+    dtype, is_advised, clock, monkeypatch
+):
+    monkeypatch.setattr(reports.Place, "on_gpus", True)
+    with tfmulti.scope(devices="cpu", virtual_devices=1, dtype=dtype):
+        model = net(8)
+    clock.plant(model, step=0.1, compute=0.1)
+    advice = watched(model, repeated(4, 3)).advice
+    assert ("fp16" in advice, "Use more GPUs" in advice) == (is_advised, True)
+
+
+@given(st.lists(st.floats(0.001, 1), min_size=4, max_size=4), st.floats(0, 1))
+def test_the_verdict_is_the_largest_share_in_the_table(weights, validating):
+    parts = [weight / sum(weights) for weight in weights]
+    report = Report(1, *parts, 0, 9, 9, 2, validation=validating * parts[3])
+    rows = {name.split()[-1].lower(): int(value[:-1]) for name, value in report.table().rows[1:]}
+    assert rows[report.bottleneck] == max(rows.values())
+
+
+def test_a_small_model_under_init_is_said_to_be_on_one_device(clock):
+    tfmulti.init(devices="cpu", virtual_devices=2)
+    report = watched(net(8), repeated(4, 3))
+    assert (report.devices, report.communication) == (1, 0)
+    assert "too small to gain" in str(report)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("devices", "over"), [(1, False), (2, False), (3, True)])
+@pytest.mark.parametrize(("wait", "own", "said"), [(3, 0, "input"), (0, 3, "the loop's own code")])
+def test_a_loop_of_steps(devices, over, wait, own, said, clock, monkeypatch):
+    with scope(devices):
+        model = net(8)
+
+    @tfmulti.step
+    def train(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    data = tf.data.Dataset.from_tensor_slices(arrays(38)).batch(4)
+    monkeypatch.setattr(timings, "dispatch", lambda *_: 0.1)
+    with tfmulti.Monitor() as monitor, clock.planted_in_steps(step=1, wait=wait):
+        for _ in train.over(data) if over else (train(*batch) for batch in data):
+            clock.sleep(own)
+    report = monitor.report
+    assert (report.steps, report.batch_size, report.devices) == (8, 4, devices)
+    assert int(model.optimizer.iterations.numpy()) == 10
+    assert report.examples_per_second == pytest.approx(1, abs=0.1)
+    assert (report.input_wait, report.callbacks) == pytest.approx((wait / 4, own / 4), abs=0.03)
+    assert said in str(report).partition("Bottleneck")[2][:40]
+
+
+def test_a_block_with_no_step_says_so(caplog):
+    with tfmulti.Monitor() as monitor:
+        list(repeated(4, 2))
+    assert monitor.report is None
+    assert "called no tfmulti.step" in caplog.text
 
 
 def test_a_model_outside_the_scope_is_told_so():
@@ -87,10 +228,11 @@ def test_a_model_outside_the_scope_is_told_so():
         assert "used 1 of 3 devices" in str(watched(model, repeated(4, 3)))
 
 
-def test_a_split_model_is_measured():
+def test_a_split_model_is_measured(clock):
     with scope(2):
         model = tfmulti.split_model(net(8, 8))
-    report = watched(model, repeated(6, 8, delay=0.08))
+    clock.plant(model, step=0.02, wait=0.08)
+    report = watched(model, repeated(6, 8))
     assert (report.bottleneck, report.devices, report.idle_devices) == ("input", 2, 0)
 
 
@@ -133,14 +275,17 @@ def test_loggers_listed_before_the_monitor_get_its_figures(tmp_path, driver_here
 
 
 @pytest.mark.parametrize(("load", "verdict"), [(95, "compute"), (10, "overhead")])
-def test_on_cards_their_load_tells_compute_from_overhead(load, verdict, driver_here, monkeypatch):
+def test_on_cards_their_load_tells_compute_from_overhead(
+    load, verdict, driver_here, monkeypatch, clock
+):
     driver_here.set(Gpu(load=load))
     monkeypatch.setattr(gauges, "_PERIOD", 0)
     monkeypatch.setattr(gauges, "_COST", 1)
     with scope(1):
-        model = net(256, 256)
+        model = net(8)
     groups.assign(model, dataclasses.replace(groups.owner(model), uuids=(*driver_here.uuids,)))
-    assert watched(model, repeated(1024, 12, width=256).prefetch(12)).bottleneck == verdict
+    clock.plant(model, step=0.1, compute=0.05)
+    assert watched(model, repeated(4, 12)).bottleneck == verdict
 
 
 def test_an_interrupted_fit_leaves_the_model_its_own_function():

@@ -6,10 +6,12 @@ from tfmulti.input.starvation import Meter
 pytestmark = pytest.mark.core
 
 
-def test_a_plain_fit_warns_once_of_starvation(path, caplog):
+def test_a_plain_fit_warns_once_of_starvation(path, caplog, monkeypatch):
+    record = Meter.record
+    monkeypatch.setattr(Meter, "record", lambda meter, *_: record(meter, 0.08, 0.01))
     with scope(2):
         model = net(8)
-    slow = repeated(5, 11, delay=0.08)
+    slow = repeated(5, 11)
     model.evaluate(slow, verbose=0)
     assert "starved" not in caplog.text
     fit(model, slow, epochs=2)

@@ -51,6 +51,11 @@ def converted(function: Callable[..., Any]) -> Any:
     return _autograph.convert(recursive=True, user_requested=True, conversion_ctx=status)(function)
 
 
+def traces_of(function: Any) -> list[Any]:
+    """The concrete functions that a `tf.function` has made so far."""
+    return list(function._list_all_concrete_functions())
+
+
 def wants_xla(function: Any) -> bool:
     """Whether `function` is a `tf.function(jit_compile=True)`."""
     return bool(getattr(function, "_jit_compile", False))

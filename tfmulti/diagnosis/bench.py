@@ -86,6 +86,7 @@ def run(request: Request, progress: Progress) -> Scaling:
         processor="GPU" if pool["cards"] else "CPU",
         shared=shared,
         scoped=not first.told.get("unscoped"),
+        is_loop=bool(first.told.get("loop")),
     )
 
 
@@ -120,7 +121,11 @@ def _failure(script: str, outcome: child.Outcome, skipped: Sequence[Skipped]) ->
         return f"Nothing could be measured. Pass other --batch_sizes.{reasons}"
     problem = f"{script} {outcome.failure}."
     if outcome.hung:
-        problem += " If it only needs longer to reach model.fit, raise --timeout."
+        problem += " If it only needs longer to reach its training, raise --timeout."
     elif not outcome.failure:
-        problem = f"{script} ended without calling model.fit, which is what bench measures."
+        problem = (
+            f"{script} ended without calling model.fit or a tfmulti.step that takes gradients, "
+            "which is what bench measures. In a hand-written loop, put @tfmulti.step in the place "
+            "of @tf.function."
+        )
     return problem + (f" Its last output:\n{outcome.output}" if outcome.output else "")

@@ -1,4 +1,4 @@
-"""Run a user's script up to its first `fit`, and measure that in its place. Runs as a child."""
+"""Run a user's script up to its first `fit` or loop of steps, and measure that. A child."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,8 @@ import shutil
 import sys
 import tempfile
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -19,11 +20,13 @@ import tensorflow as tf
 from tfmulti import settings
 from tfmulti.compat import parts
 from tfmulti.devices import group as groups
-from tfmulti.diagnosis import bench_fit
+from tfmulti.diagnosis import bench_fit, bench_loop
 from tfmulti.diagnosis.child import tell
-from tfmulti.errors import RequestError
+from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import survey
 from tfmulti.runtime import mirror, placement, scope
+from tfmulti.training import small, watchers
+from tfmulti.training.step import Step
 
 _CHOICE = ("devices", "num_gpus", "max_gpus", "virtual_devices", "distribution_strategy")
 _WRITERS = (
@@ -44,27 +47,63 @@ def main(request: dict[str, Any], argv: list[str]) -> None:
             setattr(owner, name, functools.wraps(getattr(owner, name))(lambda *_, **__: None))
 
     def fit(model: keras.Model, *args: Any, **kwargs: Any) -> None:
-        # The process ends here, so that no `finally` or `except` of the script's saves anything.
-        status = 0
-        try:
+        def measure() -> None:
             _take_over(model, request["count"])
             bench_fit.measure(model, args, kwargs, request)
-        except BaseException as error:
-            traceback.print_exc()
-            tell(error=" ".join(str(error).split())[:400])
-            status = 1
-        gc.collect()  # an iterator removes the half-written files of a `cache` as it goes
-        for folder in gc.get_objects():
-            if type(folder) is tempfile.TemporaryDirectory:
-                shutil.rmtree(folder.name, ignore_errors=True)
-        tell(done=not status)
-        os._exit(status)
 
+        _end_with(measure)
+
+    watch: bench_loop.Stopwatch = bench_loop.Stopwatch(
+        request["steps"],
+        request["repeats"],
+        request["batch_sizes"],
+        lambda: _end_with(watch.measure),
+    )
     keras.Model.fit = fit
+    _give_steps_a_scope()
     sys.argv[:] = argv
     sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
     tell(alive=True)
-    runpy.run_path(argv[0], run_name="__main__")
+    try:
+        with watchers.watching(watch):
+            runpy.run_path(argv[0], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    if watch.has_trained:  # in a loop that ended before all its windows had
+        _end_with(watch.measure)
+
+
+def _end_with(measure: Callable[[], None]) -> NoReturn:
+    """The process ends here, so that no `finally` or `except` of the script's saves anything."""
+    status = 0
+    try:
+        with watchers.unwatched():
+            measure()
+    except BaseException as error:
+        traceback.print_exc(limit=0 if isinstance(error, Error) else None)
+        tell(error=" ".join(str(error).split())[:400])
+        status = 1
+    gc.collect()  # an iterator removes the half-written files of a `cache` as it goes
+    for folder in gc.get_objects():
+        if type(folder) is tempfile.TemporaryDirectory:
+            shutil.rmtree(folder.name, ignore_errors=True)
+    tell(done=not status)
+    os._exit(status)
+
+
+def _give_steps_a_scope() -> None:
+    """A script with no scope gets one at its first step, which moves the layers that it calls."""
+    usual = Step.group
+
+    def group(step: Step) -> groups.Group | None:
+        if usual(step) is None:
+            tell(unscoped=True)
+            with scope.scope():
+                pass
+        return usual(step)
+
+    Step.group = group  # type: ignore[assignment, method-assign]
 
 
 def _steer_scopes(asked: dict[str, Any], count: int) -> None:
@@ -104,7 +143,8 @@ def _take_over(model: keras.Model, count: int) -> None:
         parts.forget_strategy(model)
         mirror.mirror(model)
     group = groups.owner(model)
-    if group and group.replicas < count:  # as `multi_gpu_model(model, 2)` leaves it
+    # `multi_gpu_model(model, 2)` leaves it on fewer, and `init` may keep it on one.
+    if group and (group.replicas < count or small.is_allowed(model)):
         mirror.mirror(model)
 
 

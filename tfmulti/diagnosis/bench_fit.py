@@ -19,8 +19,8 @@ from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
 from tfmulti.input import batches
 
-_WARM_UP = 3  # calls that trace, or that drain what was prefetched meanwhile
-_WINDOW_SECONDS = 0.2
+WARM_UP = 3  # calls that trace, or that drain what was prefetched meanwhile
+WINDOW_SECONDS = 0.2
 # Plain Keras is also tried with this `steps_per_execution`, if its steps are short enough to gain.
 _GROUPED, _SHORT_STEP = 8, 0.01
 
@@ -37,8 +37,8 @@ class _Stopwatch(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._calls, now = self._calls + 1, time.perf_counter()
         steps = (self._calls - self._first) * self.model.steps_per_execution
-        if self._calls > _WARM_UP:
-            if steps < self._steps or now - self._began < _WINDOW_SECONDS:
+        if self._calls > WARM_UP:
+            if steps < self._steps or now - self._began < WINDOW_SECONDS:
                 return
             self.rates.append(steps / (now - self._began))
             tell(alive=True)
@@ -95,7 +95,7 @@ def _full(data: tf.data.Dataset, size: int) -> tf.data.Dataset:
     return data.filter(tf.autograph.experimental.do_not_convert(is_full))
 
 
-def _others_seconds() -> float:
+def others_seconds() -> float:
     """The time that other programs have had of an average core."""
     own, machine = psutil.Process(), psutil.cpu_times()
     seconds = machine.user + machine.nice + machine.system - sum(own.cpu_times()[:4])
@@ -140,7 +140,7 @@ def measure(
                 raise Error("the data ran out")
             replayed = replayed.repeat()
         retrace(own)
-        began, others = time.perf_counter(), _others_seconds()
+        began, others = time.perf_counter(), others_seconds()
         best = {"replayed": rates(replayed, size), "steps_per_execution": own}
         best["real"] = rates(real, size)
         if is_baseline and own == 1 and not source.maps and size / max(best["real"]) < _SHORT_STEP:
@@ -149,7 +149,7 @@ def measure(
                 grouped = {"replayed": rates(replayed, size), "steps_per_execution": _GROUPED}
                 grouped["real"] = rates(real, size)
                 best = max(best, grouped, key=lambda result: sum(result["real"]))
-        return {**best, "others": (_others_seconds() - others) / (time.perf_counter() - began)}
+        return {**best, "others": (others_seconds() - others) / (time.perf_counter() - began)}
 
     for size in sizes:
         try:

@@ -37,6 +37,10 @@ class Gauges:
                 pynvml.nvmlInit()
                 self._handles = [pynvml.nvmlDeviceGetHandleByUUID(card.uuid) for card in cards]
 
+    @property
+    def has_cards(self) -> bool:
+        return bool(self._cards)
+
     def postpone(self) -> None:
         """The cards were idle for a reason that is not the steps', so let that pass."""
         self._due = time.perf_counter() + _PERIOD

@@ -77,6 +77,7 @@ class Scaling(Tabular):
     processor: str = "GPU"
     shared: bool = False
     scoped: bool = True
+    is_loop: bool = False  # of `tfmulti.step` calls
 
     @property
     def label(self) -> str:
@@ -138,8 +139,9 @@ class Scaling(Tabular):
             lines.append("For that, build the model inside `with tfmulti.scope():`.")
         if point := self.starved:
             gain = statistics.median(point.replayed) / point.speed
+            own = ", or the loop's own code," * self.is_loop
             lines.append(
-                f"The input is the bottleneck: replayed input is {gain:.1f} times as fast on "
+                f"The input{own} is the bottleneck: replayed input is {gain:.1f} times as fast on "
                 f"{_devices(point.devices)}. Parallelize, cache and prefetch it, or try "
                 "tfmulti.offload(dataset)."
             )
@@ -163,7 +165,7 @@ class Scaling(Tabular):
                 if point.devices > 1:
                     cells[1:] = gain.text(".2f"), efficiency.text(".0%")
                 rows.append((point.batch_size, point.devices, source, *cells))
-        baseline = "One device is plain Keras"
+        baseline = f"One device is {'a plain tf.function' if self.is_loop else 'plain Keras'}"
         grouped = [p for p in self.points if p.devices == 1 and p.steps_per_execution > 1]
         if grouped:
             where = ", ".join(str(point.batch_size) for point in grouped)

@@ -4,22 +4,23 @@ import collections
 import dataclasses
 import itertools
 import statistics
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat.epochs import FETCHES_EAGERLY
 from tfmulti.devices.slices import has_rows, row_count
+from tfmulti.diagnosis import clock
 from tfmulti.input.batches import Batch
 
 # A batch that is ready still takes this long to hand over, and a pipeline this long to start.
-_HANDOVER, _START = 0.0005, 0.02
+HANDOVER, _START = 0.0005, 0.02
 # Where Keras fetches inside its graph, a batch is taken out to be timed only this often.
 _SAMPLE_SECONDS = 0.04
-_MOST_SIZES = 8
+MOST_SIZES = 8
 
 
 @dataclasses.dataclass
@@ -74,11 +75,11 @@ class Tap:
         """Take the next call. The model has its function back before that runs, or can fail."""
         self._function = self._model.train_function
         vars(self._model)["train_function"] = self._run
-        self._call, self._tracing, self._began = Totals(), False, time.perf_counter()
+        self._call, self._tracing, self._began = Totals(), False, clock.now()
 
     def end(self) -> tuple[Totals, bool]:
         """The call that just ended, and whether it was steady: it had nothing to trace."""
-        now, call = time.perf_counter(), self._call
+        now, call = clock.now(), self._call
         call.stepping = now - self._began
         call.between = self._began - (self._ended or self._began)
         self._ended = now
@@ -96,7 +97,7 @@ class Tap:
 
     def _run(self, iterator: Iterator[Any]) -> Any:
         vars(self._model)["train_function"] = self._function
-        self._began = time.perf_counter()  # again, now that the other callbacks have run
+        self._began = clock.now()  # again, now that the other callbacks have run
         if self._in_graph and self._began < self._due and isinstance(iterator, tf.data.Iterator):
             self._tracing, self._has_run_in_graph = not self._has_run_in_graph, True
             return self._function(iterator)
@@ -106,16 +107,16 @@ class Tap:
     def _fetch(self, iterator: Iterator[Any]) -> Iterator[Any]:
         call = self._call
         while True:
-            began = time.perf_counter()
+            began = clock.now()
             batch = next(iterator, None)
             if batch is None:
                 return
-            allowed = _HANDOVER if self._ended or call.batches else _START
-            call.waited += max(time.perf_counter() - began - allowed, 0.0)
-            rows = batch.total if isinstance(batch, Batch) else _rows(batch)
+            allowed = HANDOVER if self._ended or call.batches else _START
+            call.waited += max(clock.now() - began - allowed, 0.0)
+            rows = examples_in(batch)
             call.batches += 1
             call.rows += rows
-            if rows not in self._sizes and len(self._sizes) < _MOST_SIZES:
+            if rows not in self._sizes and len(self._sizes) < MOST_SIZES:
                 self._sizes.add(rows)
                 self._tracing = True
                 self.rows = max(self.rows, rows)
@@ -123,9 +124,14 @@ class Tap:
             yield batch
 
 
-def _rows(element: Any) -> int:
-    for leaf in tf.nest.flatten(element):
+def examples_in(batch: object) -> int:
+    """The length of a batch's first tensor or array."""
+    if isinstance(batch, Batch):
+        return batch.total
+    for leaf in tf.nest.flatten(batch):
         pieces = leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
-        if has_rows(pieces[0]):
+        if isinstance(leaf, np.ndarray) and leaf.ndim:
+            return len(leaf)
+        if has_rows(pieces[0]) and not isinstance(leaf, tf.Variable | keras.Variable):
             return sum(int(row_count(piece)) for piece in pieces)
     return 1

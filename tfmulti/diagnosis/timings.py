@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
 from tfmulti.compat.hooks import is_library
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
@@ -70,12 +69,9 @@ def on_each(group: Group, make: Callable[[int], Sequence[tf.Tensor]]) -> list[li
     return made
 
 
-def communication(group: Group, model: keras.Model) -> float:
-    """The seconds that summing the gradients takes because of their size."""
-    tables = (layer for layer in parts.layers(model) if isinstance(layer, keras.layers.Embedding))
-    sparse = {id(weight) for layer in tables for weight in layer.weights}
-    dense = [weight for weight in model.trainable_weights if id(weight) not in sparse]
-    if sum(tf.TensorShape(weight.shape).num_elements() for weight in dense) < 10_000:
+def communication(group: Group, dense: Sequence[tf.TensorSpec]) -> float:
+    """The seconds that summing these gradients takes because of their size."""
+    if sum(gradient.shape.num_elements() for gradient in dense) < 10_000:
         return 0.0
 
     def seconds(shape: Callable[[Any], Any]) -> float:
@@ -122,9 +118,9 @@ def _one_row(least: float, whole: float, rows: int) -> float:
     return max(least, whole - least)  # the second row costs no more than the first
 
 
-def dispatch(model: keras.Model, devices: int) -> float:
+def dispatch(weights: int, devices: int) -> float:
     """An estimate of the seconds that a step takes with no rows, from the cost of an empty call."""
-    return fastest(_empty()) * (3 + devices * (1 + len(model.trainable_weights) / 10))
+    return fastest(_empty()) * (3 + devices * (1 + weights / 10))
 
 
 @functools.cache

@@ -37,8 +37,9 @@ class Meter:
             self._warned = True
             logger.warning(
                 "The devices are starved: %s waits for input %.0f%% of the time, so more of them "
-                "will not help. Give `map` num_parallel_calls=tf.data.AUTOTUNE, add .cache() and "
-                ".prefetch(), or try tfmulti.offload(dataset). tfmulti.Monitor() tells more.",
+                "will not help. For tf.data, give `map` num_parallel_calls=tf.data.AUTOTUNE, add "
+                ".cache() and .prefetch(), or try tfmulti.offload(dataset). For a PyDataset, pass "
+                "workers=. tfmulti.Monitor() tells more.",
                 self._name,
                 100 * sum(self._waits) / self._seconds,
             )

@@ -62,18 +62,22 @@ class Step:
         if trace.running():  # called by another step
             return self._function(*args, **kwargs)
         group = self.group()
-        if group is None:
-            return self._watched(None, keywords=True)((args, kwargs))
-        if group.replicas > 1 and not tf.executing_eagerly():
+        if group and group.replicas > 1 and not tf.executing_eagerly():
             raise Error(
                 f"{self._name} is traced already. Remove the @tf.function around the code that "
                 "calls it."
             )
+        call = functools.partial(self._call, group, (args, kwargs))
+        return watchers.run(self, (args, kwargs), call) if tf.executing_eagerly() else call()
+
+    def _call(self, group: Group | None, arguments: tuple[Any, Any]) -> Any:
+        if group is None:
+            return self.runner(None, keywords=True)(arguments)
         with peers.call(group, self._name), groups.running(group):
-            run = self._watched(group, keywords=True)
+            run = self.runner(group, keywords=True)
             if group.replicas == 1:
-                return run((args, kwargs))
-            return run(distribution.of_call(group, batches.of((args, kwargs))))
+                return run(arguments)
+            return run(distribution.of_call(group, batches.of(arguments)))
 
     def over(self, dataset: tf.data.Dataset) -> Iterator[Any]:
         """Yield the step's result for each global batch, while later ones travel to the devices.
@@ -88,10 +92,18 @@ class Step:
         return self._results(self.group(), dataset)
 
     def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Any]:
-        run = self._watched(group, keywords=False)
+        run = self.runner(group, keywords=False)
         if group is None:
-            yield from map(run, dataset)
+            for element in dataset:
+                yield watchers.run(self, element, functools.partial(run, element))
             return
+
+        def on_devices(batch: batches.Batch) -> Any:
+            with groups.running(group):
+                if group.replicas > 1:
+                    return run(batch)
+                return run(batch.form.fill(batch.parts[0]), batch.transform)
+
         feed = iter(Feed(group, *detach(dataset)))
         while True:
             with peers.call(group, self._name):
@@ -99,12 +111,19 @@ class Step:
                     batch = next(feed, None)
                 if batch is None:
                     return
-                with groups.running(group):
-                    if group.replicas > 1:
-                        result = run(batch)
-                    else:
-                        result = run(batch.form.fill(batch.parts[0]), batch.transform)
+                result = watchers.run(self, batch, functools.partial(on_devices, batch))
             yield result
+
+    @property
+    def functions(self) -> list[Any]:
+        """The concrete functions traced so far."""
+        return [function for runner in self._runners.values() for function in runner.functions]
+
+    @property
+    def reduced_bytes(self) -> int:
+        """The most that one call all-reduces."""
+        programs = [runner for runner in self._runners.values() if isinstance(runner, Program)]
+        return max((p.summary.reduced for each in programs for p in each.partitioned), default=0)
 
     def group(self) -> Group | None:
         """The step stays in the scope that it first ran in, as the weights that it trains do."""
@@ -116,9 +135,6 @@ class Step:
         if (group, keywords) not in self._runners:
             self._runners[group, keywords] = self._build(group, keywords)
         return self._runners[group, keywords]
-
-    def _watched(self, group: Group | None, *, keywords: bool) -> watchers.Runner:
-        return watchers.watched(self._name, group, self.runner(group, keywords=keywords))
 
     def _build(self, group: Group | None, keywords: bool) -> Any:
         def call(element: Any) -> Any:
@@ -142,6 +158,10 @@ class _OnOneDevice:
     def __init__(self, function: Callable[[Any], Any], compiled: bool) -> None:
         self._function, self._compiled = function, compiled
         self._traced: dict[Any, Any] = {}
+
+    @property
+    def functions(self) -> list[Any]:
+        return [each for traced in self._traced.values() for each in tracing.traces_of(traced)]
 
     def __call__(self, element: Any, transform: batches.Transform | None = None) -> Any:
         form = batches.Form(element, _is_tensor)

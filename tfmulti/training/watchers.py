@@ -1,45 +1,55 @@
-"""Let a `Monitor` see the calls of every `tfmulti.step` on its thread."""
+"""Let `Monitor` and `bench` see the calls of every `tfmulti.step` on their thread."""
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from tfmulti.devices.group import Group
+if TYPE_CHECKING:
+    from tfmulti.training.step import Step
 
-Runner = Callable[..., Any]
+Result = TypeVar("Result")
 
 
 class Watcher(Protocol):
     def fetching(self) -> contextlib.AbstractContextManager[None]:
         """Around the wait for a batch."""
 
-    def run(self, name: str, group: Group | None, runner: Runner, *batch: Any) -> Any:
-        """Returns `runner(*batch)`."""
+    def run(self, step: "Step", batch: object, call: Callable[[], Result]) -> Result:
+        """Returns `call()`, which runs `step` on `batch` as often as it is called."""
 
 
-_watcher: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
+_watchers: contextvars.ContextVar[tuple[Watcher, ...]] = contextvars.ContextVar("all", default=())
+
+
+def watching(watcher: Watcher) -> contextlib.AbstractContextManager[None]:
+    return _only((*_watchers.get(), watcher))
+
+
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    return _only(())
 
 
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    token = _watcher.set(watcher)
+def _only(watchers: tuple[Watcher, ...]) -> Iterator[None]:
+    token = _watchers.set(watchers)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _watchers.reset(token)
 
 
-def fetching() -> contextlib.AbstractContextManager[None]:
-    watcher = _watcher.get()
-    return watcher.fetching() if watcher else contextlib.nullcontext()
+@contextlib.contextmanager
+def fetching() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for watcher in _watchers.get():
+            stack.enter_context(watcher.fetching())
+        yield
 
 
-def watched(name: str, group: Group | None, runner: Runner) -> Runner:
-    """`runner`, through whichever watcher there is at the time of each call."""
-
-    def run(*batch: Any) -> Any:
-        watcher = _watcher.get()
-        return watcher.run(name, group, runner, *batch) if watcher else runner(*batch)
-
-    return run
+def run(step: "Step", batch: object, call: Callable[[], Result]) -> Result:
+    """`call()`, through every watcher."""
+    for watcher in _watchers.get():
+        call = functools.partial(watcher.run, step, batch, call)
+    return call()

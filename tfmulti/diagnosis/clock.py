@@ -1,0 +1,5 @@
+"""The clock behind every verdict, which a test replaces."""
+
+import time
+
+now = time.perf_counter
