@@ -4,6 +4,7 @@ A partitioned step works on the shards. For any other code the whole value is fi
 the host, and that copy counts until the next step takes it back.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ import tensorflow as tf
 
 from tfmulti.compat import mirrored, tracing
 from tfmulti.compat.hooks import find
-from tfmulti.compat.strategy import fresh_ground
+from tfmulti.compat.strategy import fresh_ground, no_strategy
 from tfmulti.errors import Error
 
 _Plain = find("tensorflow.python.ops.resource_variable_ops:ResourceVariable")
@@ -195,3 +196,21 @@ def intercept(strategy: tf.distribute.Strategy, create: Callable[..., tf.Variabl
         return create(lambda **changed: usual(next_creator, **changed), **options)
 
     extended._create_variable = creator
+    extended._update = functools.partial(_update, extended)
+
+
+def _update(
+    extended: Any, variable: Any, function: Any, args: Any, kwargs: Any, group: bool
+) -> Any:
+    """`strategy.extended.update` runs a function for each copy, and a sharded variable has one.
+
+    Keras swaps weights with their averages that way, and a second run would swap them back.
+    """
+    if not any(isinstance(each, ShardedVariable) for each in (variable, *args)):
+        return type(extended)._update(extended, variable, function, args, kwargs, group)
+    first, *others = getattr(variable, "values", [variable])
+    with no_strategy():
+        result = function(first, *args, **kwargs)
+        for copy in others:
+            copy.assign(first)
+    return result if group else (result,)

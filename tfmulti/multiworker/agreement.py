@@ -37,6 +37,7 @@ def begin(group: Group, model: keras.Model, call: str) -> None:
 def equalize(purpose: str, held: Sequence[Any]) -> None:
     """Give every worker the chief's values of the variables that differ."""
     line = peers.program()
+    held = [variable for variable in held if not variables.is_sharded(variable)]
     values = [variables.copies(variable)[0].read_value() for variable in held]
     own = [fingerprints.exact([tf.reshape(value, [1, -1])]) for value in values]
     everyone = line.exchange(f"{purpose} of {len(held)} variables", own)
