@@ -15,7 +15,7 @@ def test_it_passes_on_logical_cpus_and_times_all_three(monkeypatch):
     done = command("test", "--json", "--devices=cpu", timeout=900)
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["count"]) == (0, True, 2), report
-    assert [check["ok"] for check in report["checks"]] == [True] * 8
+    assert [check["ok"] for check in report["checks"]] == [True] * 9
     assert [list(each) for each in report["speeds"].values()] == [["one", "tfmulti", "stock"]] * 2
 
 

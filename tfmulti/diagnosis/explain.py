@@ -44,11 +44,19 @@ class Explanation(Tabular):
     sparse_gradient_bytes: int
     gathers: tuple[Gather, ...]  # the largest first
     split_share: float  # of the work on examples, from 0 to 1
+    reduce_scatter_bytes: int = 0  # of gradients, where variables are sharded
+    shard_gather_bytes: int = 0  # of sharded weights and their updates
 
     def table(self) -> Table:
         size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
         notes = [f"All-reduced: {size} in {self.collectives} collective{plural}."]
         notes = notes if self.all_reduce_bytes else ["Nothing is all-reduced."]
+        if self.reduce_scatter_bytes or self.shard_gather_bytes:
+            notes = [
+                f"In {self.collectives} collective{plural}: {size} all-reduced, "
+                f"{decimal(self.reduce_scatter_bytes)} reduce-scattered to shards, and "
+                f"{decimal(self.shard_gather_bytes)} all-gathered from shards."
+            ]
         if self.sparse_gradient_bytes:
             notes.append(f"Sparse gradients, all-gathered: {decimal(self.sparse_gradient_bytes)}.")
         notes += ["No activation is gathered."] * (not self.gathers)
@@ -116,6 +124,5 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     gathers = tuple(Gather(*place, size) for place, size in sizes.most_common())
     share = 1.0 if math.isnan(summary.split_share) else summary.split_share
     share *= examples >= devices
-    return Explanation(
-        devices, examples, summary.collectives, summary.reduced, summary.sparse, gathers, share
-    )
+    sums = (summary.collectives, summary.reduced, summary.sparse)
+    return Explanation(devices, examples, *sums, gathers, share, summary.scattered, summary.shards)

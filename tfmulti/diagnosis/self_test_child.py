@@ -1,6 +1,5 @@
 """The part of `tfmulti test` that loads TensorFlow. It runs as a child, and reports as it goes."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -47,7 +46,7 @@ def main(asked: dict[str, Any]) -> None:
         name: functools.partial(_collective, group, *case) for name, case in _COLLECTIVES.items()
     }
     for name, subject in self_test_models.COMPARED.items():
-        checks[name] = functools.partial(_compared, group, subject)
+        checks[name] = functools.partial(_compared, group, asked, subject)
     results = []
     for name, check in checks.items():
         tell(stage=f"checking the {name}")
@@ -84,7 +83,7 @@ def _collective(group: Group, function: Callable[[Any], Any], dtype: str, width:
     return not wrong, f"{wrong} of {got.size} numbers are wrong" if wrong else "exact"
 
 
-def _compared(group: Group, subject: Subject) -> Verdict:
+def _compared(group: Group, asked: dict[str, Any], subject: Subject) -> Verdict:
     models, starts = [], []
 
     def build() -> keras.Model:
@@ -93,8 +92,8 @@ def _compared(group: Group, subject: Subject) -> Verdict:
         return models[-1]
 
     size = 4 * group.replicas + 1
-    chosen = dataclasses.replace(group.settings, dtype=subject.dtype)
-    with groups.entered(dataclasses.replace(group, settings=chosen)):
+    shard = subject.shard or group.settings.shard
+    with tfmulti.scope(**{**asked, "dtype": subject.dtype or "float32", "shard": shard}):
         report = tfmulti.check(build, subject.examples(3 * size), steps=3, batch_size=size)
     # A fault that all devices share would leave them equal.
     if all(map(np.array_equal, starts[0], models[0].get_weights())):

@@ -20,6 +20,7 @@ class Subject:
     size: int
     tokens: bool = False
     dtype: str | None = None
+    shard: str | None = None
 
     def build(self) -> keras.Model:
         example = self.examples(1)[0]
@@ -76,6 +77,7 @@ COMPARED = {
     "LSTM": Subject(_recurrent, 16, 8, tokens=True),
     "transformer": Subject(_transformer, 16, 8, tokens=True),
     "CNN in fp16": Subject(_convolutional, 8, 8, dtype="mixed_float16"),
+    "transformer with sharded weights": Subject(_transformer, 64, 8, tokens=True, shard="weights"),
 }
 
 

@@ -11,6 +11,9 @@ from rich.filesize import decimal
 from tfmulti.errors import RequestError
 from tfmulti.tables import Table, Tabular
 
+_UNEVEN = 1.5  # times a device's even share
+_NEGLIGIBLE = 1 << 20  # bytes
+
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
@@ -70,6 +73,14 @@ def balanced_cuts(units: Sequence[Unit], devices: int) -> list[int]:
         costs[unit.anchor] += unit.bytes
     anchors = list(costs)
     return [anchors[i] for i in partition(list(costs.values()), min(devices, len(costs)))]
+
+
+def outsized(units: Sequence[Unit], devices: int) -> Unit | None:
+    """The layer whose weights and optimizer's state alone far exceed a device's even share."""
+    largest = max(units, key=lambda unit: unit.weight_bytes + unit.optimizer_bytes)
+    own = largest.weight_bytes + largest.optimizer_bytes
+    share = sum(unit.bytes for unit in units) / devices
+    return largest if own > max(_UNEVEN * share, _NEGLIGIBLE) else None
 
 
 def partition(costs: Sequence[int], parts: int) -> list[int]:

@@ -64,6 +64,15 @@ def split_model(
     # Set directly, because Keras would search an attribute for state to track.
     vars(model)["split_plan"] = plan.Plan(plan.stages(units, homes), batch_size, micro_batches)
     _report(model, len(group.devices))
+    if len(group.devices) > 1 and (unit := plan.outsized(units, len(group.devices))):
+        logger.warning(
+            "The layer %s alone takes %d%% of the memory of %s. A layer cannot be cut, so the "
+            'stages are very uneven. tfmulti.scope(shard="weights"), without split_model, divides '
+            "each layer's weights among the devices.",
+            "/".join(unit.path),
+            100 * unit.bytes // sum(each.bytes for each in units),
+            model.name,
+        )
     return model
 
 
@@ -84,6 +93,11 @@ def _open_group() -> groups.Group:
             f"split_model spreads a model over the devices of one process, but this job has "
             f"{group.workers} workers. Start it as one process, without `tfmulti launch` or "
             "TF_CONFIG, or drop split_model to mirror the model over the workers."
+        )
+    if group.settings.shard != "none":
+        raise RequestError(
+            f'split_model cannot be combined with shard="{group.settings.shard}": both divide the '
+            'same devices\' memory. Drop split_model, or type tfmulti.scope(shard="none").'
         )
     return group
 
