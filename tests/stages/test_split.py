@@ -116,6 +116,19 @@ def test_xla_is_off_across_devices_and_says_so_if_asked_for(caplog):
     assert "XLA cannot compile a step that spans devices" in caplog.text
 
 
+def test_one_large_layer_is_reported_with_its_remedy(caplog):
+    def lopsided():
+        table = layers.Embedding(10_000, 32, name="table")
+        return keras.Sequential([keras.Input((3,)), table, layers.Dense(4), layers.Dense(2)])
+
+    with tfmulti.scope(devices="cpu", virtual_devices=2):
+        tfmulti.split_model(mlp)
+        assert "uneven" not in caplog.text
+        tfmulti.split_model(lopsided)
+    assert "The layer table alone takes 99%" in caplog.text
+    assert 'shard="weights"' in caplog.text
+
+
 def test_idle_devices_are_reported(caplog):
     with kit.scope(4):
         tfmulti.split_model(mlp)

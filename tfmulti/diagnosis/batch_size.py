@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,9 +19,7 @@ from tfmulti.hardware import limits
 from tfmulti.input import batches
 from tfmulti.log import logger
 from tfmulti.stages import state
-
-# cuDNN, cuBLAS and XLA each report a full card under an error class of their own.
-_FULL = re.compile(r"resource_?exhausted|out.of.memory|\bOOM\b|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+from tfmulti.training import out_of_memory
 
 
 def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int:
@@ -60,7 +57,9 @@ def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int
             with host.watching(each):
                 model.train_on_batch(*element(each * unit))
         except (tf.errors.OpError, MemoryError) as error:
-            if isinstance(error, MemoryError) or _FULL.search(f"{type(error).__name__} {error}"):
+            if isinstance(
+                error, MemoryError | tf.errors.ResourceExhaustedError
+            ) or out_of_memory.is_full(error):
                 return False
             raise
         return True
@@ -72,8 +71,8 @@ def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int
             found = largest(fits, most)
     if not found:
         raise Error(
-            f"{model.name} runs out of memory with one row on each device. Try "
-            'tfmulti.scope(dtype="fp16"), or spread its layers with tfmulti.split_model.'
+            f"{model.name} runs out of memory with one example on each device. Try "
+            'tfmulti.scope(shard="weights"), or dtype="fp16".'
         )
     if found == most:
         logger.info("Every batch up to limit=%d fits. Raise limit to look further.", limit)

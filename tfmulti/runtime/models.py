@@ -20,7 +20,7 @@ from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.multiworker import agreement, peers
 from tfmulti.stages.split import is_split
-from tfmulti.training import small, trainer
+from tfmulti.training import out_of_memory, small, trainer
 
 Original = Callable[..., Any]
 
@@ -66,8 +66,14 @@ def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: 
 def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """Run one of Keras's loops in the surroundings of the model's scope."""
     group = _owner(model)
+
+    def needs() -> out_of_memory.Needs:
+        given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+        return out_of_memory.of_model(model, original.__name__, given)
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(peers.call(group, original.__name__))
+        stack.enter_context(out_of_memory.explained(group, f"in {original.__name__}", needs))
         stack.callback(_looping.reset, _looping.set(model))
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:

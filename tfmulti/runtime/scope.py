@@ -15,6 +15,7 @@ from tfmulti.log import logger
 from tfmulti.multiworker import peers
 from tfmulti.runtime import launched, overview, strategy, workers
 from tfmulti.runtime.placement import Placement, place
+from tfmulti.training import out_of_memory
 
 _announced: str | None = None
 
@@ -30,6 +31,7 @@ class Scope(contextlib.ContextDecorator):
         group = open_group(**self._arguments)
         with contextlib.ExitStack() as stack:
             stack.enter_context(peers.call(group, "The block of tfmulti.scope()"))
+            stack.enter_context(out_of_memory.explained(group, "in the block of tfmulti.scope()"))
             stack.enter_context(groups.entered(group))
             self._open.append(stack.pop_all())
         return strategy.for_user(group)

@@ -1,5 +1,6 @@
 """`tfmulti.step`: one device's meaning for a hand-written training step."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
 from tfmulti.input.feed import Feed
 from tfmulti.multiworker import peers
-from tfmulti.training import trace, watchers
+from tfmulti.training import out_of_memory, trace, watchers
 from tfmulti.training.program import Program, wants_xla
 
 _BOUND = "_tfmulti_steps"
@@ -73,11 +74,17 @@ class Step:
     def _call(self, group: Group | None, arguments: tuple[Any, Any]) -> Any:
         if group is None:
             return self.runner(None, keywords=True)(arguments)
-        with peers.call(group, self._name), groups.running(group):
+        with peers.call(group, self._name), self._explained(group), groups.running(group):
             run = self.runner(group, keywords=True)
             if group.replicas == 1:
                 return run(arguments)
             return run(distribution.of_call(group, batches.of(arguments)))
+
+    def _explained(self, group: Group) -> contextlib.AbstractContextManager[None]:
+        def needs() -> out_of_memory.Needs | None:
+            return next(map(out_of_memory.of_trace, self.functions), None)
+
+        return out_of_memory.explained(group, f"in the step {self._name}", needs)
 
     def over(self, dataset: tf.data.Dataset) -> Iterator[Any]:
         """Yield the step's result for each global batch, while later ones travel to the devices.
@@ -99,7 +106,7 @@ class Step:
             return
 
         def on_devices(batch: batches.Batch) -> Any:
-            with groups.running(group):
+            with self._explained(group), groups.running(group):
                 if group.replicas > 1:
                     return run(batch)
                 return run(batch.form.fill(batch.parts[0]), batch.transform)

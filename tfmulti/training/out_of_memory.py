@@ -1,0 +1,174 @@
+"""Turn TensorFlow's error for a full GPU into what takes the memory, and what to try next."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+from rich.filesize import decimal
+
+from tfmulti.compat import callbacks, variables
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import HOST, Group
+
+# cuDNN, cuBLAS and XLA each have their own words, and a full disk has the same class of error.
+_FULL = re.compile(
+    r"out.of.memory|\bOOM\b|ALLOC(ATION)?_FAILED|failed to allocate memory", re.IGNORECASE
+)
+_BACKWARD = "gradient_tape/"  # begins the names of a backward pass's ops
+_COPIES = ("Const", "ReadVariableOp", "Placeholder")
+
+
+class OutOfMemoryError(tf.errors.ResourceExhaustedError):
+    """Code that catches TensorFlow's error catches this one too."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """In bytes, as on one GPU with the whole batch. None is what could not be found out."""
+
+    weights: int
+    gradients: int
+    state: int | None
+    activations: int | None
+
+
+def is_full(error: BaseException) -> bool:
+    """Whether an error says that memory ran out."""
+    return bool(_FULL.search(str(error)))
+
+
+@contextlib.contextmanager
+def explained(
+    group: Group | None, action: str, needs: Callable[[], Needs | None] = lambda: None
+) -> Iterator[None]:
+    """`action` is such as "in fit"."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        if isinstance(error, OutOfMemoryError) or not (group and group.has_gpus and is_full(error)):
+            raise
+        room = max(tf.config.experimental.get_memory_info(d)["peak"] for d in group.devices)
+        text = describe(action, needs(), room, group.replicas, group.settings.shard)
+        raise OutOfMemoryError(None, None, text) from None
+
+
+def describe(action: str, needs: Needs | None, room: int, gpus: int, shard: str) -> str:
+    """The message. `room` is how much a GPU held at most."""
+    lines = [f"A GPU ran out of memory {action}, after TensorFlow had taken {decimal(room)} of it."]
+    if needs:
+        lines.append("Each GPU needs about:" if gpus > 1 else "It needs about:")
+        for name, size in _on_each_gpu(needs, gpus, shard).items():
+            lines.append(f"  {name:<17} {'not known' if size is None else decimal(size):>9}")
+    return "\n".join([*lines, _advice(needs, room, gpus, shard)])
+
+
+def _on_each_gpu(needs: Needs, gpus: int, shard: str) -> dict[str, int | None]:
+    for_state = 1 if shard == "none" else gpus
+    return {
+        "weights": needs.weights // (gpus if shard == "weights" else 1),
+        "gradients": needs.gradients // for_state,
+        "optimizer's state": needs.state and needs.state // for_state,
+        "activations": needs.activations and needs.activations // gpus,
+    }
+
+
+def _advice(needs: Needs | None, room: int, gpus: int, shard: str) -> str:
+    def total(setting: str) -> int:
+        return sum(filter(None, _on_each_gpu(needs, gpus, setting).values())) if needs else 0
+
+    if needs and 2 * (needs.activations or 0) // gpus > total(shard):
+        if not needs.gradients:
+            return "Try a smaller batch_size."
+        return (
+            "Try half the batch_size with gradient_accumulation_steps=2 in the optimizer, "
+            'tfmulti.scope(dtype="fp16"), or tf.recompute_grad around each block.'
+        )
+    if gpus == 1:
+        return 'Try several GPUs with tfmulti.scope(shard="weights"), or a smaller batch_size.'
+    if shard == "weights":
+        return "Try more GPUs, a smaller batch_size, or training fewer weights, as with LoRA."
+    is_enough = needs and needs.state and shard == "none" and total("optimizer") < 0.8 * room
+    setting = "optimizer" if is_enough else "weights"
+    result = f", which brings that to about {decimal(total(setting))}" if needs else ""
+    return f'Try tfmulti.scope(shard="{setting}"){result}.'
+
+
+def of_model(model: keras.Model, call: str, arguments: Mapping[str, Any]) -> Needs:
+    """For a call of Keras, such as "fit", with these arguments."""
+    trains = call in ("fit", "train_on_batch")
+    optimizers = mirroring.optimizers_of(model) * trains
+    return Needs(
+        _size(model.weights),
+        _size(model.trainable_weights * trains),
+        _attempt(lambda: sum(_state_size(each, model) for each in optimizers)),
+        _attempt(lambda: _model_activations(model, call, arguments, trains)),
+    )
+
+
+def of_trace(function: Any) -> Needs:
+    """For the concrete function of a step."""
+    weights = _size(variable for variable in function.variables if variable.trainable)
+    others = _size(function.variables) - weights
+    return Needs(weights, weights, others, _attempt(lambda: _kept(function.graph)) or None)
+
+
+def _attempt(estimate: Callable[[], int]) -> int | None:
+    """The user's code runs again here, and no error of its own may hide the full GPU."""
+    with contextlib.suppress(Exception), groups.aside(), tf.device(HOST):
+        return estimate()
+    return None
+
+
+def _state_size(optimizer: Any, model: keras.Model) -> int:
+    if optimizer.built:
+        return _size(optimizer.variables)
+    # Its own slots may be half made, so a twin makes them for one small weight.
+    twin = type(optimizer).from_config(optimizer.get_config())
+    weight = keras.Variable("zeros", (256, 256), "float32")
+    twin.build([weight])
+    slots = [variable for variable in twin.variables if len(variable.shape)]
+    return _size(slots) * _size(model.trainable_weights) // _size([weight])
+
+
+def _model_activations(
+    model: keras.Model, call: str, arguments: Mapping[str, Any], trains: bool
+) -> int:
+    x = arguments["x"]
+    if not call.endswith("_on_batch"):
+        dataset, _ = callbacks.as_dataset(x, batch_size=arguments.get("batch_size"))
+        x = keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))[0]
+
+    def step(x: Any) -> Any:
+        with tf.GradientTape() as tape:
+            outputs = tf.nest.flatten(model(x, training=trains))
+        weights = [variables.storage(weight) for weight in model.trainable_weights * trains]
+        return tape.gradient([y for y in outputs if y.dtype.is_floating], weights)
+
+    x = tf.nest.map_structure(tf.convert_to_tensor, x)
+    graph = tf.function(step).get_concrete_function(x).graph
+    if trains:
+        return _kept(graph)
+    computed = [op for op in graph.get_operations() if op.type not in _COPIES]
+    return 2 * max(_size([tensor]) for op in computed for tensor in op.outputs)
+
+
+def _kept(graph: tf.Graph) -> int:
+    """The tensors of the forward pass that the backward pass reads."""
+    backward = [op for op in graph.get_operations() if op.name.startswith(_BACKWARD)]
+    read = {t.name: t for op in backward if op.type != "Shape" for t in op.inputs}
+    return _size(
+        tensor
+        for name, tensor in read.items()
+        if not name.startswith(_BACKWARD) and tensor.op.type not in _COPIES
+    )
+
+
+def _size(tensors: Iterable[Any]) -> int:
+    known = [each for each in tensors if tf.TensorShape(each.shape).is_fully_defined()]
+    return sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in known)
