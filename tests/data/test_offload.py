@@ -1,5 +1,7 @@
 """What `offload` moves, what it leaves, and that the batches stay the same."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -26,6 +28,10 @@ def rows(x):
     return tf.shape(x)[0]
 
 
+def located(function):
+    return f"`{function.__name__}` (test_offload.py:{function.__code__.co_firstlineno})"
+
+
 def detached_epoch(data):
     source, maps = detach(data)
     return [maps(batch).numpy().tolist() for batch in source]
@@ -38,7 +44,23 @@ def test_maps_before_and_after_the_batch_move(caplog):
     data = tfmulti.offload(plain)
     assert epoch(data) == detached_epoch(data) == epoch(plain)
     assert epoch(detach(data)[0])[0] == [0, 1, 2] and len(detach(data)[0]) == 5
-    assert "moved `double`, `add_one` to the devices" in caplog.text
+    assert f"moved {located(double)}, {located(add_one)} to the devices" in caplog.text
+
+
+def test_each_map_is_named_by_file_and_line(caplog):
+    class Scale:
+        def __call__(self, x):
+            return x * 3
+
+    first, second = (
+        lambda x: x + 1,
+        lambda x: x + 2,
+    )
+    data = tf.data.Dataset.range(4).map(first).shuffle(4).map(second).map(Scale())
+    tfmulti.offload(data.map(functools.partial(double)).map(tf.function(add_one)).batch(2))
+    scale = located(Scale.__call__).replace("__call__", "Scale")
+    assert f"moved {located(second)}, {scale}, {located(double)}, {located(add_one)}" in caplog.text
+    assert f"{located(first)} stayed" in caplog.text and located(first) != located(second)
 
 
 def test_it_adds_to_maps_that_are_already_on_the_devices():
@@ -92,13 +114,13 @@ def test_a_map_stays_when_moving_could_change_it_and_later_ones_move(stays, reas
     data = tfmulti.offload(before.map(add_one).batch(2))
     assert epoch(detach(data)[0]) == epoch(before.batch(2))
     assert detached_epoch(data) == epoch(data)
-    assert "moved `add_one` to" in caplog.text and reason in caplog.text
+    assert f"moved {located(add_one)} to" in caplog.text and reason in caplog.text
 
 
 def test_with_nothing_to_move_it_is_the_same_dataset(caplog):
     plain = tf.data.Dataset.range(5).map(double).batch(2).shuffle(2)
     assert tfmulti.offload(plain) is plain
-    assert "moved no map" in caplog.text and "`double` stayed" in caplog.text
+    assert "moved no map" in caplog.text and f"{located(double)} stayed" in caplog.text
 
 
 MIXING = {

@@ -1,5 +1,6 @@
 """What a Keras layer, or a list of layers and functions, means as a map."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,4 +82,5 @@ def as_function(fn: Any, per_example: bool) -> Callable[..., Any]:
 
 def name_of(fn: Any) -> str:
     """How messages refer to `fn`."""
-    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in _stages(fn))
+    named = (each.func if isinstance(each, functools.partial) else each for each in _stages(fn))
+    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in named)

@@ -1,5 +1,10 @@
 """Move the trailing maps of an existing pipeline onto the devices."""
 
+import functools
+import inspect
+import os
+
+import keras
 import tensorflow as tf
 
 from tfmulti.compat import datasets
@@ -19,6 +24,19 @@ class _Stays(Exception):
 
 def _name(link: tf.data.Dataset) -> str:
     return layers.name_of(datasets.python_function(datasets.functions(link)[0]))
+
+
+def _located(link: tf.data.Dataset) -> str:
+    """A map's name with the place where its function is written, which tells lambdas apart."""
+    function = datasets.python_function(datasets.functions(link)[0])
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        called = function.call if isinstance(function, keras.Layer) else type(function).__call__
+        function = inspect.unwrap(called)
+    code = getattr(function, "__code__", None)
+    place = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code else ""
+    return f"`{_name(link)}`{place}"
 
 
 def _obstacle(program: Program) -> str | None:
@@ -80,6 +98,7 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
     passed: list[tf.data.Dataset] = []
     redo: list[tf.data.Dataset] = []  # the other links after that map, the last one first
     moved: list[Program] = []
+    names: list[str] = []
     reason = None
     while not (reason or datasets.has_note(link)):  # at a note, tfmulti's own pipeline ends
         kind = datasets.kind(link)
@@ -87,6 +106,7 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
         if kind == "map":
             try:
                 moved.insert(0, _for_slices(link, per_example))
+                names.insert(0, _located(link))
                 link = source = datasets.inputs(link)[0]
                 redo = list(passed)
             except _Stays as stays:
@@ -96,7 +116,7 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
             link = datasets.inputs(link)[0]
         else:
             reason = _BARRIERS.get(kind, f"a later {kind} needs its results")
-    _report(moved, link, reason)
+    _report(names, link, reason)
     if not moved:
         return dataset
     for later in reversed(redo):
@@ -104,12 +124,12 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return device_maps.defer(dataset, source, moved)
 
 
-def _report(moved: list[Program], rest: tf.data.Dataset, reason: str | None) -> None:
-    names = ", ".join(f"`{program.name}`" for program in moved)
+def _report(moved: list[str], rest: tf.data.Dataset, reason: str | None) -> None:
+    names = ", ".join(moved)
     lines = [f"offload moved {names} to the devices." if moved else "offload moved no map."]
     while not datasets.has_note(rest):
         if datasets.kind(rest) == "map":
-            lines.append(f"  `{_name(rest)}` stayed on the host: {reason}.")
+            lines.append(f"  {_located(rest)} stayed on the host: {reason}.")
             reason = "a later map stayed"
         if len(datasets.inputs(rest)) != 1:
             break
