@@ -5,13 +5,15 @@ import json
 import resource
 import shutil
 import signal
+import sys
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import callbacks, layers
 
-from tests.training.kit import FIT, LABELS, ROWS, X, assert_same, built, mlp, on, plain, result
+from tests.training.kit import FIT, LABELS, ROWS, X, assert_same, built, mlp, net, on, plain, result
 from tfmulti.input import epochs
 
 NAMES = ["model.keras", "model.weights.h5", "model.h5"]
@@ -143,3 +145,29 @@ def test_a_long_replay_is_cut_short_and_says_so(tmp_path, monkeypatch, caplog):
     train(on(1), tmp_path / "backup", "long", [Interrupt()])
     assert_same(result(train(on(1), tmp_path / "backup", "long")), result(want), 1e-6)
     assert "cut short" in caplog.text
+
+
+@pytest.mark.core
+def test_an_export_is_whole_or_leaves_the_previous_one(tmp_path, capsys):
+    def answers():
+        loaded = tf.saved_model.load(folder)
+        return loaded.serve(X).numpy()
+
+    folder = tmp_path / "new/served"
+    first = built(on(2), net)
+    first.export(folder, verbose=True)
+    assert f"Saved artifact at '{folder}'" in capsys.readouterr().out
+    second = built(on(1), lambda: net(layers.Dense(2)))
+    # The variables fit, and the graph, which is written after them, does not.
+    with disk_of(4000), pytest.raises((OSError, tf.errors.OpError)):
+        second.export(folder)
+    np.testing.assert_allclose(answers(), first(X), 1e-5)
+    before = folder.stat().st_ino
+    second.export(f"{folder}/")
+    np.testing.assert_allclose(answers(), second(X), 1e-5)
+    assert sys.platform != "linux" or folder.stat().st_ino != before
+    (folder / "notes.txt").write_text("mine")
+    first.export(folder)
+    np.testing.assert_allclose(answers(), first(X), 1e-5)
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert [path.name for path in folder.parent.iterdir()] == ["served"]

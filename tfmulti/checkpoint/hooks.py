@@ -9,6 +9,7 @@ def connect() -> None:
     saving_points.install(
         {
             **dict.fromkeys(("save_model", "save_weights", "save_h5"), saving.save),
+            "export": saving.export,
             "back_up": backup.back_up,
             "restore": backup.restore,
             "drop_backup": backup.drop,

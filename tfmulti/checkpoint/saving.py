@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import glob
 import hashlib
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,17 +26,22 @@ from tfmulti.multiworker import peers
 
 Original = Callable[..., Any]
 
+_HERE, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+
 
 @contextlib.contextmanager
-def whole(path: str) -> Iterator[str]:
-    """Yield another path to write. What is there when the block ends well replaces `path`."""
+def whole(path: str, *, inside: bool = False) -> Iterator[str]:
+    """Yield another path to write. What is there when the block ends well replaces `path`.
+
+    It is beside `path`, or `inside` it if that is a folder which cannot be renamed.
+    """
     if compat.files.is_remote_path(path):  # a bucket shows an object only once it is complete
         with tempfile.TemporaryDirectory() as folder:
             yield (staged := os.path.join(folder, os.path.basename(path)))
             compat.files.copy(staged, path)
         return
     given, target = Path(path), Path(path).resolve()  # a link stays a link
-    with _staging(target) as staging:
+    with _staging(target / target.name if inside else target) as staging:
         yield str(staging / given.name)
         # The last file to arrive is the one that names the others, as a sharded save's index does.
         written = sorted(
@@ -43,6 +50,8 @@ def whole(path: str) -> Iterator[str]:
         for file in written:
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())  # a full disk may show only here
+        if _swap_folder(staging / given.name, target):
+            return
         for file in written:
             first, *rest = file.relative_to(staging).parts
             place = (target if first == given.name else given.parent / first).joinpath(*rest)
@@ -50,6 +59,26 @@ def whole(path: str) -> Iterator[str]:
             if place.is_file():
                 shutil.copymode(place, file)
             os.replace(file, place)
+
+
+def _swap_folder(staged: Path, target: Path) -> bool:
+    """Put a folder in place in one step, unless files of the user's are there or Linux is not."""
+    if not staged.is_dir() or len(os.listdir(staged.parent)) > 1:
+        return False
+    if not target.exists():
+        os.rename(staged, target)
+        return True
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if not rename or not target.is_dir() or not _names(target) <= _names(staged):
+        return False
+    if target.resolve() in (Path.cwd(), *Path.cwd().parents):
+        return False
+    shutil.copymode(target, staged)
+    return bool(rename(_HERE, bytes(staged), _HERE, bytes(target), _EXCHANGE) == 0)
+
+
+def _names(folder: Path) -> set[Path]:
+    return {path.relative_to(folder) for path in folder.rglob("*")}
 
 
 @contextlib.contextmanager
@@ -99,13 +128,33 @@ def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kw
     return None
 
 
+def export(original: Original, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """`model.export`, in any format."""
+    path = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
+    if not groups.is_assigned(model) or not path or "://" in path:
+        return original(model, filepath, *args, **kwargs)
+    place = Path(path).absolute()
+    place = place if place.name not in ("", "..") else place.resolve()
+    os.makedirs(place.resolve().parent, exist_ok=True)
+    # A folder such as a mounted volume is on another disk than its parent, or the only writable.
+    is_apart = place.is_dir() and (
+        os.path.ismount(place.resolve()) or not os.access(place.resolve().parent, os.W_OK)
+    )
+    with whole(str(place), inside=is_apart) as staged, compat.printing(staged, path):
+        return original(model, staged, *args, **kwargs)
+
+
 def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """The chief writes, and the others return once it has."""
-    result = None if leaves_to_chief(model) else original(model, *args, **kwargs)
-    group = groups.owner(model)
-    if group and group.workers > 1:
-        peers.program().watch.saved()
-    return result
+    group, failure = groups.owner(model), None
+    try:
+        return None if leaves_to_chief(model) else original(model, *args, **kwargs)
+    except Exception as error:
+        failure = error
+        raise
+    finally:
+        if group and group.workers > 1:
+            peers.program().watch.saved(failure)
 
 
 def checkpoint(original: Original, callback: Any, epoch: int, batch: Any, logs: Any) -> None:

@@ -17,6 +17,11 @@ _callbacks = keras.callbacks
 # Paths that may name a bucket.
 files = find("keras.src.utils.file_utils")
 
+# By these, a callback with an integer `save_freq` knows when it is next due.
+BATCH_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+
+plain_logs = find("keras.src.utils.python_utils:pythonify_logs")
+
 LOADERS = [f"keras.{old}{new}" for old in ("", "_tf_keras.keras.") for new in ("saving", "models")]
 
 # name: (owner, attribute, parameters that the hook relies on)
@@ -47,7 +52,9 @@ _POINTS = {
     "epoch_begin": (_callbacks.CallbackList, "on_epoch_begin", ()),
     "epoch_end": (_callbacks.CallbackList, "on_epoch_end", ()),
     "batch_end": (_callbacks.CallbackList, "on_train_batch_end", ()),
-    # These two and the one before read a step's results back, whether or not anyone wants them.
+    # Validation resets the metrics, which a backup of that epoch needs.
+    "test_begin": (_callbacks.CallbackList, "on_test_begin", ()),
+    # These two and batch_end read a step's results back, whether or not anyone wants them.
     "test_batch_end": (_callbacks.CallbackList, "on_test_batch_end", ("batch", "logs")),
     "predict_batch_end": (_callbacks.CallbackList, "on_predict_batch_end", ("batch", "logs")),
 }
@@ -87,6 +94,27 @@ def resume_at(backup: keras.callbacks.BackupAndRestore, epoch: int | None) -> No
     """Make the running `fit` start at `epoch`. With None, later ones start where they are told."""
     backup.model._initial_epoch = epoch
     backup._current_epoch = epoch or 0
+
+
+def note_epoch(backup: keras.callbacks.BackupAndRestore, epoch: int) -> None:
+    """Keras learns the epoch only at its end, and so misses `initial_epoch`."""
+    backup._current_epoch = epoch
+
+
+def call_in_order(callbacks: keras.callbacks.CallbackList) -> None:
+    """Given one callback that is not in a list, Keras would call it during the next step."""
+    callbacks._async_train = False
+
+
+@contextlib.contextmanager
+def printing(staged: str, path: str) -> Iterator[None]:
+    """For a while, Keras's messages say `path` in place of `staged`."""
+    usual = _io.print_msg
+    _io.print_msg = lambda text, *args, **kw: usual(str(text).replace(staged, path), *args, **kw)
+    try:
+        yield
+    finally:
+        _io.print_msg = usual
 
 
 def resumed_at(model: keras.Model) -> int | None:
