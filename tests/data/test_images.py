@@ -1,6 +1,11 @@
+import io
+import os
+import warnings
+
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import tfmulti
 from tests.data.kit import flat
@@ -64,6 +69,98 @@ def test_a_damaged_image_stops_the_epoch_and_is_named(folder, name, keep):
     (folder / name).write_bytes((folder / name).read_bytes()[:keep])
     with pytest.raises(tf.errors.OpError, match=f"Cannot decode .*{name}"):
         rows(tfmulti.dataset(folder, batch_size=2, image_size=4))
+
+
+@pytest.mark.parametrize("kind", ["png", "bmp", "gif", "webp", "gone"])
+def test_so_is_one_whose_name_is_not_utf_8(folder, kind):
+    path = folder / "猫" / os.fsdecode(b"caf\xe9." + kind.replace("gone", "jpg").encode())
+    if kind == "gone":
+        path.symlink_to("nowhere")
+    else:
+        picture("RGB").save(path)
+        assert len(rows(tfmulti.dataset(folder, batch_size=2, image_size=4))) == 6
+        path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(tf.errors.OpError, match=r"Cannot decode .*caf\\xe9.*image\. \w"):
+        rows(tfmulti.dataset(folder, batch_size=2, image_size=4))
+
+
+def test_links_in_circles_count_each_image_once(folder, tmp_path_factory, caplog):
+    outside = tmp_path_factory.mktemp("outside")
+    Image.new("L", (3, 3), 200).save(outside / "e.png")
+    for link, target in {
+        "big dog/self": ".",
+        "big dog/more/up": "..",
+        "big dog/a cat": "../猫",
+        "big dog/a shortcut": "more",
+        "猫/a dog": "../big dog",
+        "猫/root": "..",
+        "猫/above": "../..",
+        "猫/貓": outside,
+        "all": ".",
+        "alias": "猫",
+        outside / "back": folder,
+    }.items():
+        (folder / link).symlink_to(target)
+    data = tfmulti.dataset(folder, batch_size=2, image_size=4)
+    assert data.class_names == ["big dog", "猫"] and rows(data) == [*ROWS, (200, 1)]
+    assert "Left out links" in caplog.text
+
+
+SIZE = (24, 17)
+OPTIONS = {
+    "jpeg": [{"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}],
+    "png": [{"transparency": 0}, {"transparency": (0, 0, 0)}, {"bits": 2}, {"bits": 4}],
+    "bmp": [],
+    "gif": [{"transparency": 0}, {"interlace": False}],
+    "webp": [{"lossless": True}],
+}
+
+
+def picture(mode, turn=0):
+    """Gradients in every channel."""
+    y, x = np.mgrid[: SIZE[0], : SIZE[1]]
+    planes = np.roll(np.stack([9 * y, 14 * x, 250 - 6 * (x + y), 60 + 8 * y], -1), turn, -1)
+    if mode.startswith("I"):
+        return Image.fromarray((planes[..., 0] * 257).astype(np.int32)).convert(mode)
+    colours = Image.fromarray(planes.astype(np.uint8))
+    if mode in ("P", "PA"):
+        return colours.convert("RGB").quantize(16).convert(mode)
+    return (colours if "A" in mode.upper() else colours.convert("RGB")).convert(mode)
+
+
+def written(kind):
+    """Every file that Pillow agrees to write, still or animated."""
+    for mode in Image.MODES:
+        for number, options in enumerate([{}, {"save_all": True}, *OPTIONS[kind]]):
+            with warnings.catch_warnings(), io.BytesIO() as file:
+                warnings.simplefilter("ignore")
+                try:
+                    more = [picture(mode, 1)] if "save_all" in options else []
+                    as_kind = "mpo" if more and kind == "jpeg" else kind
+                    picture(mode).save(file, as_kind, append_images=more, **options)
+                except (OSError, ValueError, TypeError, KeyError):
+                    continue
+                yield f"{mode} {number}.{kind}", file.getvalue()
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_every_pixel_format_is_read_as_pillow_reads_it(tmp_path, kind):
+    (tmp_path / "a").mkdir()
+    for at, (name, data) in enumerate(written(kind)):
+        (tmp_path / "a" / f"{at:03} {name}").write_bytes(data)
+    paths = sorted((tmp_path / "a").iterdir())
+    assert {"1", "L", "RGB"} <= {path.name.split()[1] for path in paths}
+    data = tfmulti.dataset(tmp_path, batch_size=9, image_size=SIZE).unbatch()
+    for path, (got, _) in zip(paths, data.as_numpy_iterator(), strict=True):
+        with Image.open(path) as image:
+            if image.mode.startswith("I"):  # `convert` would make all but the darkest white
+                want = np.dstack([np.asarray(image) >> 8] * 3)
+            else:
+                want = np.asarray(image.convert("RGB"))
+        # TensorFlow asks libjpeg for its faster transform.
+        np.testing.assert_allclose(got, want, 0, 6 * (kind == "jpeg"), err_msg=path.name)
 
 
 def test_folders_that_cannot_work_are_named(folder):

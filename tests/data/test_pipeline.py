@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import tfmulti
 from tests.data.kit import epoch, flat, worker_epochs
-from tfmulti.data.sharding import Part, for_worker, hidden_rows
+from tfmulti.data import recipes
+from tfmulti.data.sharding import Part, for_worker
 
 ROWS = list(range(23))
 SOURCES = {
@@ -125,10 +126,11 @@ def test_there_is_no_part_of_what_cannot_be_told_apart():
     assert for_worker(tfmulti.dataset(np.arange(9), batch_size=4).take(1), 0, 2) is None
 
 
-def test_workers_can_compare_arrays_that_the_graph_does_not_show():
-    (rows,) = hidden_rows(tfmulti.dataset(np.arange(1000) + 5, batch_size=4, shuffle=True))
-    assert rows.numpy().tolist() == [*range(5, 1005, 4)]
-    assert not hidden_rows(tf.data.Dataset.range(3))
+def test_workers_that_agree_on_a_key_get_parts_of_the_chiefs_batches():
+    made = [tfmulti.dataset(np.arange(23), batch_size=6, shuffle=True, seed=s) for s in (None, 4)]
+    key = recipes.of(made[0]).plan.key
+    left, right = (epoch(for_worker(data, index, 2, key)) for index, data in enumerate(made))
+    assert [a + b for a, b in zip(left, right, strict=True)] == epoch(made[0])
 
 
 def test_nests_keep_their_structure_and_rows_stay_together():
@@ -196,6 +198,12 @@ def test_an_array_lives_as_long_as_its_iterator_and_no_longer():
         (np.zeros(3), {"batch_size": 2.5}, "batch_size is 2.5"),
         (np.zeros(3), {"seed": "a"}, "seed is 'a'"),
         (np.zeros(3), {"cache": "/tmp/file"}, "True or False"),
+        (np.zeros(9), {"validation_split": 20, "subset": "both"}, "validation_split is 20"),
+        (np.zeros(9), {"validation_split": "0.2", "subset": "both"}, "such as 0.2"),
+        (np.zeros(9), {"validation_split": 0.2}, 'subset is None.*"training"'),
+        (np.zeros(9), {"validation_split": 0.2, "subset": "train"}, "subset is 'train'"),
+        (np.zeros(9), {"subset": "training"}, "needs a validation_split"),
+        (np.zeros(9), {"validation_split": 0.1, "subset": "training"}, "leaves none"),
         (np.zeros(3), {"parse": 1}, "parse is 1"),
         (np.zeros(3), {"image_size": 8}, "folder of images"),
         (".", {"image_size": (8, 8, 3)}, r"\(height, width\)"),

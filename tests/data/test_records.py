@@ -1,5 +1,7 @@
 import gzip
 import itertools
+import os
+import zlib
 
 import pytest
 import tensorflow as tf
@@ -70,6 +72,46 @@ def test_joined_gzip_files_are_read_whole(tmp_path):
     assert flat(epoch(numbers(joined))) == [*range(9)]
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_compression_is_told_by_content_whatever_the_name(tmp_path, shuffle):
+    kinds = [("", None), ("GZIP", None), *(("ZLIB", level) for level in (0, 1, 5, 6, 9))]
+    files = [*itertools.product(kinds, (".tfrecord", ".gz"), (0, 3))]
+    for at, ((kind, level), suffix, count) in enumerate(files):
+        options = tf.io.TFRecordOptions(kind, compression_level=level)
+        with tf.io.TFRecordWriter(f"{tmp_path}/{at:02}{suffix}", options) as writer:
+            for number in range(count):
+                writer.write(b"%d" % (at // 2 * 3 + number))
+    assert sorted(flat(epoch(numbers(f"{tmp_path}/*", shuffle=shuffle)))) == [*range(42)]
+
+
+def test_a_plain_file_whose_first_length_looks_like_a_header_is_plain(tmp_path):
+    lengths = [int.from_bytes(head, "little") for head in (b"x\x01", b"x\x9c", b"\x1f\x8b\x08")]
+    for at, length in enumerate(lengths):
+        with tf.io.TFRecordWriter(f"{tmp_path}/{at}") as writer:
+            writer.write(b"a" * length)
+    assert flat(epoch(numbers(f"{tmp_path}/*", parse=tf.strings.length))) == lengths
+
+
+def test_a_glob_through_a_loop_of_links_reads_each_file_once(tmp_path):
+    write_files(tmp_path, [3, 2])
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert flat(epoch(numbers(f"{tmp_path}/**/*.tfrecord"))) == [*range(5)]
+
+
+def test_a_name_that_is_not_utf_8_is_read_and_shown(tmp_path):
+    (good,) = write_files(tmp_path, [4])
+    odd = good.rename(tmp_path / os.fsdecode(b"caf\xe9.tfrecord"))
+    assert flat(epoch(numbers(f"{tmp_path}/*", shuffle=False))) == [*range(4)]
+    odd.write_bytes(odd.read_bytes()[:-3])
+    data = numbers(odd, shuffle=True)
+    with pytest.raises(tf.errors.OpError, match=r"caf\\xe9.tfrecord is truncated"):
+        epoch(data)
+    odd.unlink()
+    with pytest.raises(tf.errors.OpError, match=r"caf\\xe9.tfrecord"):
+        epoch(data)
+
+
 def flip_a_byte(data):
     return data[:60] + bytes([data[60] ^ 1]) + data[61:]
 
@@ -81,10 +123,12 @@ def flip_a_byte(data):
         ("in a header", lambda data: data[:-20], "truncated or corrupt.*after 39 records"),
         ("flipped", flip_a_byte, "truncated or corrupt.*after 2 records"),
         ("文本", lambda data: b"a,b\n1,2\n" * 9, "truncated, corrupt or not a TFRecord file"),
-        ("packed", gzip.compress, "compressed with gzip"),
         ("cut.gz", lambda data: gzip.compress(data)[:-30], "truncated or is not valid gzip"),
         ("cut inside.gz", lambda data: gzip.compress(data[:-20]), "truncated or corrupt"),
-        ("plain.gz", lambda data: data, "truncated or is not valid gzip"),
+        ("cut.zz", lambda data: zlib.compress(data)[:-30], "truncated or is not valid zlib"),
+        ("no end.zz", lambda data: zlib.compress(data)[:-4], "truncated or is not valid zlib"),
+        ("cut inside.zz", lambda data: zlib.compress(data[:-20]), "truncated or corrupt"),
+        ("joined.zz", lambda data: zlib.compress(data) * 2, "truncated or is not valid zlib"),
     ],
 )
 def test_a_damaged_file_stops_the_epoch_and_is_named(tmp_path, name, damage, cause):

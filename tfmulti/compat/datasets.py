@@ -57,6 +57,13 @@ def links(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
         yield from links(earlier)
 
 
+def repeats_for_ever(dataset: tf.data.Dataset) -> bool:
+    """Whether the pipeline ends in `repeat()`, with at most prefetching and options after it."""
+    while kind(dataset) in ("prefetch", "options") and not has_note(dataset):
+        (dataset,) = inputs(dataset)
+    return kind(dataset) == "repeat" and int(dataset._count) < 0
+
+
 def relink(link: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
     """Do to `source` what `link`, which runs no function, did to its own input."""
     return _RELINK[kind(link)](link, source)

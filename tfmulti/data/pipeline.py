@@ -1,58 +1,21 @@
 """`tfmulti.dataset`: a tuned pipeline of global batches, which knows each worker's part."""
 
-import dataclasses
-import functools
 import numbers
 import os
-import random
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import datasets
-from tfmulti.data import arrays, draws, images, records, streams
-from tfmulti.data.sharding import Part, Recipe
-from tfmulti.data.sources import Indexed, Order, Streamed, shuffle_rows
+from tfmulti.data import draws
+from tfmulti.data.order import Key
+from tfmulti.data.recipes import Plan
+from tfmulti.data.sources import arrays, images, records, streams
+from tfmulti.data.sources.base import Indexed, Streamed
+from tfmulti.data.sources.subsets import Subset
 from tfmulti.errors import Error
 
-
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    source: Indexed | Streamed
-    batch_size: int
-    order: Order | None
-    parse: Callable[..., Any] | None
-    cache: bool
-
-    def build(self, index: int, count: int) -> tf.data.Dataset | None:
-        part = Part(self.batch_size, index, count)
-        if not part.size:  # there are more workers than rows in a batch
-            first = self.build(0, count)
-            return None if first is None else first.take(0)
-        with tf.init_scope(), tf.device("CPU:0"):
-            batches = self._batches(part)
-            return None if batches is None else batches.prefetch(tf.data.AUTOTUNE)
-
-    def _batches(self, part: Part) -> tf.data.Dataset | None:
-        order = None if self.cache else self.order  # a cache is filled once, and shuffled whole
-        if isinstance(self.source, Indexed):
-            batches = self.source.batches(part, order)
-            if not (self.parse or self.cache):
-                return batches
-            known = tf.data.experimental.assert_cardinality(part.rows_of(self.source.size))
-            rows = batches.unbatch().apply(known)
-        else:
-            rows = self.source(part, order)
-            if rows is None:
-                return None
-        if self.parse:
-            rows = rows.map(self.parse, tf.data.AUTOTUNE)
-        if self.cache:
-            rows = rows.cache()
-            if self.order:
-                rows = shuffle_rows(rows, tf.data.UNKNOWN_CARDINALITY, self.order.seed, part)
-        return rows.batch(part.size)
+_SIDES = {"training": [False], "validation": [True], "both": [False, True]}
 
 
 def _is_whole(value: Any, least: int | None = None) -> bool:
@@ -93,6 +56,22 @@ def _open(source: Any, image_size: Any) -> tuple[Indexed | Streamed, list[str] |
     return arrays.arrays(source), None
 
 
+def _subsets(share: float | None, subset: str | None, seed: int | None) -> list[Subset | None]:
+    if share is not None and not (isinstance(share, numbers.Real) and 0 <= float(share) < 1):
+        raise Error(f"validation_split is {share!r}. It takes a share below 1, such as 0.2.")
+    if not share and subset is None:
+        return [None]
+    if not share:
+        raise Error(f"subset={subset!r} needs a validation_split, such as validation_split=0.2.")
+    if not isinstance(subset, str) or subset not in _SIDES:
+        raise Error(
+            f'subset is {subset!r}. With validation_split it takes "training", "validation", or '
+            '"both" for the pair of them.'
+        )
+    mixed = draws.mix("split", int(seed or 0))
+    return [Subset(float(share), mixed, validation) for validation in _SIDES[subset]]
+
+
 def dataset(
     source: Any,
     *,
@@ -102,7 +81,9 @@ def dataset(
     parse: Callable[..., Any] | None = None,
     cache: bool = False,
     image_size: int | tuple[int, int] | None = None,
-) -> tf.data.Dataset:
+    validation_split: float | None = None,
+    subset: str | None = None,
+) -> tf.data.Dataset | tuple[tf.data.Dataset, tf.data.Dataset]:
     """A parallel, prefetched dataset of global batches, in which each row comes once an epoch.
 
     Args:
@@ -110,10 +91,13 @@ def dataset(
             a glob or a list), or a folder with a subfolder of images for each class.
         batch_size: The rows of one step, over all devices and workers. The last batch may be short.
         shuffle: Whether each epoch has a new order.
-        seed: Makes those orders repeat. Give every worker the same one, or none.
+        seed: Makes those orders repeat.
         parse: Maps one row or record, in parallel on the host.
         cache: Whether to keep the parsed rows in memory after the first epoch.
         image_size: The (height, width) that a folder's images are resized to.
+        validation_split: The share of the examples to hold out. `seed` decides which they are.
+        subset: "training", "validation", or "both" for the pair, of which only the first is
+            shuffled.
 
     Returns:
         The dataset. For a folder it yields uint8 images and int32 labels, and has `class_names`.
@@ -127,16 +111,15 @@ def dataset(
     for name, value in ("shuffle", shuffle), ("cache", cache):
         if value not in (True, False):
             raise Error(f"{name} is {value!r}. It takes True or False.")
+    subsets = _subsets(validation_split, subset, seed)
     with tf.init_scope(), tf.device("CPU:0"):
         opened, class_names = _open(source, image_size)
-    order = None
-    if shuffle:  # keras.utils.set_random_seed seeds `random`
-        chosen = random.getrandbits(63) if seed is None else int(seed)
-        order = Order(draws.mix(chosen), shared=seed is not None)
-    # One pipeline for each worker, so that its count of epochs carries over from `fit` to `fit`.
-    build = functools.cache(_Plan(opened, int(batch_size), order, parse, bool(cache)).build)
-    sample = opened.sample if isinstance(opened, Indexed) else tuple
-    result = datasets.with_note(build(0, 1), Recipe(build, sample))
+        keys = [Key.of(seed) if shuffle else None, None]
+        results = [
+            Plan(opened, int(batch_size), key, parse, bool(cache), side).build()
+            for side, key in zip(subsets, keys, strict=False)
+        ]
     if class_names is not None:
-        result.class_names = class_names
-    return result
+        for result in results:
+            result.class_names = class_names
+    return tuple(results) if subset == "both" else results[0]

@@ -1,12 +1,13 @@
 """Each worker's part of a dataset made by `tfmulti.dataset`."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tfmulti.compat import datasets
+from tfmulti.data.order import Key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,27 +64,26 @@ class Part:
         return sorted(mine)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How to build a worker's pipeline from its index and the number of workers."""
+class Divisible(abc.ABC):
+    """The note on a dataset that can build each worker's pipeline."""
 
-    build: Callable[[int, int], tf.data.Dataset | None]
-    sample: Callable[[], Any] = tuple
-
-
-def hidden_rows(link: tf.data.Dataset) -> list[Any]:
-    """Some rows of the arrays that `link` reads outside its graph, for workers to compare."""
-    found = datasets.find_note(link, Recipe, frozenset())
-    return list(tf.nest.flatten(found[0].sample())) if found else []
+    @abc.abstractmethod
+    def for_worker(self, index: int, count: int, key: Key | None) -> tf.data.Dataset | None:
+        """The pipeline of worker `index` of `count`, if its rows can be told."""
 
 
-def for_worker(dataset: tf.data.Dataset, index: int, count: int) -> tf.data.Dataset | None:
-    """This worker's part of each global batch, or None if `tfmulti.dataset` cannot tell."""
-    found = datasets.find_note(dataset, Recipe, frozenset({"prefetch", "options"}))
+def for_worker(
+    dataset: tf.data.Dataset, index: int, count: int, key: Key | None = None
+) -> tf.data.Dataset | None:
+    """This worker's part of each global batch, or None if `tfmulti.dataset` cannot tell.
+
+    Workers that pass one `key` shuffle alike, whatever seeds they were given.
+    """
+    found = datasets.find_note(dataset, Divisible, frozenset({"prefetch", "options"}))  # type: ignore[type-abstract]
     if found is None:
         return None
     if count == 1:
         return dataset
     recipe, redo = found
-    part = recipe.build(index, count)
+    part = recipe.for_worker(index, count, key)
     return None if part is None else redo(part)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfmulti.compat import datasets, origins
 from tfmulti.errors import Error
+from tfmulti.input import batches
 from tfmulti.input.batches import Batch
 from tfmulti.multiworker import fingerprints, peers
 
@@ -40,6 +41,13 @@ def of_pipelines(dataset: tf.data.Dataset, counts: list[int | None]) -> Likeness
     if not _same(counts) or not _same(choosing):
         return Likeness.DISTINCT
     return Likeness.IDENTICAL if _same(exact) else Likeness.ALIKE
+
+
+def same_examples(dataset: tf.data.Dataset) -> bool:
+    """Whether a dataset is short enough to read ahead, and has the same examples everywhere."""
+    own = _read(map(batches.of, dataset))[1]
+    everyone = peers.program().exchange("a dataset's examples", own)
+    return None not in everyone and _same(everyone)
 
 
 def start_alike(dataset: tf.data.Dataset) -> bool:

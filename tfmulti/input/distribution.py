@@ -9,10 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.data import sharding
+from tfmulti.data import recipes, sharding
+from tfmulti.data.order import Key
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import concat, has_rows, row_count, take_rows
-from tfmulti.input import comparison
+from tfmulti.input import comparison, files
 from tfmulti.input.batches import Batch, spread
 from tfmulti.input.comparison import Likeness
 from tfmulti.input.read_ahead import AHEAD, read_ahead
@@ -24,6 +25,15 @@ _NEXT = "the next batch"
 _OWN_DATA = (
     "The workers were given different rows, so their batches take turns and an epoch covers "
     "them all. If they should have the same data, seed what draws or splits it."
+)
+_OWN_FILES = (
+    "The workers' files differ in content, %s among them, so their batches take turns and an epoch "
+    "covers every worker's files. If they should be copies of each other, copy them again."
+)
+_UNNAMED_FILES = (
+    "The workers' first examples differ, and come from files that could not be compared. Each "
+    "worker reads only its part of them, which is right for copies that are augmented at random. "
+    "If each worker has files of its own, give tfmulti.dataset their names."
 )
 _CHIEFS_DATA = (
     "The workers' %s differ, so only worker 0's are used, as one process would have. That is "
@@ -89,6 +99,7 @@ class Dealer:
         self._given_as = given_as
         self._predicting = predicting
         self._first_pass = True
+        self.is_identical = False  # all workers have the same examples in the same order
         self._counts = peers.program().exchange("the start of a dataset", count)
         self._deal = self._choose()
 
@@ -97,7 +108,20 @@ class Dealer:
         """Steps in a pass, the same on all workers. Its first batch can still raise it."""
         if None in self._counts:
             return None
-        return int((sum if self._deal == self._in_turns else max)(self._counts))
+        return int((sum if self.takes_turns else max)(self._counts))
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether each worker has examples of its own."""
+        return self._deal == self._in_turns
+
+    @property
+    def depends_on_workers(self) -> bool:
+        """Whether another number of workers would get other global batches."""
+        if self._deal != self._as_parts:
+            return self.takes_turns
+        parts = recipes.within(self.dataset)
+        return not parts or parts[0].depends_on_workers
 
     def batches(
         self,
@@ -120,14 +144,24 @@ class Dealer:
             return self._as_parts
         found = comparison.of_pipelines(self.dataset, self._counts)
         if found is Likeness.IDENTICAL and self._given_as == "arrays":
+            self.is_identical = True
             return self._cut
         if self._predicting:
             return self._each_its_own
+        key = self._share_salts()
+        if self._given_as == "dataset" and (name := files.differing(self.dataset)):
+            if comparison.same_examples(self.dataset):  # as when each wrote them in its own order
+                return self._compared
+            _warn(self._group, _OWN_FILES % name)
+            return self._in_turns
         if found is Likeness.IDENTICAL:
-            part = sharding.for_worker(self.dataset, self._group.worker, self._group.workers)
+            self.is_identical = True
+            group = self._group
+            part = sharding.for_worker(self.dataset, group.worker, group.workers, key)
             length = None if part is None else int(part.cardinality())
             lengths = peers.program().exchange("a worker's part of a dataset", length)
             if None not in lengths:
+                self._check_unnamed_files()
                 self.dataset, self._counts = part, [n if n >= 0 else None for n in lengths]
                 return self._as_parts
         if found is not Likeness.DISTINCT or (
@@ -138,6 +172,22 @@ class Dealer:
             return self._compared
         _warn(self._group, _OWN_DATA)
         return self._in_turns
+
+    def _check_unnamed_files(self) -> None:
+        """Each worker will read only its part, so no later comparison can find other files."""
+        if any(peers.program().exchange("a dataset's readers", files.reads_unnamed(self.dataset))):
+            first = recipes.within(self.dataset)[0].sample()
+            if not comparison.start_alike(first):
+                _warn(self._group, _UNNAMED_FILES)
+
+    def _share_salts(self) -> Key | None:
+        """Make unseeded `tfmulti.dataset`s shuffle as the chief's do. Returns the first key."""
+        shuffled = [recipe for recipe in recipes.within(self.dataset) if recipe.order]
+        own = [recipe.plan.key for recipe in shuffled]
+        keys = [Key(*each) for each in peers.chiefs(self._group, "a dataset's seeds", own)]
+        for order, key in zip(recipes.orders(self.dataset), keys, strict=False):
+            order.salt = key.salt
+        return keys[0] if keys else None
 
     def _cut(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
         """Equal arrays in one order need no word between the workers."""
@@ -158,6 +208,7 @@ class Dealer:
                 if first:
                     rest = self._settle(rest, read)
                 else:
+                    _warn(self._group, _CHIEFS_DATA % "later batches")
                     self._deal = self._chiefs
                 yield from self._deal(functools.partial(iter, rest), blank)
                 return
@@ -172,6 +223,8 @@ class Dealer:
             _warn(self._group, _OWN_DATA)
         elif found is Likeness.UNKNOWN and fingerprints.runs_python(self.dataset):
             _warn(self._group, _CHIEFS_DATA % "batches from Python code")
+        elif found is Likeness.UNKNOWN and files.reads_unnamed(self.dataset):
+            _warn(self._group, _CHIEFS_DATA % "batches, from files that could not be compared,")
         return source
 
     def _chiefs(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:

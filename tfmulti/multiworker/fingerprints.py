@@ -1,6 +1,7 @@
 """Fingerprints, by which workers compare their data and weights without sending them."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,15 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import datasets, origins
-from tfmulti.data import op_kinds, programs, sharding
+from tfmulti.data import op_kinds, programs, recipes
 from tfmulti.devices.group import HOST
 from tfmulti.devices.slices import has_rows, row_count
 
 Marks = np.ndarray[Any, Any]
 
+MOST_BYTES = 8 << 30  # of one dataset; of more, evenly spaced parts are compared
+
 # The functions of these links decide which rows there are.
 _CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
 _MOST_FILES = 4096  # whose sizes are looked up
+_CHUNK = 1 << 26  # bytes of an array that are copied at a time
 
 
 def of_rows(tensor: Any) -> Marks:
@@ -61,17 +65,57 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
         given = [of_rows(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)]
         # tf.data keeps ragged and sparse arrays encoded, so only their batches show their rows.
         everything += [of_rows(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant]
-        given += map(of_rows, sharding.hidden_rows(link))
+        if recipe := recipes.of(link):
+            given += _of_arrays(recipe.plan.whole.hidden.arrays)
+            given += [of_rows(tf.constant([repr(recipe.plan.subset)]))]
         used = [of_rows(tensor) for tensor in _used(link) if _is_data(tensor)]
         everything += given + used
         choosing += given + used * (datasets.kind(link) in _CHOOSING)
     return _digest(everything), _digest(marks.sum(keepdims=True) for marks in choosing)
 
 
+def texts(dataset: tf.data.Dataset) -> Iterator[Marks]:
+    """All the strings that a pipeline was given, among which are the names of its files."""
+    for link in datasets.links(dataset):
+        given = [*origins.tensors(link), *_used(link)]
+        if recipe := recipes.of(link):
+            hidden = recipe.plan.whole.hidden
+            given += [*hidden.arrays, np.array(hidden.files, object)]
+        for each in given:
+            if isinstance(each, tf.Tensor) and each.dtype == tf.string:
+                yield np.asarray(each.numpy(), object)
+            elif isinstance(each, np.ndarray) and each.dtype.kind in "OSU":
+                yield each
+
+
+def _of_arrays(arrays: Sequence[Any]) -> Iterator[Marks]:
+    """The marks of the rows of each array, with no copy of a whole one."""
+    size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+    for array in arrays:
+        if not isinstance(array, np.ndarray):
+            yield of_rows(array)
+            continue
+        rows = array[:: math.ceil(size / MOST_BYTES) or 1]
+        count = max(_CHUNK // max(rows[:1].nbytes, 1), 1)
+        chunks = (np.ascontiguousarray(rows[at : at + count]) for at in range(0, len(rows), count))
+        with tf.device(HOST):
+            tensors = (tf.constant(c if c.dtype == object else _bytes(c)) for c in chunks)
+            marks = np.concatenate(list(map(of_rows, tensors)))
+        yield marks
+
+
+def _bytes(rows: Marks) -> Marks:
+    return rows.reshape(len(rows), -1).view(np.uint8)
+
+
 def runs_python(dataset: tf.data.Dataset) -> bool:
     """Whether a pipeline's rows come from code that its graph does not show."""
-    types = {op.type for link in datasets.links(dataset) for op in _operations(link)}
-    return bool(types & {*op_kinds.PYTHON, "GeneratorDataset"})
+    return bool(op_types(dataset) & {*op_kinds.PYTHON, "GeneratorDataset"})
+
+
+def op_types(dataset: tf.data.Dataset) -> set[str]:
+    """The ops in all of a pipeline's functions."""
+    return {op.type for link in datasets.links(dataset) for op in _operations(link)}
 
 
 def _operations(link: tf.data.Dataset) -> Iterator[tf.Operation]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.data.sources import Indexed
+from tfmulti.data.sources.base import Hidden, Indexed
 from tfmulti.errors import Error
 
 
@@ -111,6 +111,6 @@ def arrays(source: Any) -> Indexed:
     return Indexed(
         size,
         lambda batches, _: batches.map(gather, tf.data.AUTOTUNE),
+        Hidden(arrays=list(found.values())),
         together,
-        lambda: gather(tf.range(0, size, -(-size // 256), dtype=tf.int64)),
     )

@@ -1,13 +1,15 @@
 """A folder of images, with a subfolder for each class, as a source."""
 
+import collections
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.data.sources import Indexed
+from tfmulti.data.sources import decoding
+from tfmulti.data.sources.base import Hidden, Indexed, printable
 from tfmulti.errors import Error
 from tfmulti.log import logger
 
@@ -22,38 +24,64 @@ def _entries(folder: Path) -> list[Path]:
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
-        raise Error(f"Cannot list the folder of images {folder}: {error.strerror}.") from None
+        raise Error(
+            f"Cannot list the folder of images {printable(folder)}: {error.strerror}."
+        ) from None
     return [folder / name for name in names if name[0] != "." and name.lower() not in _CLUTTER]
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    for entry in _entries(folder):
-        yield from _files(entry) if entry.is_dir() else [entry]
+def _walk(folder: Path) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """Each class's files, and the links that lead to a folder which is there already.
+
+    Links wait until the real folders have been listed, so a folder stays where it really is.
+    """
+    real = folder.resolve()
+    seen = {real, *real.parents}
+    files: dict[Path, list[Path]] = {}
+    again: list[Path] = []
+    homes = sorted(filter(Path.is_dir, _entries(folder)), key=Path.is_symlink)
+    waiting = collections.deque(zip(homes, homes, strict=True))
+    while waiting:
+        inner, home = waiting.popleft()
+        real = inner.resolve()
+        if real in seen or (inner.is_symlink() and real in inner.parent.resolve().parents):
+            again.append(inner)
+            continue
+        seen.add(real)
+        found = files.setdefault(home, [])
+        for entry in _entries(inner):
+            if not entry.is_dir():
+                found.append(entry)
+            else:
+                (waiting.append if entry.is_symlink() else waiting.appendleft)((entry, home))
+    return {home: sorted(files[home], key=lambda path: path.parts) for home in sorted(files)}, again
 
 
 def _some(paths: Sequence[Path]) -> str:
     more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
-    return ", ".join(map(str, paths[:5])) + more
+    return ", ".join(map(printable, paths[:5])) + more
 
 
 def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
     """The class names in order, and each image's path and label."""
-    entries = _entries(folder)
-    classes = [entry for entry in entries if entry.is_dir()]
-    left = [entry for entry in entries if not entry.is_dir()]
+    files, again = _walk(folder)
+    classes = list(files)
+    left = [entry for entry in _entries(folder) if not entry.is_dir()]
     paths: list[Path] = []
     labels: list[int] = []
     for label, home in enumerate(classes):
-        for path in _files(home):
+        for path in files[home]:
             (paths if path.suffix.lower() in _IMAGES else left).append(path)
         labels += [label] * (len(paths) - len(labels))
     if others := [p for p in left if p.suffix.lower() in _OTHER_IMAGES and p.parent != folder]:
-        raise Error(f"TensorFlow cannot decode {_some(others)}. Convert them to PNG or JPEG.")
+        raise Error(f"tfmulti cannot decode {_some(others)}. Convert them to PNG or JPEG.")
     if not paths:
         raise Error(
             f"{folder} has no subfolder with images. Put each class's images in a subfolder of its "
             f"own, such as {folder / 'cat' / '1.jpg'}."
         )
+    if again:
+        logger.warning("Left out links to folders that are read already: %s.", _some(again))
     if left:
         logger.warning("Left out what is not an image in a class's subfolder: %s.", _some(left))
     if empty := [classes[label] for label in sorted({*range(len(classes))} - {*labels})]:
@@ -62,8 +90,7 @@ def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
 
 
 def _decode(path: Any, size: tuple[int, int]) -> tf.Tensor:
-    image = tf.io.decode_image(tf.io.read_file(path), channels=3, expand_animations=False)
-    image.set_shape([None, None, 3])
+    image = decoding.rgb(tf.io.read_file(path))
     return tf.cast(tf.image.resize(image, size) + 0.5, tf.uint8)  # rounds, and stays below 256
 
 
@@ -75,13 +102,11 @@ def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
     def explain(numbers: Any) -> None:
         suspects = [paths[number] for number in numbers]
         for path in suspects:
-            try:
-                _decode(os.fsencode(path), size)
-            except tf.errors.OpError as error:
+            if fault := decoding.fault(path):
                 raise Error(
-                    f"Cannot decode {path}, which is truncated, unreadable or not an image. "
-                    + error.message.rpartition("}} ")[2]
-                ) from None
+                    f"Cannot decode {printable(path)}, which is truncated, unreadable or not an "
+                    f"image. {fault}"
+                )
         raise Error(f"One of these could not be read, though all can be now: {_some(suspects)}.")
 
     def checked(wanted: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[Any, Any]:
@@ -104,4 +129,4 @@ def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
         arrived = decoded.batch(batch_size).ignore_errors().concatenate(end)
         return tf.data.Dataset.zip(batches, arrived).map(checked)
 
-    return Indexed(len(paths), load), names
+    return Indexed(len(paths), load, Hidden(files=[*map(str, paths)])), names

@@ -1,0 +1,1 @@
+"""What `tfmulti.dataset` reads: arrays, images, TFRecord files and other datasets."""
