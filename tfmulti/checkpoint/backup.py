@@ -1,9 +1,10 @@
 """`BackupAndRestore` that resumes where an uninterrupted run would be.
 
-The files are Keras's. Its weights file also gets a group "tfmulti", which Keras ignores, with the
-epoch, the random streams and the callbacks' counters. So one rename commits a whole backup.
+The files are Keras's, and the rest of the state goes into its weights file. So one rename commits
+a whole backup.
 """
 
+import functools
 import json
 import os
 import tempfile
@@ -12,16 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import h5py
 import keras
 
-from tfmulti.checkpoint import saving
+from tfmulti.checkpoint import saving, state
+from tfmulti.checkpoint.progress import Progress, describe
+from tfmulti.checkpoint.state import Running, State
 from tfmulti.compat import saving as compat
-from tfmulti.compat import variables
 from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
-from tfmulti.input import epochs
+from tfmulti.input.position import Position
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
 from tfmulti.training import optimizers
@@ -29,15 +29,24 @@ from tfmulti.training import optimizers
 Original = Callable[..., Any]
 Backup: TypeAlias = keras.callbacks.BackupAndRestore
 
-_KEY = "tfmulti"
 _COUNTING = (
     keras.callbacks.EarlyStopping,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.ReduceLROnPlateau,
 )
-_COUNTERS = {"best": float, "best_epoch": int, "cooldown_counter": int, "wait": int}
 
 _beside: weakref.WeakKeyDictionary[Backup, list[Any]] = weakref.WeakKeyDictionary()
+_progress: dict[keras.Model, Progress] = {}  # of each running `fit`
+
+
+def track(progress: Progress) -> None:
+    """Until `untrack`, the model's backups hold its place in the data, and resume there."""
+    _progress[progress.model] = progress
+
+
+def untrack(progress: Progress) -> None:
+    del _progress[progress.model]
+    progress.folder.cleanup()
 
 
 def arrange(original: Original, callbacks: Any, model: keras.Model) -> None:
@@ -55,13 +64,21 @@ def arrange(original: Original, callbacks: Any, model: keras.Model) -> None:
 
 
 def back_up(original: Original, backup: Backup) -> None:
+    """Whenever Keras would write a backup."""
+    if groups.owner(backup.model):
+        write(backup)
+    else:
+        original(backup)
+
+
+def write(backup: Backup) -> None:
     """Write a backup, on the chief."""
     model = backup.model
-    if not groups.owner(model):
-        original(backup)
-        return
     if saving.leaves_to_chief(model):
         return
+    epoch = compat.position(backup)["epoch"]
+    progress = _progress.get(model)  # a loop of the user's own has none
+    now = progress.state() if progress else State(epoch, Position(epoch), Running.of(model))
     if not compat.files.exists(backup.backup_dir):
         compat.files.makedirs(backup.backup_dir)
     weights, metadata = compat.backup_paths(backup)
@@ -70,10 +87,9 @@ def back_up(original: Original, backup: Backup) -> None:
             compat.files.copy(path, staged)
     with saving.whole(weights) as staged:
         model.save_weights(staged)
-        with h5py.File(staged, "r+") as file:
-            _write(file.create_group(_KEY), backup)
+        state.write(staged, now, _named(backup))
     with saving.whole(metadata) as staged:  # for plain Keras
-        Path(staged).write_text(json.dumps(compat.position(backup)))
+        Path(staged).write_text(json.dumps({**compat.position(backup), "epoch": now.epoch}))
 
 
 def restore(original: Original, backup: Backup, logs: Any = None) -> None:
@@ -89,28 +105,38 @@ def restore(original: Original, backup: Backup, logs: Any = None) -> None:
         return
     if group.replicas > 1 and model.optimizer is not None and not model.optimizer.built:
         optimizers.build(group, model.optimizer, model.trainable_weights)
-    with tempfile.TemporaryDirectory() as folder:
-        local = Path(folder, os.path.basename(path))
-        if group.worker:
-            local.write_bytes(peers.program().share("a backup", b""))
-            model.load_weights(local)
-        else:
-            original(backup, logs)
-            if compat.files.is_remote_path(path):
-                compat.files.copy(path, str(local))
-            else:
-                local = Path(path)
-            if group.workers > 1:
-                peers.program().share("a backup", local.read_bytes())
+    progress = _progress.get(model)
+    with tempfile.TemporaryDirectory() as passing:
+        folder = progress.folder.name if progress else passing
+        local = _load(group, backup, functools.partial(original, backup, logs), folder)
         epoch = peers.chiefs(group, "BackupAndRestore", compat.resumed_at(model)) or 0
-        state: dict[str, Any] = {"epoch": epoch}
-        with h5py.File(local, "r") as file:
-            state = _read(file[_KEY], backup, group) if _KEY in file else state
-    compat.resume_at(backup, state["epoch"])
+        found = state.read(local, _named(backup)) or State(epoch, Position(epoch))
+    found.running.set_seeds(group, model)
+    last = (backup.params or {}).get("epochs", 0) if found.ended else 0
+    compat.resume_at(backup, max(found.epoch, last))
     if not group.worker:
-        logger.info("Resuming after epoch %d, from %s.", state["epoch"], backup.backup_dir)
-    if data := epochs.of_training(model):
-        data.resume(state.get("data") or {"finished": state["epoch"]})
+        where = describe(found.epoch, found.data.step)
+        logger.info("Resuming %s, from %s.", where, backup.backup_dir)
+    if progress:
+        progress.resume(found, local)
+
+
+def _load(group: Group, backup: Backup, by_keras: Callable[[], None], folder: str) -> str:
+    """Load the chief's weights. Returns a path where this worker can read the file."""
+    path = compat.backup_paths(backup)[0]
+    local = Path(folder, os.path.basename(path))
+    if group.worker:
+        local.write_bytes(peers.program().share("a backup", b""))
+        backup.model.load_weights(local)
+        return str(local)
+    by_keras()
+    if compat.files.is_remote_path(path):
+        compat.files.copy(path, str(local))
+    else:
+        local = Path(path)
+    if group.workers > 1:
+        peers.program().share("a backup", local.read_bytes())
+    return str(local)
 
 
 def drop(original: Original, backup: Backup, logs: Any = None) -> None:
@@ -121,45 +147,10 @@ def drop(original: Original, backup: Backup, logs: Any = None) -> None:
         compat.resume_at(backup, None)
 
 
-def _write(into: h5py.Group, backup: Backup) -> None:
-    data, shared = epochs.of_training(backup.model), compat.global_seeds(create=False)
-    counters = {}
-    for name, callback in _named(backup).items():
-        values = {key: getattr(callback, key, None) for key in _COUNTERS}
-        counters[name] = {k: _COUNTERS[k](v) for k, v in values.items() if v is not None}
-        for i, weight in enumerate(getattr(callback, "best_weights", None) or ()):
-            into[f"{name}/{i}"] = weight
-    state = {
-        "format": 1,
-        "epoch": compat.position(backup)["epoch"],
-        "data": data and data.position(within_epoch=backup.save_freq != "epoch"),
-        "seeds": [each.state.numpy().tolist() for each in compat.seed_generators(backup.model)],
-        "global_seed": shared and shared.state.numpy().tolist(),
-        "counters": counters,
-    }
-    into["state"] = json.dumps(state)
-
-
-def _read(source: h5py.Group, backup: Backup, group: Group) -> dict[str, Any]:
-    state: dict[str, Any] = json.loads(source["state"][()])
-    streams = list(zip(compat.seed_generators(backup.model), state["seeds"], strict=False))
-    if state["global_seed"] and (shared := compat.global_seeds(create=True)):
-        mirroring.adopt_variables(group, [shared.state])
-        streams.append((shared, state["global_seed"]))
-    for generator, seed in streams:
-        for copy in variables.copies(generator.state):
-            copy.assign(seed)
-    for name, callback in _named(backup).items():
-        vars(callback).update(state["counters"].get(name, {}))
-        if name in source:
-            callback.best_weights = [source[f"{name}/{i}"][()] for i in range(len(source[name]))]
-    return state
-
-
 def _named(backup: Backup) -> dict[str, Any]:
     """The counting callbacks, under names that do not depend on which others a worker has."""
     named: dict[str, Any] = {}
-    for callback in _beside.get(backup, ()):
+    for callback in [*_beside.get(backup, ()), backup]:
         kind = type(callback).__name__
         named[f"{kind}.{sum(name.startswith(f'{kind}.') for name in named)}"] = callback
     return named

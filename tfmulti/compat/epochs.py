@@ -27,8 +27,9 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
         _Plain.__init__(self, **arguments)
         self._stepped = False
 
-    def before_epoch(self) -> None:
-        """Called when an epoch's first step is asked for."""
+    def epoch(self) -> Iterator[Any]:
+        """What Keras's loop gets for an epoch. It runs when the first step is asked for."""
+        return self.steps()
 
     def start_pass(self, *, spare: bool) -> Iterator[Any]:
         """A new iterator over the data. Keras starts a `spare` one and never reads it."""
@@ -38,8 +39,7 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
         return self.start_pass(spare=self._stepped and self.steps_per_epoch is None)
 
     def _enumerate_iterator(self) -> Iterator[Any]:
-        self.before_epoch()
-        yield from self.steps()
+        yield from self.epoch()
 
     def steps(self) -> Iterator[Any]:
         """One epoch's steps, each of which ends with the iterator that it reads."""
@@ -74,6 +74,16 @@ def recount(epochs: Epochs, count: Callable[[], int | None], peek: Callable[[], 
 
     epochs.data_adapter = _Recounted(epochs.data_adapter, count, begin)
     epochs._num_batches = count()
+
+
+def carries_on(epochs: Epochs) -> bool:
+    """Whether the next epoch goes on with the current pass."""
+    return bool(epochs.steps_per_epoch) and epochs._current_iterator is not None
+
+
+def carry_on(epochs: Epochs, iterator: Iterator[Any], used: int) -> None:
+    """Make it go on with this pass, of which earlier epochs have `used` so many batches."""
+    epochs._current_iterator, epochs._steps_seen = iterator, used
 
 
 def given_as(epochs: Epochs) -> str:

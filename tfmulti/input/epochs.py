@@ -2,29 +2,30 @@
 
 import dataclasses
 import itertools
-import secrets
+import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from tfmulti.compat import epochs as compat
-from tfmulti.compat import tracing
+from tfmulti.data import recipes
 from tfmulti.data.device_maps import detach
 from tfmulti.devices.group import HOST, Group
-from tfmulti.input import starvation
+from tfmulti.input import arrays, starvation
 from tfmulti.input.batches import Transform
 from tfmulti.input.distribution import Dealer
 from tfmulti.input.feed import Feed
+from tfmulti.input.passes import Pass, Passes
+from tfmulti.input.position import Position
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
 
 REPLAY_SECONDS = 60.0  # spent at most on reading the epochs that a resumed `fit` skips
 
-_shuffled_fits: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 _training: weakref.WeakKeyDictionary[keras.Model, Callable[[], "Epochs | None"]] = (
     weakref.WeakKeyDictionary()
 )
@@ -35,6 +36,16 @@ def of_training(model: keras.Model) -> "Epochs | None":
     return _training[model]() if model in _training else None
 
 
+class Resumer(Protocol):
+    """Who is told how resuming goes."""
+
+    def replayed(self) -> None:
+        """A step's batches were read again."""
+
+    def arrived(self, step: int, sample: Callable[[], Any]) -> None:
+        """So many steps are done. `sample` gives some `Batch` of the data, or the spec of one."""
+
+
 class Epochs(compat.Epochs):
     """Keras's epoch iterator, built from the arguments that Keras gives its own."""
 
@@ -42,13 +53,18 @@ class Epochs(compat.Epochs):
         training = "class_weight" in arguments  # only `fit` passes it, for its training data
         transform: Transform | None = None
         self._group = group
-        self._begun = self._skipped = 0  # epochs
+        self._begun = self._step = 0  # epochs, and batches of the last of them
+        self._resuming: tuple[Position, Resumer] | None = None
+        self._peeks = True
         self._opened: Iterator[Any] | None = None
         if training:
             _training[model] = weakref.ref(self)
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
         if self._is_dataset:
             arguments["x"], transform = detach(arguments["x"])
+        self.recipes = recipes.within(arguments["x"])
+        if (fitted := of_training(model)) and fitted is not self and not group.worker:
+            recipes.warn_of_overlap(fitted.recipes, self.recipes)
         is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
         if (transform or is_distributed) and arguments.get("class_weight"):
             weights = arguments.pop("class_weight").items()
@@ -56,15 +72,15 @@ class Epochs(compat.Epochs):
         with tf.device(HOST):
             super().__init__(**arguments)
             self._given_as = compat.given_as(self)
-            self._order: Order | None = None
-            if arguments["shuffle"] and compat.holds_arrays(self):
-                self._order = Order(group, model, within_batches=arguments["shuffle"] == "batch")
-                self._dataset = self._order.dataset(*compat.arrays(self))
-            else:
-                self._dataset = self.data_adapter.get_tf_dataset()
+            rows, shuffle = None, arguments["shuffle"]
+            if compat.holds_arrays(self) and (shuffle or training):
+                origin = arrays.origin(group, model) if shuffle else None
+                rows = arrays.Arrays(*compat.arrays(self), shuffle, origin)
+            self._dataset = rows.batches() if rows else self.data_adapter.get_tf_dataset()
+        count = self.data_adapter.num_batches
         dealer = None
         if group.workers > 1:
-            count, predicting = self.data_adapter.num_batches, "y" not in arguments
+            predicting = "y" not in arguments
             dealer = Dealer(
                 group, self._dataset, count, given_as=self._given_as, predicting=predicting
             )
@@ -76,34 +92,113 @@ class Epochs(compat.Epochs):
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
         timed = training and not in_graph
-        self._leave_to_keras = group.replicas == 1 and not timed and not transform
+        leave_to_keras = group.replicas == 1 and not timed and not transform
+        feed = None if leave_to_keras and not (training and model.run_eagerly) else self._feed
+        self._passes = Passes(group, self._dataset, feed, dealer, rows, count)
 
     def keep_whole(self, is_whole: bool) -> None:
         """Whether later batches stay on the host, uncut."""
         self._feed.keeps_whole = is_whole
 
-    def position(self, *, within_epoch: bool) -> dict[str, Any]:
+    def expect_backups(self) -> None:
+        """From now on `count_step` is called after each step, and `position` at any time."""
+        self._passes.is_backed_up = True
+
+    def count_step(self) -> None:
+        self._step += self.steps_per_execution
+        self._passes.count(self.steps_per_execution)
+
+    def position(self, *, within_epoch: bool) -> Position:
         """What `resume` takes."""
-        return {"finished": self._begun - within_epoch, "order": self._order and self._order.origin}
+        step = self._step if within_epoch else 0
+        finished = self._begun - within_epoch
+        if self._resuming:  # no epoch was left to run
+            return self._resuming[0]
+        return self._passes.position(finished, step, goes_on=compat.carries_on(self))
 
-    def resume(self, position: dict[str, Any]) -> None:
+    def resume(self, position: Position, resumer: Resumer) -> None:
         """Start where a run that had reached `position` would go on."""
-        self._skipped = position["finished"]
-        if self._order and position.get("order"):
-            self._order.origin = tuple(position["order"])
+        position, warning = position.for_run(self._passes.position(0, 0, goes_on=False))
+        if warning:
+            self._tell(logging.WARNING, warning)
+        self._passes.take_seeds(position)
+        self._resuming = position, resumer
 
-    def before_epoch(self) -> None:
-        if self._skipped:
-            self._begun, self._skipped = self._skipped, 0
-            self._replay(self._begun)
-        self._begun += 1
-
-    def _replay(self, epochs: int) -> None:
-        """Go through the data as the skipped epochs did, since no iterator can be saved."""
+    def epoch(self) -> Iterator[Any]:
+        self._begun, self._step = self._begun + 1, 0
+        if not self._resuming:
+            return self.steps()
+        (position, resumer), self._resuming = self._resuming, None
+        self._begun, self._step = position.finished + 1, position.step
         timer, self._feed.meter = self._feed.meter, None  # with no steps, all time is waiting
-        deadline = time.monotonic() + REPLAY_SECONDS
+        seeks = self._passes.can_seek and position.passes is not None
+        steps = self._seek(position) if seeks else self._replay(position, resumer)
+        self._passes.count(0)
+        last = self._passes.last
+        first = list(itertools.islice(steps, 1))
+        iterator = first[0][-1] if first else None
+
+        def sample() -> Any:
+            upcoming = iterator.peek() if isinstance(iterator, Pass) else None
+            return upcoming or last or self._passes.sample()
+
+        resumer.arrived(position.step, sample)
+        self._feed.meter = timer
+        return itertools.chain(first, steps)
+
+    def _seek(self, position: Position) -> Iterator[Any]:
+        """The remaining steps of the epoch, from a pass that starts at the first of them."""
+        if position.read and not self._passes.seeks_unread:
+            self._tell(
+                logging.INFO,
+                "To find its place, the dataset reads the start of this pass again. It parses "
+                "those examples only if it has a cache to fill.",
+            )
+        self._peeks = False
+        self._passes.seek(position)
+        self._opened = self._passes.start()
+        if position.read > position.step:
+            compat.carry_on(self, self.start_pass(spare=False), position.read - position.step)
+        steps = self.steps()
+        for _ in itertools.islice(steps, position.step // self.steps_per_execution):
+            pass
+        return steps
+
+    def _replay(self, position: Position, resumer: Resumer) -> Iterator[Any]:
+        """The same, after going through the data as the first run did."""
         # The order of a pass over arrays depends only on how many were started.
-        reading = needed = bool(self.steps_per_epoch) or self._given_as != "arrays"
+        needed = bool(self.steps_per_epoch) or self._given_as != "arrays"
+        if position.step or (needed and position.finished):
+            self._tell(
+                logging.INFO,
+                "Replaying the input up to that point without training, since only arrays and "
+                "tfmulti.dataset can start in the middle.",
+            )
+        is_whole = self._replay_epochs(position.finished, resumer, reading=needed) or not needed
+        if not is_whole:
+            self._tell(
+                logging.WARNING,
+                f"Reading the {position.finished} finished epochs again took over "
+                f"{REPLAY_SECONDS:g} s and was cut short, so the order and random draws of the "
+                "data may differ from an uninterrupted run's.",
+            )
+        steps = self.steps()
+        for done in range(0, position.step, self.steps_per_execution):
+            for *_, iterator in itertools.islice(steps, 1):
+                self._read(iterator, min(self.steps_per_execution, position.step - done))
+            resumer.replayed()
+        if is_whole and self._passes.has_strayed(position):
+            self._tell(
+                logging.WARNING,
+                "The replayed input differs from the first run's, in its order or its random "
+                "draws. In another order, this pass over the data repeats some examples and misses "
+                "others. Call keras.utils.set_random_seed, or read the data with tfmulti.dataset.",
+            )
+        return steps
+
+    def _replay_epochs(self, epochs: int, resumer: Resumer, *, reading: bool) -> bool:
+        """Returns whether there was time to read them all."""
+        deadline = time.monotonic() + REPLAY_SECONDS
         for _ in range(epochs):
             with self.catch_stop_iteration():
                 for number, (*_, iterator) in enumerate(self.steps()):
@@ -112,82 +207,36 @@ class Epochs(compat.Epochs):
                             self._group, "the order of the data", time.monotonic() < deadline
                         )
                     if reading or not number:
-                        next(iterator)
-                        list(itertools.islice(iterator, self.steps_per_execution - 1))
+                        if not self._read(iterator, self.steps_per_execution):
+                            raise StopIteration
+                        resumer.replayed()
                     elif self.num_batches is None:
                         break
-        self._feed.meter = timer
-        if needed and not reading and not self._group.worker:
-            logger.warning(
-                "Reading the %d finished epochs again took over %g s and was cut short, so the "
-                "order and random draws of the data may differ from an uninterrupted run's.",
-                epochs,
-                REPLAY_SECONDS,
-            )
+        return reading
+
+    def _read(self, iterator: Iterator[Any], batches: int) -> int:
+        read = sum(1 for _ in itertools.islice(iterator, batches))
+        self._passes.count(read)
+        return read
+
+    def _tell(self, level: int, message: str) -> None:
+        if not self._group.worker:
+            logger.log(level, "%s", message)
 
     def _peek(self) -> None:
         """Start the first pass early, for the workers to compare their first batches."""
-        batches = self.start_pass(spare=False)
-        self._opened = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        if self._peeks:
+            self._opened = self._passes.start()
+            if isinstance(self._opened, Pass):
+                self._opened.peek()
 
     def start_pass(self, *, spare: bool) -> Iterator[Any]:
-        opened: Iterator[Any] | None = self._opened
+        opened, self._opened = self._opened, None
         if opened:
-            self._opened = None
             return opened
-        with tf.device(HOST):
-            if spare:
-                # Starting an iterator moves a seeded `shuffle` on, so start one as Keras does.
-                return iter(self._dataset if self._is_dataset else ())
-            if self._order:
-                self._order.advance()
-            if self._leave_to_keras:
-                return iter(self._dataset)  # type: ignore[no-any-return]
-        return iter(self._feed)
-
-
-class Order:
-    """The order of an array's rows: new for each pass, and the same again for the same seed."""
-
-    def __init__(self, group: Group, model: keras.Model, *, within_batches: bool) -> None:
-        seed = tracing.global_seed()
-        _shuffled_fits[model] = fits = _shuffled_fits.get(model, 0) + 1
-        self._within_batches = within_batches
-        self.origin = peers.chiefs(
-            group,
-            "the order of the data",
-            (secrets.randbits(31) if seed is None else seed, fits << 32),
-        )
-        self._passes = 0
-        self._key = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
-
-    def advance(self) -> None:
-        """Choose the order of the next pass."""
-        self._passes += 1
-        self._key.assign([self.origin[0], self.origin[1] + self._passes])
-
-    def dataset(
-        self, rows: int, batch_size: int, gather: Callable[[tf.data.Dataset], tf.data.Dataset]
-    ) -> tf.data.Dataset:
-        """The batches that `gather` makes of the row numbers in this order."""
-
-        def shuffled(numbers: tf.Tensor) -> tf.Tensor:
-            return tf.random.experimental.stateless_shuffle(numbers, self._key.read_value())
-
-        def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-            numbers = tf.range(rows, dtype=tf.int64)
-            numbers = numbers if self._within_batches else shuffled(numbers)
-            whole = rows - rows % batch_size
-            full = tf.data.Dataset.from_tensor_slices(tf.reshape(numbers[:whole], [-1, batch_size]))
-            rest = tf.data.Dataset.from_tensors(numbers[whole:])
-            return full if whole == rows else full.concatenate(rest)
-
-        numbers = tf.data.Dataset.range(1).flat_map(one_pass)
-        numbers = numbers.map(shuffled) if self._within_batches else numbers
-        options = tf.data.Options()
-        # The optimizer would copy the arrays into its graph.
-        options.experimental_optimization.apply_default_optimizations = False
-        return gather(numbers).with_options(options).prefetch(tf.data.AUTOTUNE)
+        if spare:
+            return self._passes.start_spare() if self._is_dataset else iter(())
+        return self._passes.start()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ return the end of the data never interrupts a step, and the wait for input can b
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import threading
 import time
@@ -59,12 +60,17 @@ class Feed:
         self._senders: dict[tuple[bool, ...], tracing.Call] = {}
 
     def __iter__(self) -> Iterator[Batch]:
+        return self.over(self._dataset, whole=True)
+
+    def over(self, dataset: Any, *, whole: bool) -> Iterator[Batch]:
+        """One pass over `dataset`: the feed's own if it is `whole`, or else a part of that."""
+        read = functools.partial(self._on_host, dataset, self._length if whole else None)
         travels = self._group.prefetch and self._specs and all(map(_can_travel, self._specs))
         if self._dealer:
             send = self._sent if travels else None
-            source = self._dealer.batches(self._on_host, self._blank, send)
+            source = self._dealer.batches(read, self._blank, send)
         else:
-            source = _ahead(map(self._sent, self._on_host())) if travels else self._on_host()
+            source = _ahead(map(self._sent, read())) if travels else read()
         # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
         yield from itertools.islice(source, 1)
         began = time.perf_counter()
@@ -75,11 +81,11 @@ class Feed:
             if self.meter:
                 self.meter.record(waited, began - arrived)
 
-    def _on_host(self) -> Iterator[Batch]:
-        if not isinstance(self._dataset, tf.data.Dataset):  # the user has distributed it
-            yield from (batches.of(each, self._blank.transform) for each in self._dataset)
+    def _on_host(self, dataset: Any, length: int | None) -> Iterator[Batch]:
+        if not isinstance(dataset, tf.data.Dataset):  # the user has distributed it
+            yield from (batches.of(each, self._blank.transform) for each in dataset)
             return
-        yield from map(self._blank.holding, _elements(self._dataset, self._form, self._length))
+        yield from map(self._blank.holding, _elements(dataset, self._form, length))
 
     def _sent(self, batch: Batch) -> Batch:
         if self.keeps_whole or 0 in batch.device_counts(self._group):  # it will not be split

@@ -1,0 +1,142 @@
+"""What a backup holds beyond Keras's weights: the HDF5 group "tfmulti", which Keras ignores.
+
+| Format | Adds |
+|---|---|
+| 1 | The epoch, the random streams and the callbacks' counters |
+| 2 | The step, the place in the data, and the metrics and logs of an unfinished epoch |
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from tfmulti.compat import saving as compat
+from tfmulti.compat import variables
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.errors import Error
+from tfmulti.input.position import Position
+
+FORMAT = 2
+
+Array = NDArray[np.generic]
+Callbacks = Mapping[str, keras.callbacks.Callback]
+
+_KEY = "tfmulti"
+_COUNTERS = {
+    "best": float,
+    **dict.fromkeys(("best_epoch", "cooldown_counter", "wait", *compat.BATCH_COUNTERS), int),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Running:
+    """What every step changes and no weights file has."""
+
+    seeds: Sequence[Sequence[int]] = ()
+    global_seed: Sequence[int] | None = None
+    metrics: Sequence[Array] = ()
+
+    @staticmethod
+    def of(model: keras.Model) -> "Running":
+        shared = compat.global_seeds(create=False)
+        return Running(
+            [each.state.numpy().tolist() for each in compat.seed_generators(model)],
+            shared and shared.state.numpy().tolist(),
+            [variable.numpy() for variable in model.metrics_variables],
+        )
+
+    def set_seeds(self, group: Group, model: keras.Model) -> None:
+        streams = list(zip(compat.seed_generators(model), self.seeds, strict=False))
+        if self.global_seed and (shared := compat.global_seeds(create=True)):
+            mirroring.adopt_variables(group, [shared.state])
+            streams.append((shared, self.global_seed))
+        for generator, seed in streams:
+            for copy in variables.copies(generator.state):
+                copy.assign(seed)
+
+    def fits_metrics(self, model: keras.Model) -> bool:
+        shapes = [tuple(variable.shape) for variable in model.metrics_variables]
+        return shapes == [np.shape(value) for value in self.metrics]
+
+    def set_metrics(self, model: keras.Model) -> None:
+        for variable, value in zip(model.metrics_variables, self.metrics, strict=True):
+            variable.assign(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """Where a run was."""
+
+    epoch: int  # the first that is not finished
+    data: Position
+    running: Running = Running()
+    logs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the last step
+    ended: bool = False  # no epoch is left, though a callback may have stopped it early
+
+
+def write(path: str, state: State, callbacks: Callbacks) -> None:
+    """Add the group to a weights file."""
+    with h5py.File(path, "r+") as file:
+        into, counters = file.create_group(_KEY), {}
+        for name, callback in callbacks.items():
+            values = {key: getattr(callback, key, None) for key in _COUNTERS}
+            counters[name] = {k: _COUNTERS[k](v) for k, v in values.items() if v is not None}
+            _put(into, name, getattr(callback, "best_weights", None) or ())
+        _put(into, "metrics", state.running.metrics if state.data.step else ())
+        logs = {name: np.asarray(value) for name, value in state.logs.items()}
+        logs = {name: value for name, value in logs.items() if value.dtype.kind in "biuf"}
+        _put(into, "logs", list(logs.values()))
+        into["state"] = json.dumps(
+            {
+                "format": FORMAT,
+                "epoch": state.epoch,
+                "ended": state.ended,
+                "data": dataclasses.asdict(state.data),
+                "seeds": state.running.seeds,
+                "global_seed": state.running.global_seed,
+                "counters": counters,
+                "logs": list(logs),
+            }
+        )
+
+
+def read(path: str, callbacks: Callbacks) -> State | None:
+    """The state in a weights file, unless plain Keras wrote it. Sets the callbacks' counters."""
+    with h5py.File(path, "r") as file:
+        if _KEY not in file:
+            return None
+        source = file[_KEY]
+        stored = json.loads(source["state"][()])
+        if stored["format"] > FORMAT:
+            raise Error(
+                f"The backup has format {stored['format']}, and this tfmulti reads up to {FORMAT}. "
+                "Upgrade tfmulti to resume it, or give BackupAndRestore another folder."
+            )
+        for name, callback in callbacks.items():
+            vars(callback).update(stored["counters"].get(name, {}))
+            if name in source:
+                callback.best_weights = _get(source, name)
+        logs = zip(stored.get("logs", ()), _get(source, "logs"), strict=True)
+        return State(
+            stored["epoch"],
+            Position(**(stored["data"] or {"finished": stored["epoch"]})),
+            Running(stored["seeds"], stored["global_seed"], _get(source, "metrics")),
+            {name: value if np.ndim(value) else float(value) for name, value in logs},
+            stored.get("ended", False),
+        )
+
+
+def _put(into: h5py.Group, name: str, arrays: Sequence[Array]) -> None:
+    for number, array in enumerate(arrays):
+        into[f"{name}/{number}"] = array
+
+
+def _get(source: h5py.Group, name: str) -> list[Array]:
+    return [source[f"{name}/{number}"][()] for number in range(len(source.get(name, ())))]

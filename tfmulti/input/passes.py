@@ -1,0 +1,181 @@
+"""The passes that one call makes over its data, counted so that a later run can enter one."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfmulti.compat import datasets, origins
+from tfmulti.data import recipes
+from tfmulti.devices.group import HOST, Group
+from tfmulti.input.arrays import Arrays
+from tfmulti.input.batches import Batch
+from tfmulti.input.distribution import Dealer
+from tfmulti.input.feed import Feed
+from tfmulti.input.position import Position
+from tfmulti.multiworker import fingerprints
+
+
+class Pass:
+    """An iterator over a feed that can show its next batch, and its last if it `keeps` that."""
+
+    def __init__(self, batches: Iterator[Batch], *, keeps: bool) -> None:
+        self._batches, self._keeps = batches, keeps
+        self.last: Batch | None = None
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __next__(self) -> Batch:
+        batch = next(self._batches)
+        if self._keeps:
+            self.last = batch
+        return batch
+
+    def peek(self) -> Batch | None:
+        ahead = list(itertools.islice(self._batches, 1))
+        self._batches = itertools.chain(iter(ahead), self._batches)
+        return ahead[0] if ahead else None
+
+
+class _Count(NamedTuple):
+    passes: int
+    spares: int
+    read: int
+    earlier_pairs: int
+
+
+class Passes:
+    """Starts the iterators over `dataset`: the feed's, or with no feed TensorFlow's own."""
+
+    def __init__(
+        self,
+        group: Group,
+        dataset: Any,
+        feed: Feed | None,
+        dealer: Dealer | None,
+        arrays: Arrays | None,
+        length: int | None,
+    ) -> None:
+        """`length` is in batches, of the data before the workers divide it."""
+        self._group, self._dataset, self._feed = group, dataset, feed
+        self._dealer, self._arrays = dealer, arrays
+        self._recipe = recipes.seekable(dataset)
+        self._orders = {order: len(order.drawn) for order in recipes.orders(dataset)}
+        sized = arrays or next((recipe.plan for recipe in recipes.within(dataset)), None)
+        self._batching = [sized.batch_size if sized else None, length]
+        self._started = self._spares = self._read = self._skip = self._earlier_pairs = 0
+        self._at_step = _Count(0, 0, 0, 0)
+        self._current: Pass | None = None
+        self.is_backed_up = False
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether a pass can start at any batch."""
+        alike = self._dealer is None or self._dealer.is_identical
+        return alike and bool(self._arrays or self._recipe)
+
+    @property
+    def seeks_unread(self) -> bool:
+        """Whether it then reads nothing of the batches before."""
+        return self._recipe is None or self._recipe.skips_unread
+
+    def start(self) -> Iterator[Any]:
+        """The next pass."""
+        self._started += 1
+        self._earlier_pairs = self._pairs_drawn()
+        self._read, self._skip = self._skip, 0
+        dataset = self._dataset
+        with tf.device(HOST):
+            if self._arrays:
+                self._arrays.choose(self._started)
+                dataset = self._arrays.batches(self._read) if self._read else dataset
+            elif self._recipe and self._read:
+                dataset = recipes.rest(dataset, self._recipe, self._read)
+            if self._feed is None:
+                return iter(dataset)  # type: ignore[no-any-return]
+        keeps = self.is_backed_up and not self.can_seek
+        self._current = Pass(self._feed.over(dataset, whole=not self._read), keeps=keeps)
+        return self._current
+
+    def start_spare(self) -> Iterator[Any]:
+        """Starting an iterator moves a seeded `shuffle` on, so this starts one as Keras does."""
+        self._spares += 1
+        with tf.device(HOST):
+            return iter(self._dataset)  # type: ignore[no-any-return]
+
+    @property
+    def last(self) -> Batch | None:
+        """The batch that was read last, of data that is replayed."""
+        return self._current.last if self._current else None
+
+    def sample(self) -> Any:
+        """Some `Batch` of data that can be sought, or with no feed the spec of one."""
+        if self._feed is None:
+            return tf.nest.map_structure(  # Keras's generators carry a None as an optional
+                lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec,
+                self._dataset.element_spec,
+            )
+        if not self.can_seek:
+            return None
+        with tf.device(HOST):
+            one = self._recipe.sample() if self._recipe else self._dataset.take(1)
+        return next(iter(list(self._feed.over(one, whole=False))), None)
+
+    def count(self, batches: int) -> None:
+        """So many more batches of the current pass were used."""
+        self._read += batches
+        self._at_step = self._count()
+
+    def position(self, finished: int, step: int, *, goes_on: bool) -> Position:
+        """After the last counted `step`, or between epochs, where the current pass `goes_on`."""
+        fresh = _Count(self._started, self._spares, 0, self._pairs_drawn())
+        count = self._at_step if step else self._count() if goes_on else fresh
+        return Position(
+            finished,
+            self._arrays.origin if self._arrays else None,
+            step,
+            **count._asdict(),
+            salts=[order.salt for order in self._orders],
+            pairs=[order.drawn[first:] for order, first in self._orders.items()],
+            batching=self._batching,
+            workers=self._group.workers,
+            by_worker=bool(self._dealer and self._dealer.depends_on_workers),
+            mark=self._mark() if count.read else None,
+        )
+
+    def take_seeds(self, position: Position) -> None:
+        """Shuffle as the run that reached `position` did."""
+        if self._arrays and position.order:
+            self._arrays.origin = position.order
+        for order, salt in zip(self._orders, position.salts, strict=False):
+            order.salt = salt
+        if not (self._group.worker and self._dealer and self._dealer.takes_turns):
+            for order, pairs in zip(self._orders, position.pairs, strict=False):
+                order.planned.extend(pairs)
+
+    def seek(self, position: Position) -> None:
+        """Make the next pass the current one of `position`, without the batches that were read."""
+        self._started, self._spares = position.passes or 0, position.spares
+        self._skip = position.read
+        if self._recipe and self._recipe.order:
+            with tf.device(HOST):
+                self._recipe.order.pass_over(position.earlier_pairs, position.spares)
+
+    def has_strayed(self, position: Position) -> bool:
+        """Whether reading up to `position` again is known to have given other batches."""
+        if position.mark and (mark := self._mark()):
+            return mark != position.mark
+        links = datasets.links(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
+        shuffles = (link for link in links if datasets.kind(link) == "shuffle")
+        return bool(position.read) and [0, 0] in map(origins.shuffle_seeds, shuffles)
+
+    def _count(self) -> _Count:
+        return _Count(self._started - 1, self._spares, self._read, self._earlier_pairs)
+
+    def _pairs_drawn(self) -> int:
+        return next((len(order.drawn) - first for order, first in self._orders.items()), 0)
+
+    def _mark(self) -> str | None:
+        return fingerprints.exact(self.last.joined()) if self.last else None
