@@ -102,6 +102,15 @@ def model_in(scope, **options):
     return built(scope, lambda: mlp(layers.Dropout(0.3)), keras.optimizers.Adam, **options)
 
 
+def wide(scope):
+    """A model that is large enough to be sharded."""
+
+    def build():
+        return mlp(layers.Dense(200, "tanh"), layers.Dense(200, "tanh"))
+
+    return built(scope, build, keras.optimizers.Adam, metrics=["accuracy"])
+
+
 def fit(model, folder, data, *more, save_freq="epoch", **options):
     """Returns the exit code, if `fit` exits."""
     backup = callbacks.BackupAndRestore(folder / "backup", save_freq)

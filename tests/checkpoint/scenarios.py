@@ -14,12 +14,11 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers
 from PIL import Image
 
 import tfmulti
 from tests.checkpoint import kit
-from tests.training.kit import ROWS, built, net, on
+from tests.training.kit import ROWS, built, on
 from tfmulti.checkpoint import preemption
 from tfmulti.input import comparison
 
@@ -29,18 +28,12 @@ scope = on(1, peer_timeout=240)
 Dataset = tf.data.Dataset
 
 
-def wide(scope):
-    """Large enough to be sharded."""
-    hidden = lambda: (layers.Dense(300, "tanh"), layers.Dense(300, "tanh"))  # noqa: E731
-    return built(scope, lambda: net(*hidden()), keras.optimizers.Adam, metrics=["accuracy"])
-
-
 def resumed(data, how="step"):
     """Worker 1 alone gets a signal, and the run is resumed by new models."""
 
     def make():
         sharded = how in ("optimizer", "weights")
-        return wide(on(1, shard=how)) if sharded else kit.model_in(scope)
+        return kit.wide(on(1, shard=how)) if sharded else kit.model_in(scope)
 
     given = {"x": kit.rows().shard(2, WORKER).batch(6)} if data == "shard" else data
     stop = kit.At("on_test_batch_begin", 2) if how == "validation" else kit.At(STEP, 7)

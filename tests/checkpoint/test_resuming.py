@@ -15,7 +15,18 @@ from PIL import Image
 
 import tfmulti
 from tests.checkpoint import write_format_1
-from tests.checkpoint.kit import ARRAYS, DATA, REPLAYED, At, crash, fit, model_in, ours, outcome
+from tests.checkpoint.kit import (
+    ARRAYS,
+    DATA,
+    REPLAYED,
+    At,
+    crash,
+    fit,
+    model_in,
+    ours,
+    outcome,
+    wide,
+)
 from tests.training.kit import LABELS, ROWS, X, assert_same, built, mlp, net, on, plain, result
 
 STEP = "on_train_batch_end"
@@ -190,6 +201,18 @@ def test_so_it_is_with_the_feed_that_gpus_get(tmp_path, data, monkeypatch, caplo
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
     check(lambda: model_in(on(3)), tmp_path, data, At(STEP, 7), first_epoch=1)
     assert not warnings_in(caplog)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shard", ["optimizer", "weights"])
+def test_sharded_state_is_backed_up_whole(tmp_path, shard):
+    want = wide(plain)
+    fit(want, tmp_path, "ours")
+    assert fit(wide(on(3, shard=shard)), tmp_path, "ours", At(STEP, 6)) == 143
+    shutil.copytree(tmp_path / "backup", tmp_path / "copy/backup")
+    for scope, folder in (on(2, shard=shard), tmp_path), (on(1), tmp_path / "copy"):
+        fit(resumed := wide(scope), folder, "ours")
+        assert_same(outcome(resumed), outcome(want, 1), 1e-3)
 
 
 @pytest.mark.parametrize("data", ["arrays", "ours", "ours_mapped"])
