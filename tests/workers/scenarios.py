@@ -475,6 +475,15 @@ def harmless_errors():
     return trained(scope)
 
 
+@scenario
+def failed_save():
+    model, _ = tallying()
+    try:
+        model.save("no such folder/model.keras")
+    except OSError as error:
+        return error.errno, str(error), model.evaluate(X, IDS, verbose=0)
+
+
 def with_backup(scope, folder, *more):
     model = built(scope, optimizer=lambda: keras.optimizers.Adam(0.01))
     backup = callbacks.BackupAndRestore(str(folder))

@@ -1,5 +1,6 @@
 """Two and three real workers on loopback. Each job runs many scenarios, to share its start."""
 
+import errno
 import importlib.util
 import re
 
@@ -34,6 +35,7 @@ OTHERS = [
     "different_paths",
     "unequal_devices",
     "harmless_errors",
+    "failed_save",
     "files",
     "uninterrupted",
 ]
@@ -136,6 +138,13 @@ def test_one_worker_stops_all_and_the_chief_sets_the_rate(two):
 def test_training_goes_on_after_errors_that_keep_nobody_waiting(two):
     for got in two("harmless_errors"):
         assert_same(got, trained(plain))
+
+
+def test_a_save_that_fails_on_the_chief_raises_everywhere_and_training_goes_on(two):
+    chief, other = two("failed_save")
+    assert chief[0] == other[0] == errno.ENOENT
+    assert re.match(r"The save failed on worker 0 .*no such folder", other[1])
+    assert chief[2] == other[2]
 
 
 def test_only_the_chief_shows_and_writes(two):
