@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on a text file, with its weights divided among the GPUs.
 
-pip install keras-hub 'tokenizers<1' huggingface_hub safetensors
+pip install 'keras==3.15.*' keras-hub 'tokenizers<1' huggingface_hub safetensors
 python examples/fine_tune_gpt2.py --text=book.txt                # trains all weights
 python examples/fine_tune_gpt2.py --text=book.txt --lora_rank=4  # trains 0.2% of them
 python examples/fine_tune_gpt2.py --devices=cpu --virtual_devices=2 --steps=5    # with no GPU
@@ -42,10 +42,8 @@ def examples(tokens: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 def main(_: list[str]) -> None:
+    text = read_text()
     keras.utils.set_random_seed(0)
-    tokenizer = keras_hub.models.GPT2Tokenizer.from_preset(FLAGS.preset)
-    x, y = examples(np.array(tokenizer(read_text())))
-
     with tfmulti.scope():
         model = keras_hub.models.GPT2CausalLM.from_preset(FLAGS.preset, preprocessor=None)
         if FLAGS.lora_rank:
@@ -54,6 +52,8 @@ def main(_: list[str]) -> None:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(keras.optimizers.AdamW(rate, global_clipnorm=1.0), loss)
 
+    tokenizer = keras_hub.models.GPT2Tokenizer.from_preset(FLAGS.preset)
+    x, y = examples(np.array(tokenizer(text)))
     batches = {"batch_size": FLAGS.batch_size, "verbose": 0}
     print(f"Loss before: {model.evaluate(x, y, return_dict=True, **batches)['loss']:.4f}")
     model.fit(x, y, shuffle=False, **batches)
