@@ -76,6 +76,30 @@ def test_gives_one_devices_result(devices, least, path, splits, caplog):
     assert not tf.distribute.has_strategy()
 
 
+@pytest.mark.parametrize(
+    "shard", ["weights", pytest.param("optimizer", marks=pytest.mark.thorough)]
+)
+def test_takes_shard_like_any_other_setting(shard):
+    def wide():
+        return mlp(layers.Dense(512, "tanh"), layers.Dense(512, "tanh"))
+
+    options = {"build": wide, "optimizer": lambda: sgd(momentum=0.9)}
+    expected = trained(plain, **options)
+    init(3, shard=shard)
+    model = built(plain, **options)
+    assert any(map(variables.is_sharded, model.weights)) == (shard == "weights")
+    assert_same(result(model, model.fit(X, LABELS, **FIT)), expected, 1e-3)
+    assert any(map(variables.is_sharded, model.optimizer.variables))
+
+
+@pytest.mark.thorough
+def test_a_small_model_is_compiled_if_it_asks(splits, path):
+    expected = trained(plain, build=normalized)
+    splits(99)
+    init(2)
+    assert_same(trained(plain, build=normalized, jit_compile=True), expected)
+
+
 def test_a_small_model_is_split_once_its_batch_is_large_enough(splits, caplog):
     def run():
         model = built(plain, normalized, lambda: sgd(momentum=0.9))

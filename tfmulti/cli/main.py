@@ -49,7 +49,8 @@ def dispatch(argv: Sequence[str]) -> int:
         return 2
     try:
         status = int(arguments.handler(arguments))
-        sys.stdout.flush()
+        if sys.stdout:  # which is None if the caller has closed it
+            sys.stdout.flush()
         return status
     except tfmulti.Error as error:
         print(f"tfmulti: {error}", file=sys.stderr)

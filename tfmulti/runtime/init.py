@@ -18,7 +18,7 @@ from tfmulti.devices.group import Group
 from tfmulti.log import logger
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
-from tfmulti.training import trace
+from tfmulti.training import out_of_memory, trace
 
 
 def init(
@@ -79,7 +79,8 @@ def _new_variable(original: Callable[..., None], variable: keras.Variable, value
     if not group or not is_placed or trace.running() or tf.is_symbolic_tensor(value):
         original(variable, value)
         return
-    with tf.init_scope(), tf.device(None), groups.entered(group):
+    explained = out_of_memory.explained(group, "while a model was built")
+    with explained, tf.init_scope(), tf.device(None), groups.entered(group):
         original(variable, value)
 
 

@@ -5,9 +5,10 @@ scope. The choice rests on counted work, so that a seeded program repeats its re
 """
 
 import dataclasses
+import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -111,16 +112,18 @@ class SplitIfLarge(Program):
         began = time.perf_counter()
         try:
             with tf.device(self._group.devices[0]):
-                return self._unsplit(call.trace.function)(_joined(batch))
+                return self._unsplit(call.trace.function, call.trace.specs)(_joined(batch))
         finally:
             mirroring.equalize(lag.fall_behind(call.trace.mirrored))
             is_long = time.perf_counter() - began > _LONG_SECONDS
             self._long_steps = (self._long_steps + 1) * is_long
 
-    def _unsplit(self, function: Any) -> Callable[[list[Any]], Any]:
+    def _unsplit(self, function: Any, specs: Sequence[tf.TypeSpec]) -> Callable[[list[Any]], Any]:
         if id(function) not in self._whole:
             if self._compiled:
-                compiled = tf.function(lambda ts: function(*ts), jit_compile=True, autograph=False)
+                # Not a lambda, since TensorFlow would count all models' traces as its retraces.
+                whole = functools.partial(_spread, function)
+                compiled = tf.function(whole, [list(specs)], jit_compile=True, autograph=False)
                 self._whole[id(function)] = compiled
             else:
                 call = tracing.Call(function)
@@ -154,6 +157,10 @@ class SplitIfLarge(Program):
                 devices,
                 examples,
             )
+
+
+def _spread(function: Callable[..., Any], tensors: list[Any]) -> Any:
+    return function(*tensors)
 
 
 def _joined(batch: Batch) -> list[Any]:
