@@ -134,7 +134,10 @@ def epoch_iterator(original: Original, distribute_strategy: Any = None, **argume
     model = _looping.get()
     group = None if model is None else groups.owner(model)
     if group:
-        return Epochs(group, model, **arguments)
+        data = Epochs(group, model, **arguments)
+        kind = "train" if "class_weight" in arguments else "test" if "y" in arguments else "predict"
+        small.note_data(model, kind, data)
+        return data
     # Keras makes tensors of whole arrays, which would take the memory of a split model's first GPU.
     with tf.device(groups.HOST) if is_split(model) else contextlib.nullcontext():
         return original(distribute_strategy=distribute_strategy, **arguments)

@@ -17,8 +17,8 @@ import tensorflow as tf
 from tfmulti.compat import lag, tracing
 from tfmulti.devices import mirroring, slices
 from tfmulti.devices.group import Group
-from tfmulti.input import epochs
 from tfmulti.input.batches import Batch
+from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.partition.summary import Summary
 from tfmulti.training.program import Program
@@ -54,6 +54,10 @@ class Choice:
 
     is_whole: bool = False  # its training step runs on one device
     is_told: bool = False
+    # The data of its running loops, by the kind of step.
+    data: weakref.WeakValueDictionary[str, Epochs] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
 
 _choices: weakref.WeakKeyDictionary[keras.Model, Choice] = weakref.WeakKeyDictionary()
@@ -76,6 +80,12 @@ def is_allowed(model: keras.Model) -> bool:
     return model in _choices
 
 
+def note_data(model: keras.Model, kind: str, data: Epochs) -> None:
+    """A step that runs on one device tells `data` not to send its batches to all."""
+    if model in _choices:
+        _choices[model].data[kind] = data
+
+
 def trains_whole(model: keras.Model) -> bool:
     """Whether the model's last training step ran on one device because it is small."""
     return model in _choices and _choices[model].is_whole
@@ -92,7 +102,7 @@ class SplitIfLarge(Program):
     def __init__(self, model: keras.Model, kind: str, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._model = weakref.ref(model)
-        self._is_training = kind == "train"
+        self._kind = kind
         self._splits = self._eager
         self._long_steps = 0
         self._whole: dict[int, Callable[[list[Any]], Any]] = {}  # by the id of a trace's function
@@ -105,8 +115,11 @@ class SplitIfLarge(Program):
         summary = call.partitioned.summary
         gains = _is_worth_splitting(self._group, summary, batch.total)
         self._splits = gains or self._long_steps >= _LONG_STEPS
-        if self._is_training and (model := self._model()) is not None:
-            self._note(model, summary, batch.total)
+        if (model := self._model()) is not None and model in _choices:
+            if (data := _choices[model].data.get(self._kind)) is not None:
+                data.keep_whole(not self._splits)
+            if self._kind == "train":
+                self._note(model, summary, batch.total)
         if self._splits:
             return super().__call__(batch)
         began = time.perf_counter()
@@ -131,10 +144,8 @@ class SplitIfLarge(Program):
         return self._whole[id(function)]
 
     def _note(self, model: keras.Model, summary: Summary, examples: int) -> None:
-        choice, devices = _choices.get(model, Choice()), self._group.replicas
+        choice, devices = _choices[model], self._group.replicas
         was_whole, choice.is_whole = choice.is_whole, not self._splits
-        if data := epochs.of_training(model):
-            data.keep_whole(choice.is_whole)
         if choice.is_whole:
             if not choice.is_told:
                 choice.is_told = True
