@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.compat import points
 from tfmulti.compat.hooks import find
 
 # The functions that a call, a `cond` or a loop runs have no public accessor.
@@ -96,14 +97,14 @@ def vectorizing(
         return _loop(given, *args, **kwargs)
 
     logger = tf.get_logger()  # it prints pages about a failure that the caller recovers from
-    with _pfor_lock:
+    with _pfor_lock, points.replaced("pfor._fallback_converter", loop):
         stock, disabled = dict(_registry), logger.disabled
         _registry.update({name: _converter(rule, stock.get(name)) for name, rule in rules.items()})
-        _pfor._fallback_converter, logger.disabled = loop, True
+        logger.disabled = True
         try:
             yield
         finally:
-            _pfor._fallback_converter, logger.disabled = _loop, disabled
+            logger.disabled = disabled
             for name in rules.keys() - stock.keys():
                 del _registry[name]
             _registry.update(stock)

@@ -1,13 +1,14 @@
-"""Put a function around one of Keras's or TensorFlow's, or say that it is not there."""
+"""Put a function around one of Keras's or TensorFlow's, or say that it is not there.
+
+`tfmulti launch` imports this folder in the middle of the script's own import of TensorFlow, which
+may have begun here. So no module in it imports TensorFlow or Keras at its top.
+"""
 
 import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import keras
-import tensorflow as tf
 
 from tfmulti.errors import Error
 
@@ -19,6 +20,9 @@ Around = Callable[..., Any]
 
 def changed(what: str) -> Error:
     """The error for a private name that this TensorFlow or Keras has moved or reshaped."""
+    import keras
+    import tensorflow as tf
+
     return Error(
         f"tfmulti relies on {what}, which is missing or different in TensorFlow {tf.__version__} "
         f"with Keras {keras.__version__}. It supports {SUPPORTED}.\n"
@@ -62,5 +66,5 @@ def is_library(code: Any) -> bool:
 
 def as_called(function: Callable[..., Any]) -> Any:
     """`function` as AutoGraph would run it from here: converted only where conversion is on."""
-    autograph = tf.__internal__.autograph
+    autograph = find("tensorflow:__internal__.autograph")
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)

@@ -1,18 +1,15 @@
-"""The places where Keras writes files, prints and calls callbacks, and a backup's private parts."""
+"""The private parts of Keras's checkpoints and backups, and its random streams."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from tfmulti.compat import parts
-from tfmulti.compat.hooks import Around, find, wrap
+from tfmulti.compat import parts, points
+from tfmulti.compat.hooks import find
 
-_lib = find("keras.src.saving.saving_lib")
-_io = find("keras.src.utils.io_utils")
 _state = find("keras.src.backend.common.global_state")
-_callbacks = keras.callbacks
 
 # Paths that may name a bucket.
 files = find("keras.src.utils.file_utils")
@@ -21,50 +18,6 @@ files = find("keras.src.utils.file_utils")
 BATCH_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 
 plain_logs = find("keras.src.utils.python_utils:pythonify_logs")
-
-LOADERS = [f"keras.{old}{new}" for old in ("", "_tf_keras.keras.") for new in ("saving", "models")]
-
-# name: (owner, attribute, parameters that the hook relies on)
-_POINTS = {
-    # Every way to save a model ends in one of these.
-    "save_model": (_lib, "save_model", ("model", "filepath")),
-    "save_weights": (_lib, "save_weights_only", ("model", "filepath")),
-    "save_h5": (find("keras.src.legacy.saving.legacy_h5_format"), "save_model_to_hdf5", ()),
-    "export": (keras.Model, "export", ("filepath",)),
-    # Nothing lies between these names and the error for a missing file.
-    **{f"{name}.load_model": (find(name), "load_model", ("filepath",)) for name in LOADERS},
-    # A backup is two files that must agree, and lacks the random streams.
-    "back_up": (_callbacks.BackupAndRestore, "_save_model", ()),
-    "restore": (_callbacks.BackupAndRestore, "on_train_begin", ()),
-    "drop_backup": (_callbacks.BackupAndRestore, "on_train_end", ()),
-    "callbacks": (_callbacks.CallbackList, "set_model", ("model",)),
-    # Only the chief shows and writes.
-    "checkpoint": (_callbacks.ModelCheckpoint, "_save_model", ("epoch", "batch", "logs")),
-    "csv": (_callbacks.CSVLogger, "on_train_begin", ()),
-    "tensorboard": (_callbacks.TensorBoard, "set_model", ("model",)),
-    "print": (_io, "print_msg", ()),
-    "ask": (_io, "ask_to_proceed_with_overwrite", ()),
-    # After these the workers may differ.
-    "load_weights": (keras.Model, "load_weights", ()),
-    "set_weights": (keras.layers.Layer, "set_weights", ()),
-    "train_begin": (_callbacks.CallbackList, "on_train_begin", ()),
-    "train_end": (_callbacks.CallbackList, "on_train_end", ()),
-    "epoch_begin": (_callbacks.CallbackList, "on_epoch_begin", ()),
-    "epoch_end": (_callbacks.CallbackList, "on_epoch_end", ()),
-    "batch_end": (_callbacks.CallbackList, "on_train_batch_end", ()),
-    # Validation resets the metrics, which a backup of that epoch needs.
-    "test_begin": (_callbacks.CallbackList, "on_test_begin", ()),
-    # These two and batch_end read a step's results back, whether or not anyone wants them.
-    "test_batch_end": (_callbacks.CallbackList, "on_test_batch_end", ("batch", "logs")),
-    "predict_batch_end": (_callbacks.CallbackList, "on_predict_batch_end", ("batch", "logs")),
-}
-
-
-def install(hooks: Mapping[str, Around]) -> None:
-    """Route each named point through its hook, for the life of the process."""
-    for name, around in hooks.items():
-        owner, attribute, parameters = _POINTS[name]
-        wrap(owner, attribute, around, parameters)
 
 
 def model_of(callback: Any) -> keras.Model | None:
@@ -109,12 +62,13 @@ def call_in_order(callbacks: keras.callbacks.CallbackList) -> None:
 @contextlib.contextmanager
 def printing(staged: str, path: str) -> Iterator[None]:
     """For a while, Keras's messages say `path` in place of `staged`."""
-    usual = _io.print_msg
-    _io.print_msg = lambda text, *args, **kw: usual(str(text).replace(staged, path), *args, **kw)
-    try:
+    usual = find("keras.src.utils.io_utils:print_msg")
+
+    def show(text: object, *args: object, **kwargs: object) -> None:
+        usual(str(text).replace(staged, path), *args, **kwargs)
+
+    with points.replaced("io_utils.print_msg", show):
         yield
-    finally:
-        _io.print_msg = usual
 
 
 def resumed_at(model: keras.Model) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import hooks, parts
+from tfmulti.compat import hooks, parts, points
 
 # Keras does not export the class behind `keras.Model(inputs, outputs)`.
 Functional = hooks.find("keras.src.models.functional:Functional")
@@ -100,7 +100,7 @@ def visiting(visit: Visit | None) -> Iterator[None]:
 def _install() -> None:
     # The one loop that calls a graph's layers. Leaving it to Keras keeps its rules for masks,
     # `training` and nested inputs, which differ between versions.
-    hooks.wrap(keras.Function, "_run_through_graph", _run_graph, ["inputs", "operation_fn"])
+    points.install({"Function._run_through_graph": _run_graph})
 
 
 def _run_graph(original: Callable[..., Any], graph: Any, inputs: Any, *rest: Any, **kw: Any) -> Any:

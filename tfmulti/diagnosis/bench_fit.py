@@ -3,15 +3,14 @@
 import contextlib
 import inspect
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import keras
 import psutil
 import tensorflow as tf
 
-from tfmulti.compat import callbacks
-from tfmulti.compat.points import Trainer
+from tfmulti.compat import callbacks, points
 from tfmulti.data import device_maps
 from tfmulti.devices import group as groups
 from tfmulti.devices.slices import has_rows, row_count
@@ -109,7 +108,7 @@ def measure(
     model: keras.Model, args: Sequence[Any], kwargs: dict[str, Any], request: dict[str, Any]
 ) -> None:
     """Tell the parent each result as it comes. Of the call's arguments only the data is used."""
-    bound = inspect.signature(Trainer.fit).bind(model, *args, **kwargs)
+    bound = inspect.signature(_usual_fit()).bind(model, *args, **kwargs)
     bound.apply_defaults()
     source, group = _Input(model, bound.arguments), groups.owner(model)
     sizes = request["batch_sizes"] or [source.batch_size * factor for factor in (1, 2, 4)]
@@ -123,7 +122,7 @@ def measure(
         watch = _Stopwatch(request["steps"], request["repeats"])
         options = {"shuffle": False, "class_weight": bound.arguments["class_weight"], "verbose": 0}
         with groups.running(group) if group else contextlib.nullcontext():
-            Trainer.fit(model, source.with_maps(data), callbacks=[watch], **options)
+            _usual_fit()(model, source.with_maps(data), callbacks=[watch], **options)
         if len(watch.rates) < request["repeats"]:
             raise Error("the data ran out")
         return [rate * size for rate in watch.rates]
@@ -161,3 +160,8 @@ def measure(
                 raise
             reason = next(filter(None, str(error).splitlines()), type(error).__name__)
             tell(skipped={"batch_size": size, "reason": reason})
+
+
+def _usual_fit() -> Callable[..., object]:
+    """bench replaces `keras.Model.fit`, which inherits this one."""
+    return cast(Callable[..., object], points.current("Trainer.fit"))

@@ -65,11 +65,11 @@ def set_default(group: Group | None) -> None:
 
 @functools.cache
 def _connect() -> None:
-    scripts.around_variables(_new_variable)
-    scripts.before_layers(_keep_dtype)
+    points.install({"Variable._initialize": _new_variable})
+    scripts.before("Layer.__new__", _keep_dtype)
     scripts.skip_device_settings(_skips)
     scripts.stand_in_for_strategies(_stand_in)
-    points.install({"reset_graph": _reset_graph})
+    points.install({"tf.compat.v1.reset_default_graph": _reset_graph})
 
 
 def _new_variable(original: Callable[..., None], variable: keras.Variable, value: Any) -> None:

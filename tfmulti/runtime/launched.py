@@ -86,11 +86,10 @@ class _Launch:
                 "Set KERAS_BACKEND=tensorflow, and leave TF_USE_LEGACY_KERAS unset."
             )
             return
-        from tfmulti.compat import first_use
+        from tfmulti.compat import scripts
 
-        first_use.before_devices_are_listed(_keep_given_gpus)
-        first_use.before_devices_are_used(self._start)
-        first_use.before_strategies(self._start)
+        scripts.before_devices_are_listed(_keep_given_gpus)
+        scripts.before_devices_are_used(self._start)
 
     def _start(self) -> None:
         with self._lock:

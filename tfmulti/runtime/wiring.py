@@ -1,11 +1,9 @@
-"""Connect tfmulti to the hook points. Done once, when the first scope opens."""
+"""Say which hook stands around which function of Keras. `compat/table.py` gives the reasons."""
 
 import functools
 
-from tfmulti.checkpoint import hooks as checkpoint_hooks
-from tfmulti.checkpoint import saving, spare
-from tfmulti.compat import points
-from tfmulti.compat import saving as saving_points
+from tfmulti.checkpoint import backup, preemption, saving, spare
+from tfmulti.compat import points, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import agreement
@@ -16,6 +14,7 @@ from tfmulti.training import adam, batch_norm, logs, optimizers, sharding, trace
 def connect(group: Group) -> None:
     """Install the hooks that `group` needs. A scope of one device leaves the step untouched."""
     _connect_models()
+    _connect_checkpoints()
     if group.replicas > 1:
         _connect_step()
     if group.workers > 1:
@@ -28,57 +27,89 @@ def _connect_models() -> None:
     points.report_strategy(models.strategy_of)
     points.install(
         {
-            "new_model": models.new_model,
-            "compile": models.compile_model,
-            "fit": models.fit,
-            "evaluate": models.loop,
-            "predict": models.loop,
-            "train_on_batch": models.loop,
-            "test_on_batch": models.loop,
-            "predict_on_batch": models.loop,
-            "make_train_function": models.make_function("train"),
-            "make_test_function": models.make_function("test"),
-            "make_predict_function": models.make_function("predict"),
-            "epoch_iterator": models.epoch_iterator,
-            "auto_jit": models.auto_jit,
-            "reset_graph": groups.keep_open,
+            "Trainer.__init__": models.new_model,
+            "BaseTrainer.compile": models.compile_model,
+            "Trainer.fit": models.fit,
+            "Trainer.evaluate": models.loop,
+            "Trainer.predict": models.loop,
+            "Trainer.train_on_batch": models.loop,
+            "Trainer.test_on_batch": models.loop,
+            "Trainer.predict_on_batch": models.loop,
+            "Trainer.make_train_function": models.make_function("train"),
+            "Trainer.make_test_function": models.make_function("test"),
+            "Trainer.make_predict_function": models.make_function("predict"),
+            "trainer.TFEpochIterator": models.epoch_iterator,
+            "BaseTrainer._resolve_auto_jit_compile": models.auto_jit,
+            "tf.compat.v1.reset_default_graph": groups.keep_open,
         }
     )
-    checkpoint_hooks.connect()
 
 
 @functools.cache
-def _connect_workers() -> None:
-    saving_points.install(
+def _connect_checkpoints() -> None:
+    points.install(
         {
-            "export": saving.by_chief,
-            "checkpoint": saving.checkpoint,
-            "csv": saving.csv,
-            "tensorboard": saving.tensorboard,
-            **dict.fromkeys(("print", "ask"), saving.show),
-            **dict.fromkeys(("load_weights", "set_weights"), agreement.forget),
-            "train_begin": agreement.train_begin,
-            **dict.fromkeys(("epoch_begin", "epoch_end", "train_end"), agreement.epoch_edge),
-            "batch_end": agreement.batch_end,
+            "Trainer.fit": preemption.fit,
+            "saving_lib.save_model": saving.save,
+            "saving_lib.save_weights_only": saving.save,
+            "legacy_h5_format.save_model_to_hdf5": saving.save,
+            "Model.export": saving.export,
+            "BackupAndRestore._save_model": backup.back_up,
+            "BackupAndRestore.on_train_begin": backup.restore,
+            "BackupAndRestore.on_train_end": backup.drop,
+            "CallbackList.set_model": backup.arrange,
+            "CallbackList.on_train_begin": preemption.train_begin,
+            "CallbackList.on_epoch_begin": preemption.epoch_begin,
+            "CallbackList.on_train_batch_end": preemption.batch_end,
+            "CallbackList.on_test_begin": preemption.test_begin,
+            "CallbackList.on_test_batch_end": preemption.test_batch_end,
+            "CallbackList.on_epoch_end": preemption.epoch_end,
+            "CallbackList.on_train_end": preemption.train_end,
         }
     )
-    loaders = {f"{name}.load_model": spare.load_model for name in saving_points.LOADERS}
-    saving_points.install({**loaders, "load_weights": spare.load_weights})
 
 
 @functools.cache
 def _connect_step() -> None:
-    ends = ("batch_end", "test_batch_end", "predict_batch_end")
-    saving_points.install({**dict.fromkeys(ends, logs.batch_end), "epoch_end": trainer.epoch_end})
-    losses = ("scale_loss", "unscale_loss", "average_loss", "regularization_loss")
     points.report_replicas(trace.replicas)
     points.install(
         {
-            **dict.fromkeys(losses, optimizers.unscaled),
-            **dict.fromkeys(("apply", "apply_scaled"), optimizers.apply),
-            "add_slot": optimizers.add_slot,
-            "adam": adam.update,
-            "begin_call": trace.begin_call,
-            "batch_norm": batch_norm.call,
+            "CallbackList.on_train_batch_end": logs.batch_end,
+            "CallbackList.on_test_batch_end": logs.batch_end,
+            "CallbackList.on_predict_batch_end": logs.batch_end,
+            "CallbackList.on_epoch_end": trainer.epoch_end,
+            "loss.scale_loss_for_distribution": optimizers.unscaled,
+            "loss.unscale_loss_for_distribution": optimizers.unscaled,
+            "tf.nn.compute_average_loss": optimizers.unscaled,
+            "tf.nn.scale_regularization_loss": optimizers.unscaled,
+            "BaseOptimizer.apply": optimizers.apply,
+            "LossScaleOptimizer.apply": optimizers.apply,
+            "Optimizer.add_variable_from_reference": optimizers.add_slot,
+            "Adam._backend_update_step": adam.update,
+            "Layer._clear_losses": trace.begin_call,
+            "BatchNormalization.call": batch_norm.call,
         }
     )
+
+
+@functools.cache
+def _connect_workers() -> None:
+    points.install(
+        {
+            "Model.export": saving.by_chief,
+            "ModelCheckpoint._save_model": saving.checkpoint,
+            "CSVLogger.on_train_begin": saving.csv,
+            "TensorBoard.set_model": saving.tensorboard,
+            "io_utils.print_msg": saving.show,
+            "io_utils.ask_to_proceed_with_overwrite": saving.show,
+            "Model.load_weights": agreement.forget,
+            "Layer.set_weights": agreement.forget,
+            "CallbackList.on_train_begin": agreement.train_begin,
+            "CallbackList.on_epoch_begin": agreement.epoch_edge,
+            "CallbackList.on_epoch_end": agreement.epoch_edge,
+            "CallbackList.on_train_end": agreement.epoch_edge,
+            "CallbackList.on_train_batch_end": agreement.batch_end,
+        }
+    )
+    loaders = {f"{owner}.load_model": spare.load_model for owner in table.LOADERS}
+    points.install({**loaders, "Model.load_weights": spare.load_weights})

@@ -27,7 +27,7 @@ def connect(group: Group) -> None:
 
 @functools.cache
 def _connect_keras() -> None:
-    points.install({"assign": _assign})
+    points.install({"BaseVariable.assign": _assign})
 
 
 def _create(group: Group, usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:

@@ -1,0 +1,240 @@
+"""Every function of Keras and TensorFlow that tfmulti replaces, with the reason.
+
+A patch stays for the life of the process, and calls the original for code that meets no scope.
+`points.py` installs only what stands here, and docs/patches.md shows this table.
+"""
+
+import dataclasses
+import enum
+
+
+class When(enum.Enum):
+    """What installs a patch."""
+
+    SCOPE = "Any scope"
+    DEVICES = "Several devices"
+    SHARD = "Sharding"
+    WORKERS = "Several workers"
+    INIT = "`init`"
+    LAUNCH = "`tfmulti launch`"
+    SPLIT = "`split_model`"
+    BRIEFLY = "Only during one call"
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    when: When
+    owner: str  # a key of OWNERS
+    attributes: str  # separated by spaces
+    reason: str
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.owner}.{attribute}" for attribute in self.attributes.split()]
+
+
+_TRAINER = "keras.src.backend.tensorflow.trainer"
+_BASE = "keras.src.trainers.trainer"
+
+# Where each owner is. Of several places the first that exists counts, since Keras renames classes.
+OWNERS = {
+    "Adam": "keras.optimizers:Adam",
+    "BackupAndRestore": "keras.callbacks:BackupAndRestore",
+    "BaseOptimizer": "keras.src.optimizers.base_optimizer:BaseOptimizer",
+    "BaseTrainer": f"{_BASE}:BaseTrainer {_BASE}:Trainer",
+    "BaseVariable": "keras.src.backend.common.variables:Variable",
+    "BatchNormalization": "keras.layers:BatchNormalization",
+    "CSVLogger": "keras.callbacks:CSVLogger",
+    "CallbackList": "keras.callbacks:CallbackList",
+    "Context": "tensorflow.python.eager.context:Context",
+    "Function": "keras:Function",
+    "Layer": "keras:Layer",
+    "LossScaleOptimizer": "keras.optimizers:LossScaleOptimizer",
+    "MirroredStrategy": "tensorflow:distribute.MirroredStrategy",
+    "Model": "keras:Model",
+    "ModelCheckpoint": "keras.callbacks:ModelCheckpoint",
+    "MultiWorkerMirroredStrategy": "tensorflow:distribute.MultiWorkerMirroredStrategy",
+    "Optimizer": "keras:Optimizer",
+    "StrategyBase": "tensorflow.python.distribute.distribute_lib:StrategyBase",
+    "TFOptimizer": "keras.src.backend.tensorflow.optimizer:TFOptimizer",
+    "TensorBoard": "keras.callbacks:TensorBoard",
+    "Trainer": f"{_TRAINER}:TensorFlowTrainer {_TRAINER}:Trainer",
+    # Not `keras.Variable`, which in some releases is a subclass that Keras itself does not use.
+    "Variable": "keras.src.backend.tensorflow:Variable",
+    "base_trainer": _BASE,
+    "experimental.MultiWorkerMirroredStrategy": (
+        "tensorflow:distribute.experimental.MultiWorkerMirroredStrategy"
+    ),
+    "io_utils": "keras.src.utils.io_utils",
+    "keras.models": "keras.models",
+    "keras.saving": "keras.saving",
+    "legacy_h5_format": "keras.src.legacy.saving.legacy_h5_format",
+    "loss": "keras.src.losses.loss",
+    "pfor": "tensorflow.python.ops.parallel_for.pfor",
+    "saving_lib": "keras.src.saving.saving_lib",
+    "tf.compat.v1": "tensorflow:compat.v1",
+    "tf.keras.models": "keras._tf_keras.keras.models",
+    "tf.keras.saving": "keras._tf_keras.keras.saving",
+    "tf.nn": "tensorflow:nn",
+    "trainer": _TRAINER,
+}
+
+STRATEGIES = (
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "experimental.MultiWorkerMirroredStrategy",
+)
+LOADERS = ("keras.models", "keras.saving", "tf.keras.models", "tf.keras.saving")
+
+
+def _patches(when: When, *entries: tuple[str, str, str]) -> list[Patch]:
+    return [
+        Patch(when, owner, attributes, reason)
+        for owners, attributes, reason in entries
+        for owner in owners.split()
+    ]
+
+
+PATCHES = (
+    *_patches(
+        When.SCOPE,
+        ("Trainer", "__init__", "A model belongs to the scope that it is made in."),
+        ("BaseTrainer", "compile", "The optimizer and the metrics must lie where the weights do."),
+        (
+            "Trainer",
+            "fit evaluate predict train_on_batch test_on_batch predict_on_batch",
+            "They run on the model's devices, also after the block.",
+        ),
+        (
+            "Trainer",
+            "make_train_function make_test_function make_predict_function",
+            "Keras's loops get the partitioned step.",
+        ),
+        ("trainer", "TFEpochIterator", "Keras's loops get batches that are sent to the devices."),
+        ("Trainer", "distribute_strategy", "It shows the scope's strategy."),
+        ("BaseTrainer", "_resolve_auto_jit_compile", "XLA is chosen as for one GPU."),
+        ("base_trainer", "_uses_multi_replica_tf_distribute", "Keras would turn XLA off."),
+        ("tf.compat.v1", "reset_default_graph", "`clear_session` would drop the open scope."),
+        ("saving_lib", "save_model save_weights_only", "A file is written whole or not at all."),
+        ("legacy_h5_format", "save_model_to_hdf5", "A file is written whole or not at all."),
+        ("Model", "export", "A folder is written whole or not at all."),
+        (
+            "BackupAndRestore",
+            "_save_model on_train_begin on_train_end",
+            "A backup also holds the step, the metrics and the random streams.",
+        ),
+        (
+            "CallbackList",
+            "set_model on_train_begin on_train_end on_epoch_begin on_epoch_end "
+            "on_train_batch_end on_test_begin on_test_batch_end",
+            "A run with a backup keeps track of its step, and stops after one on a signal.",
+        ),
+    ),
+    *_patches(
+        When.DEVICES,
+        ("BaseOptimizer LossScaleOptimizer", "apply", "Keras would update each copy by itself."),
+        ("Optimizer", "add_variable_from_reference", "A slot needs copies where its weight has."),
+        ("Adam", "_backend_update_step", "Each device repeats the update, so it takes one kernel."),
+        ("Layer", "_clear_losses", "A layer from outside the scope needs copies once it is used."),
+        ("BatchNormalization", "call", "`sync_batch_norm=False` normalizes each slice by itself."),
+        (
+            "loss",
+            "scale_loss_for_distribution unscale_loss_for_distribution",
+            "Eager code in the block has the whole batch, so its loss must not be divided.",
+        ),
+        (
+            "tf.nn",
+            "compute_average_loss scale_regularization_loss",
+            "Eager code in the block has the whole batch, so its loss must not be divided.",
+        ),
+        ("StrategyBase", "num_replicas_in_sync", "A step must not divide by this number."),
+        (
+            "CallbackList",
+            "on_train_batch_end on_test_batch_end on_predict_batch_end",
+            "Logs stay on the GPUs unless a callback reads them.",
+        ),
+        ("CallbackList", "on_epoch_end", "Copies that rounding has moved apart are made equal."),
+    ),
+    *_patches(
+        When.SHARD,
+        ("BaseVariable", "assign", "Keras would put the whole of a loaded value on one GPU."),
+    ),
+    *_patches(
+        When.WORKERS,
+        ("Model", "export", "Only the chief writes."),
+        ("ModelCheckpoint", "_save_model", "Only the chief writes."),
+        ("CSVLogger", "on_train_begin", "Only the chief writes."),
+        ("TensorBoard", "set_model", "Only the chief writes."),
+        ("io_utils", "print_msg ask_to_proceed_with_overwrite", "Only the chief prints and asks."),
+        (" ".join(LOADERS), "load_model", "A worker may not see the file that the chief wrote."),
+        ("Model", "load_weights", "The workers' weights may differ afterwards."),
+        ("Layer", "set_weights", "The workers' weights may differ afterwards."),
+        (
+            "CallbackList",
+            "on_train_begin on_train_end on_epoch_begin on_epoch_end on_train_batch_end",
+            "All workers stop together, and follow the chief's learning rate.",
+        ),
+    ),
+    *_patches(
+        When.INIT,
+        ("Variable", "_initialize", "No block is open that would give a weight its copies."),
+        ("Layer", "__new__", "Each thread, and `clear_session`, would lose the dtype."),
+        ("tf.compat.v1", "reset_default_graph", "`clear_session` would lose the dtype."),
+        (
+            "Context",
+            "set_visible_devices set_memory_growth set_logical_device_configuration "
+            "intra_op_parallelism_threads inter_op_parallelism_threads",
+            "A script's own device settings would fail by now, or undo tfmulti's.",
+        ),
+        (" ".join(STRATEGIES), "__new__ __init__", "A script's own strategy becomes tfmulti's."),
+    ),
+    *_patches(
+        When.LAUNCH,
+        ("Context", "_initialize_physical_devices", "The script must see the GPUs it was given."),
+        ("Context", "ensure_initialized", "`init` runs before the script's first op."),
+        ("BaseVariable", "__init__", "`init` runs before the script's first variable."),
+        (" ".join(("Layer", *STRATEGIES)), "__new__", "`init` runs before the first of these."),
+    ),
+    *_patches(
+        When.SPLIT,
+        ("Function", "_run_through_graph", "Each layer runs on the device of its stage."),
+        ("TFOptimizer", "_all_reduce_sum_gradients", "It would pass all gradients over one GPU."),
+    ),
+    *_patches(
+        When.BRIEFLY,
+        ("io_utils", "print_msg", "`export` prints its real path, not the temporary one."),
+        (
+            "pfor",
+            "_fallback_converter _pfor_converter_registry",
+            "`offload` turns a map for one example into one for a batch.",
+        ),
+    ),
+)
+
+# The parameters that a hook relies on. Installing fails at once if the original lacks one.
+PARAMETERS = {
+    "Adam._backend_update_step": "grads learning_rate",
+    "BaseOptimizer.apply": "grads trainable_variables",
+    "BaseTrainer.compile": "optimizer auto_scale_loss",
+    "BaseVariable.assign": "value",
+    "BatchNormalization.call": "inputs training mask",
+    "CallbackList.on_predict_batch_end": "batch logs",
+    "CallbackList.on_test_batch_end": "batch logs",
+    "CallbackList.set_model": "model",
+    "Function._run_through_graph": "inputs operation_fn",
+    "LossScaleOptimizer.apply": "grads",
+    "Model.export": "filepath",
+    "ModelCheckpoint._save_model": "epoch batch logs",
+    "Optimizer.add_variable_from_reference": "reference_variable",
+    "TFOptimizer._all_reduce_sum_gradients": "grads_and_vars",
+    "TensorBoard.set_model": "model",
+    "Trainer.fit": "x shuffle class_weight",
+    "Trainer.make_predict_function": "force",
+    "Trainer.make_test_function": "force",
+    "Trainer.make_train_function": "force",
+    "Variable._initialize": "value",
+    "saving_lib.save_model": "model filepath",
+    "saving_lib.save_weights_only": "model filepath",
+    "trainer.TFEpochIterator": "distribute_strategy",
+    **{f"{owner}.load_model": "filepath" for owner in LOADERS},
+}
