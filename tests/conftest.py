@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.null_driver.fixtures import driver, driver_here, driver_libraries, spawn  # noqa: F401
-from tfmulti import settings
 from tfmulti.hardware import survey
+from tfmulti.options import OPTIONS
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -61,7 +61,7 @@ def _device_variables():
 def default_settings():
     """The settings in a developer's shell do not reach the tests. Claims and fences do."""
     with pytest.MonkeyPatch.context() as patch:
-        for option in settings.OPTIONS:
+        for option in OPTIONS:
             patch.delenv(option.variable, raising=False)
         yield
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import tfmulti
 from tfmulti import device_lists, flags
 from tfmulti.device_lists import Physical, Span
-from tfmulti.settings import OPTIONS, Settings, resolve
+from tfmulti.options import OPTIONS
+from tfmulti.settings import Settings, resolve
 
 pytestmark = pytest.mark.core
 

@@ -8,7 +8,7 @@ from typing import Any
 from absl import flags
 
 from tfmulti.errors import RequestError
-from tfmulti.settings import OPTIONS, Option
+from tfmulti.options import OPTIONS, Option
 
 _registries: list[Any] = []  # those that `define_flags` was given, latest first
 

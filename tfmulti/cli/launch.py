@@ -14,12 +14,13 @@ from tfmulti.errors import RequestError
 from tfmulti.hardware import reservation, survey
 from tfmulti.jobs import handover, launch
 from tfmulti.log import logger
+from tfmulti.options import OPTIONS
 from tfmulti.runtime import launched
 
 MAX_WORKERS = 256
 
 _CHOOSING = ("devices", "num_gpus", "wait")
-_SETTINGS = [option for option in settings.OPTIONS if option.help and option.name != "trial"]
+_SETTINGS = [option for option in OPTIONS if option.help and option.name != "trial"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

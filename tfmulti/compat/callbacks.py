@@ -5,11 +5,11 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
 
+from tfmulti.compat import points
 from tfmulti.compat.hooks import find
 
 # Only Keras's adapters know every kind of data that `fit` takes.
@@ -91,7 +91,7 @@ def around_fetches(around: Callable[[], contextlib.AbstractContextManager[None]]
             return usual(iterator)
 
     vars(fetch)["autograph_info__"] = None
-    with mock.patch.object(_Iterator, "_next_internal", fetch):
+    with points.replaced("OwnedIterator._next_internal", fetch):
         yield
 
 

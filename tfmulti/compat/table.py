@@ -18,7 +18,7 @@ class When(enum.Enum):
     INIT = "`init`"
     LAUNCH = "`tfmulti launch`"
     SPLIT = "`split_model`"
-    BRIEFLY = "Only during one call"
+    BRIEFLY = "Only during one call or block"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +55,7 @@ OWNERS = {
     "ModelCheckpoint": "keras.callbacks:ModelCheckpoint",
     "MultiWorkerMirroredStrategy": "tensorflow:distribute.MultiWorkerMirroredStrategy",
     "Optimizer": "keras:Optimizer",
+    "OwnedIterator": "tensorflow.python.data.ops.iterator_ops:OwnedIterator",
     "StrategyBase": "tensorflow.python.distribute.distribute_lib:StrategyBase",
     "TFOptimizer": "keras.src.backend.tensorflow.optimizer:TFOptimizer",
     "TensorBoard": "keras.callbacks:TensorBoard",
@@ -202,6 +203,7 @@ PATCHES = (
     ),
     *_patches(
         When.BRIEFLY,
+        ("OwnedIterator", "_next_internal", "`with Monitor():` times a loop's wait for input."),
         ("io_utils", "print_msg", "`export` prints its real path, not the temporary one."),
         (
             "pfor",

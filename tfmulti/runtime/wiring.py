@@ -1,4 +1,4 @@
-"""Say which hook stands around which function of Keras. `compat/table.py` gives the reasons."""
+"""Say which hook stands around which function of Keras. `compat/patching/table.py` gives the reasons."""
 
 import functools
 
