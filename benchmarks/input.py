@@ -22,7 +22,7 @@ from absl import app, flags
 from keras import layers
 
 import tfmulti
-from tfmulti.data.device_maps import detach
+from tfmulti.data.maps.device_maps import detach
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 import augment

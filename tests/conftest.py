@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.null_driver.fixtures import driver, driver_here, driver_libraries, spawn  # noqa: F401
+from tfmulti.config.options import OPTIONS
 from tfmulti.hardware import survey
-from tfmulti.options import OPTIONS
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from tfmulti.errors import Error as Error
 
 if TYPE_CHECKING:
-    from tfmulti.data.device_maps import map_on_device as map_on_device
-    from tfmulti.data.offload import offload as offload
+    from tfmulti.config.flags import define_flags as define_flags
+    from tfmulti.data.maps.device_maps import map_on_device as map_on_device
+    from tfmulti.data.maps.offload import offload as offload
     from tfmulti.data.pipeline import dataset as dataset
     from tfmulti.diagnosis.batch_size import find_batch_size as find_batch_size
     from tfmulti.diagnosis.check import check as check
     from tfmulti.diagnosis.explain import explain as explain
     from tfmulti.diagnosis.learning_rate import scaled_learning_rate as scaled_learning_rate
-    from tfmulti.diagnosis.monitor import Monitor as Monitor
-    from tfmulti.flags import define_flags as define_flags
-    from tfmulti.hardware.cluster import is_chief as is_chief
+    from tfmulti.diagnosis.monitor.callback import Monitor as Monitor
+    from tfmulti.hardware.clusters.cluster import is_chief as is_chief
+    from tfmulti.model_parallel.split import split_model as split_model
     from tfmulti.runtime.init import init as init
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
     from tfmulti.runtime.scope import scope as scope
-    from tfmulti.stages.split import split_model as split_model
     from tfmulti.training.step import step as step
 
 __version__ = "0.1.0"
@@ -30,19 +30,19 @@ _HOMES = {
     "check": "diagnosis.check",
     "explain": "diagnosis.explain",
     "dataset": "data.pipeline",
-    "map_on_device": "data.device_maps",
-    "offload": "data.offload",
-    "Monitor": "diagnosis.monitor",
+    "map_on_device": "data.maps.device_maps",
+    "offload": "data.maps.offload",
+    "Monitor": "diagnosis.monitor.callback",
     "find_batch_size": "diagnosis.batch_size",
     "scaled_learning_rate": "diagnosis.learning_rate",
-    "define_flags": "flags",
-    "is_chief": "hardware.cluster",
+    "define_flags": "config.flags",
+    "is_chief": "hardware.clusters.cluster",
     "init": "runtime.init",
     "mirror": "runtime.mirror",
     "multi_gpu_model": "runtime.mirror",
     "scope": "runtime.scope",
     "step": "training.step",
-    "split_model": "stages.split",
+    "split_model": "model_parallel.split",
 }
 
 __all__ = ["Error", *_HOMES]

@@ -10,9 +10,9 @@ import pytest
 
 from tests.checkpoint import kit
 from tests.checkpoint.scenarios import COUNT, SOURCES
+from tests.multiworker.kit import environment, results
 from tests.null_driver import TFMULTI
 from tests.training.kit import assert_same, built, on, plain
-from tests.workers.kit import environment, results
 
 QUICK = ["resumed-ours", "copies-ours-other", "copies-ours-same", "copies-computed-other"]
 RESUMED = [

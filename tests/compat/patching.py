@@ -16,7 +16,7 @@ from keras import callbacks, layers
 
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, built, mlp, on, plain
-from tfmulti.compat import points, scripts, table
+from tfmulti.compat.patching import points, scripts, table
 from tfmulti.runtime import init, wiring
 
 

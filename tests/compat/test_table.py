@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tfmulti.compat import table
+from tfmulti.compat.patching import table
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.core

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.data.device_maps import detach
+from tfmulti.data.maps.device_maps import detach
 from tfmulti.data.sharding import for_worker
 
 

@@ -8,7 +8,7 @@ from keras import layers
 
 import tfmulti
 from tests.data.kit import distinct, epoch, flat, images, on_device
-from tfmulti.data.device_maps import detach
+from tfmulti.data.maps.device_maps import detach
 
 
 def batches(same=False, **options):

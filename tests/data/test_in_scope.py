@@ -8,7 +8,7 @@ from keras import layers
 
 import tfmulti
 from tests.data.kit import distinct, images
-from tests.stages.kit import placed_graph
+from tests.model_parallel.kit import placed_graph
 from tests.training.kit import SPARSE, assert_same, built, net, on, plain, result
 
 

@@ -9,7 +9,7 @@ from keras import layers
 
 import tfmulti
 from tests.data.kit import distinct, epoch, images, on_device
-from tfmulti.data.device_maps import detach
+from tfmulti.data.maps.device_maps import detach
 
 
 def pixels():

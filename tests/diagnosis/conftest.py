@@ -6,8 +6,8 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from tfmulti.diagnosis import clock as real_clock
-from tfmulti.diagnosis import tap, timings
+from tfmulti.diagnosis.monitor import clock as real_clock
+from tfmulti.diagnosis.monitor import step_timer, timings
 from tfmulti.training import step as step_module
 from tfmulti.training import watchers
 
@@ -25,7 +25,7 @@ class Clock:
         self._patch.setattr(timings, "passes", lambda *_: (0, compute))
         self._patch.setattr(timings, "communication", lambda *_: communication)
         self._patch.setattr(timings, "dispatch", lambda *_: step - compute - communication)
-        fetch = tap.Tap._fetch
+        fetch = step_timer.Tap._fetch
 
         def slowly(batches):
             for batch in batches:
@@ -43,7 +43,9 @@ class Clock:
 
             return call
 
-        self._patch.setattr(tap.Tap, "_fetch", lambda own, batches: fetch(own, slowly(batches)))
+        self._patch.setattr(
+            step_timer.Tap, "_fetch", lambda own, batches: fetch(own, slowly(batches))
+        )
         model.make_train_function()
         model.make_test_function()
         vars(model).update(

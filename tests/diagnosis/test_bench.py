@@ -11,8 +11,8 @@ import tensorflow as tf
 import tfmulti
 from tests.diagnosis.kit import arrays, net, repeated, scope
 from tests.null_driver import Gpu, command
-from tfmulti.diagnosis import bench, bench_fit, bench_loop, plot
-from tfmulti.diagnosis.scaling import Point, Scaling
+from tfmulti.diagnosis.bench import fit_timing, loop_timing, plot, runs
+from tfmulti.diagnosis.bench.scaling import Point, Scaling
 from tfmulti.hardware import limits
 
 QUICK = ("--steps=2", "--repeats=2")
@@ -139,8 +139,8 @@ def test_a_loop_of_steps_with_no_scope(run, tmp_path):
 @pytest.mark.parametrize("calls", [3, 9, 99])
 def test_a_loop_is_timed_on_its_own_input_and_replayed(calls, clock, monkeypatch):
     told = {}
-    monkeypatch.setattr(bench_loop, "tell", told.update)
-    watch = bench_loop.Stopwatch(4, 2, (), sys.exit)
+    monkeypatch.setattr(loop_timing, "tell", told.update)
+    watch = loop_timing.Stopwatch(4, 2, (), sys.exit)
     weight = tf.Variable(1.0)
 
     def train():
@@ -192,8 +192,8 @@ def test_a_script_on_one_card_is_tried_on_the_free_ones(driver_here):
     driver_here.set(Gpu(), Gpu(load=99), Gpu(load=99), Gpu())
     own, uuids = driver_here.uuids[1], driver_here.uuids
     pool = {"count": 1, "cards": 1, "uuids": [own], "shared": False}
-    assert bench._pool(pool, is_final=False) == (3, [own, uuids[0], uuids[3]], False)
-    assert bench._pool(pool, is_final=True) == (1, [own], False)
+    assert runs._pool(pool, is_final=False) == (3, [own, uuids[0], uuids[3]], False)
+    assert runs._pool(pool, is_final=True) == (1, [own], False)
 
 
 def padded():
@@ -223,7 +223,7 @@ def test_any_input_gives_endless_full_batches(make):
     with scope(2):
         model = net(8)
     unused = dict.fromkeys(("y", "sample_weight", "batch_size", "validation_split", "shuffle"))
-    source = bench_fit._Input(model, {**unused, "x": make()})
+    source = fit_timing._Input(model, {**unused, "x": make()})
     assert source.batch_size == 3
     for size in (3, 7):
         rows = [tf.nest.flatten(batch)[0].shape[0] for batch in source.real(size).take(6)]

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from tests.null_driver import Gpu, command
-from tfmulti.diagnosis import doctor_probe, findings
 from tfmulti.diagnosis.child import Outcome
-from tfmulti.diagnosis.findings import Machine
+from tfmulti.diagnosis.doctor import findings, probe
+from tfmulti.diagnosis.doctor.findings import Machine
 from tfmulti.hardware import limits
 from tfmulti.hardware.cards import Card, Inventory
 
@@ -103,7 +103,7 @@ def test_libraries_are_found_in_nvidias_wheels_and_asked_their_versions(tmp_path
     for file in ("libcudnn.so.77", "libcudart.so.77"):
         build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / file]
         subprocess.run(build, input=source, text=True, check=True)
-    found = doctor_probe._libraries(dict.fromkeys(("cudart", "cudnn", "cufft"), "77"), tmp_path)
+    found = probe._libraries(dict.fromkeys(("cudart", "cudnn", "cufft"), "77"), tmp_path)
     assert found["loaded"] == {"cuda": "12.5", "cudnn": "9.10"}
     assert list(found["unloadable"]) == ["libcufft.so.77"]
 

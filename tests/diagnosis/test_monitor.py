@@ -12,8 +12,8 @@ import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
 from tests.null_driver import GIB, Gpu
 from tfmulti.devices import group as groups
-from tfmulti.diagnosis import gauges, reports, timings
-from tfmulti.diagnosis.verdict import Report
+from tfmulti.diagnosis.monitor import gauges, reports, timings
+from tfmulti.diagnosis.monitor.verdict import Report
 
 
 def shares(report):

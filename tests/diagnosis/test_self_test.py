@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.null_driver import command
-from tfmulti.diagnosis import self_test
 from tfmulti.diagnosis.child import Outcome
+from tfmulti.diagnosis.self_test import reporting
 
 RIGHT = {"check": "sum", "ok": True, "detail": "exact"}
 WRONG = {"check": "LSTM", "ok": False, "detail": "differs"}
@@ -35,7 +35,7 @@ def test_it_passes_on_logical_cpus_and_times_all_three(monkeypatch):
     ],
 )
 def test_only_a_whole_and_right_run_passes(told, ok, said):
-    report = self_test.judge(Outcome(told, "crashed", "last words"))
+    report = reporting.judge(Outcome(told, "crashed", "last words"))
     assert report.ok is ok
     assert said in str(report)
 

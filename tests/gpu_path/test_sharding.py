@@ -14,7 +14,7 @@ from tests.null_driver import A100, GIB
 from tests.training.kit import FIT, LABELS, TOKENS, built
 from tests.training.test_sharding import OPTIMIZERS, odd
 from tfmulti.devices import shards
-from tfmulti.partition import scheduling
+from tfmulti.partition.lowering import scheduling
 
 WIDTH = 512
 

@@ -11,7 +11,7 @@ from tests.gpu_path.kit import each_step, on, peaks, repeated
 from tests.graphs import executed
 from tests.null_driver import record
 from tests.training.kit import LABELS, TOKENS, X, built, embedded, mlp, net
-from tfmulti.partition import scheduling
+from tfmulti.partition.lowering import scheduling
 
 IMAGES = np.zeros((23, 8, 8, 3), "float32")
 

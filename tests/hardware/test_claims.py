@@ -8,10 +8,10 @@ import pytest
 
 import tfmulti
 from tests.null_driver import Gpu
+from tfmulti.config.settings import resolve
 from tfmulti.hardware import claims
 from tfmulti.hardware.reservation import reserve
 from tfmulti.hardware.survey import survey
-from tfmulti.settings import resolve
 
 CARD = "GPU-1234"
 

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import tfmulti
-from tfmulti import device_lists
+from tfmulti.config import device_lists
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
-from tfmulti.hardware import cluster, slurm
-from tfmulti.settings import Settings
+from tfmulti.hardware.clusters import cluster, slurm
 
 pytestmark = pytest.mark.core
 

@@ -1,11 +1,11 @@
-"""What the ranks of `mpirun` make of each other's hosts. tests/workers runs the real thing."""
+"""What the ranks of `mpirun` make of each other's hosts. tests/multiworker runs the real thing."""
 
 import pytest
 
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
-from tfmulti.hardware import cluster, mpi
-from tfmulti.hardware.mpi import Rank
-from tfmulti.settings import Settings
+from tfmulti.hardware.clusters import cluster, mpi
+from tfmulti.hardware.clusters.mpi import Rank
 
 pytestmark = pytest.mark.core
 

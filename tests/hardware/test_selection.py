@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfmulti
+from tfmulti.config.settings import combine
 from tfmulti.hardware import numbering
 from tfmulti.hardware.cards import GIB, Card, Process
 from tfmulti.hardware.selection import Shortage, select
-from tfmulti.settings import combine
 
 IDLE = {}
 BUSY = {"load": 97, "memory_used": 9 * GIB}

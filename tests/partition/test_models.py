@@ -11,7 +11,7 @@ from benchmarks import networks
 from tests.training.kit import built, on
 from tfmulti.devices import group as groups
 from tfmulti.input import batches
-from tfmulti.partition import scheduling
+from tfmulti.partition.lowering import scheduling
 from tfmulti.training import trainer
 
 IMAGE = (32, 32, 3)

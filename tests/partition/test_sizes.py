@@ -7,7 +7,7 @@ import hypothesis
 from hypothesis import strategies
 
 from tests.partition.kit import seeded
-from tfmulti.partition import sizes
+from tfmulti.partition.shapes import sizes
 
 BATCH, TIME = sizes.fresh(least=2), sizes.fresh()
 DERIVED = {"AddN": lambda *terms: sum(terms), "Maximum": max, "Minimum": min}

@@ -26,7 +26,7 @@ from tests.training.kit import (
     trained,
 )
 from tests.training.programs import Lazy
-from tfmulti.compat import variables
+from tfmulti.compat.state import variables
 from tfmulti.partition.summary import Summary
 from tfmulti.runtime import init as init_module
 from tfmulti.training import small

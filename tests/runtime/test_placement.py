@@ -14,9 +14,9 @@ from tensorflow.python.eager import context
 
 import tfmulti
 from tests.null_driver import GIB, Gpu
+from tfmulti.config.settings import resolve
 from tfmulti.hardware import claims, cuda
 from tfmulti.runtime import placement, visibility
-from tfmulti.settings import resolve
 
 pytestmark = pytest.mark.core
 
@@ -293,7 +293,7 @@ import tensorflow as tf
 from tensorflow.python.client import device_lib
 from tfmulti.compat.devices import runtime_started
 from tfmulti.runtime.placement import place
-from tfmulti.settings import resolve
+from tfmulti.config.settings import resolve
 
 device_lib.list_local_devices()
 first = place(resolve(virtual_devices=3, dtype=tf.float16))
@@ -311,7 +311,7 @@ def test_on_cards_the_claimed_card_is_the_one_that_computes():
 import tensorflow as tf
 from tfmulti.hardware import cuda, nvml
 from tfmulti.runtime.placement import place
-from tfmulti.settings import resolve
+from tfmulti.config.settings import resolve
 
 free = place(resolve()).plan.cards
 chosen = place(resolve(devices=[free[-1].uuid]))
@@ -328,7 +328,7 @@ def test_on_cards_one_can_be_cut_in_two():
     run("""
 import tensorflow as tf
 from tfmulti.runtime.placement import place
-from tfmulti.settings import resolve
+from tfmulti.config.settings import resolve
 
 chosen = place(resolve(num_gpus=1, virtual_devices=2))
 assert tuple(device.name for device in tf.config.list_logical_devices("GPU")) == chosen.devices

@@ -22,7 +22,7 @@ from tests.training.kit import (
     trained,
 )
 from tests.training.programs import Lazy
-from tfmulti.compat import hooks
+from tfmulti.compat.patching import hooks
 
 
 def homes(model):

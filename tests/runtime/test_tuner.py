@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, assert_copies_equal, built, plain
-from tfmulti.compat import variables
+from tfmulti.compat.state import variables
 from tfmulti.training import small
 
 RATES = [0.3, 0.01]

@@ -14,7 +14,7 @@ import tfmulti
 from tests.training.kit import LABELS, TARGETS, X, assert_same, built, net, on, plain, result
 from tests.training.programs import Custom, contrastive, mean_error
 from tfmulti.devices import mirroring
-from tfmulti.partition import scheduling
+from tfmulti.partition.lowering import scheduling
 
 rehearsed = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
 

@@ -27,9 +27,9 @@ from tests.training.kit import (
     trained,
 )
 from tests.training.test_conformance import on_one_device
-from tfmulti.compat import variables
+from tfmulti.compat.state import variables
 from tfmulti.devices import shards
-from tfmulti.partition import scheduling
+from tfmulti.partition.lowering import scheduling
 
 SETTINGS = ["optimizer", "weights"]
 USUAL = {"batch_norm_masked", "gan", "overflow_on_one_replica", "own_loop", "stateful_rnn"}

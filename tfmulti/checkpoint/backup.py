@@ -24,7 +24,7 @@ from tfmulti.devices.group import Group
 from tfmulti.input.position import Position
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
-from tfmulti.training import optimizers
+from tfmulti.training.hooks import optimizers
 
 Original = Callable[..., Any]
 Backup: TypeAlias = keras.callbacks.BackupAndRestore

@@ -21,7 +21,7 @@ import psutil
 from tfmulti.checkpoint import spare
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
-from tfmulti.hardware.cluster import is_chief
+from tfmulti.hardware.clusters.cluster import is_chief
 from tfmulti.multiworker import peers
 
 Original = Callable[..., Any]

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfmulti.compat import saving as compat
-from tfmulti.compat import variables
+from tfmulti.compat.state import variables
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rich import progress
 
-from tfmulti import device_lists, values
 from tfmulti.cli import display, options
-from tfmulti.diagnosis import bench, plot
+from tfmulti.config import device_lists, values
+from tfmulti.diagnosis.bench import plot, runs
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
             logger.warning("%s goes to the script. For bench, put it before the script.", name)
     if arguments.plot:
         plot.check(arguments.plot)
-    request = bench.Request(
+    request = runs.Request(
         argv,
         options.devices(arguments),
         arguments.batch_sizes,
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
                 logger.info("Measuring on %s.", what)
             bar.update(task, completed=done, total=total, description=what)
 
-        scaling = bench.run(request, show)
+        scaling = runs.run(request, show)
     print(json.dumps(scaling.record(), indent=2) if arguments.json else scaling)
     if arguments.plot:
         plot.draw(scaling, arguments.plot)

@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from tfmulti.cli import display, options
-from tfmulti.diagnosis import doctor
+from tfmulti.diagnosis.doctor import facts
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     asked = options.devices(arguments)
     with display.console(stderr=True).status("Trying TensorFlow in another process"):
-        findings = doctor.examine(asked, arguments.timeout)
+        findings = facts.examine(asked, arguments.timeout)
     faults = sum(finding.status == "fault" for finding in findings)
     if arguments.json:
         checks = [dataclasses.asdict(finding) for finding in findings]

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from tfmulti import settings, values
 from tfmulti.cli import options
 from tfmulti.cli.run import add_cards, exit_code
+from tfmulti.config import settings, values
+from tfmulti.config.options import OPTIONS
 from tfmulti.errors import RequestError
 from tfmulti.hardware import reservation, survey
 from tfmulti.jobs import handover, launch
 from tfmulti.log import logger
-from tfmulti.options import OPTIONS
 from tfmulti.runtime import launched
 
 MAX_WORKERS = 256

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
-from tfmulti import settings, values
+from tfmulti.config import settings, values
 
 Value = TypeVar("Value")
 

@@ -12,8 +12,8 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tfmulti import settings
 from tfmulti.cli import display
+from tfmulti.config import settings
 from tfmulti.jobs import job_list, journal, output, scheduler
 from tfmulti.jobs.scheduler import Result
 from tfmulti.log import logger

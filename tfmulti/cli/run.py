@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 
-from tfmulti import settings, values
+from tfmulti.config import settings, values
 from tfmulti.errors import RequestError
 from tfmulti.jobs import single
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from tfmulti.cli import display, options
-from tfmulti.diagnosis import self_test
+from tfmulti.diagnosis.self_test import reporting
 from tfmulti.log import logger
 
 
@@ -23,6 +23,6 @@ def run(arguments: argparse.Namespace) -> int:
             if not console.is_terminal:
                 logger.info("%s.", line)
 
-        report = self_test.run(asked, arguments.timeout, show)
+        report = reporting.run(asked, arguments.timeout, show)
     print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report)
     return int(not report.ok)

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import points
-from tfmulti.compat.hooks import find
+from tfmulti.compat.patching import points
+from tfmulti.compat.patching.hooks import find
 
 # Only Keras's adapters know every kind of data that `fit` takes.
 _adapter = find("keras.src.trainers.data_adapters:get_data_adapter")

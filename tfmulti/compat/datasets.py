@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfmulti.compat.hooks import find
+from tfmulti.compat.patching.hooks import find
 
 Note = TypeVar("Note")
 Link = Callable[[tf.data.Dataset], tf.data.Dataset]

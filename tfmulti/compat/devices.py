@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfmulti.compat import hooks
+from tfmulti.compat.patching import hooks
 
 
 def runtime_started() -> bool:

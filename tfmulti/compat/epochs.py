@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat.hooks import find
+from tfmulti.compat.patching.hooks import find
 
 _adapters = "keras.src.trainers.data_adapters"
 _slicing = find(f"{_adapters}.array_slicing")

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat.hooks import find
+from tfmulti.compat.patching.hooks import find
 
 get_mask: Callable[[Any], Any] = find("keras.src.backend.common.masking:get_keras_mask")
 set_mask: Callable[[Any, Any], None] = find("keras.src.backend.common.masking:set_keras_mask")

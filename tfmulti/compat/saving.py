@@ -6,8 +6,9 @@ from typing import Any
 
 import keras
 
-from tfmulti.compat import parts, points
-from tfmulti.compat.hooks import find
+from tfmulti.compat import parts
+from tfmulti.compat.patching import points
+from tfmulti.compat.patching.hooks import find
 
 _state = find("keras.src.backend.common.global_state")
 

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import hooks, parts, points
+from tfmulti.compat import parts
+from tfmulti.compat.patching import hooks, points
 
 # Keras does not export the class behind `keras.Model(inputs, outputs)`.
 Functional = hooks.find("keras.src.models.functional:Functional")

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat.mirrored import take_over
+from tfmulti.compat.state.mirrored import take_over
 
 _default_graph = tf.compat.v1.get_default_graph
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat.hooks import find
-from tfmulti.compat.mirrored import take_over
+from tfmulti.compat.patching.hooks import find
+from tfmulti.compat.state.mirrored import take_over
 from tfmulti.compat.strategy import quiet
 
 _context = find("tensorflow.python.eager.context:context")

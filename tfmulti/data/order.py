@@ -14,7 +14,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfmulti.compat import datasets
-from tfmulti.data import draws
+from tfmulti.data.maps import draws
 
 
 class Key(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.data import draws
+from tfmulti.data.maps import draws
 from tfmulti.data.order import Key
 from tfmulti.data.recipes import Plan
 from tfmulti.data.sources import arrays, images, records, streams

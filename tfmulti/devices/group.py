@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat.strategy import no_strategy
-from tfmulti.settings import Settings
+from tfmulti.config.settings import Settings
 
 HOST = "/device:CPU:0"
 

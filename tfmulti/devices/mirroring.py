@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts, variables
+from tfmulti.compat import parts
+from tfmulti.compat.state import variables
 from tfmulti.compat.strategy import fresh_ground
 from tfmulti.devices import group as groups
 from tfmulti.devices import shards

@@ -18,7 +18,7 @@ from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import limits
 from tfmulti.input import batches
 from tfmulti.log import logger
-from tfmulti.stages import state
+from tfmulti.model_parallel import state
 from tfmulti.training import out_of_memory
 
 

@@ -13,8 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import parts, saving, tracing
-from tfmulti.data import programs
+from tfmulti.compat import parts, saving
+from tfmulti.compat.graph import tracing
+from tfmulti.data.maps import programs
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfmulti.hardware import cluster
+from tfmulti.hardware.clusters import cluster
 from tfmulti.jobs.trees import Trees
 
 _CHANNEL = "TFMULTI_EVENTS"

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from rich.filesize import decimal
 
-from tfmulti.data.device_maps import detach
+from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import claims
 from tfmulti.hardware.cards import Card, Inventory
 from tfmulti.hardware.selection import Plan, Shortage, Spell, as_argument, select, wants_cpu
 from tfmulti.log import logger
-from tfmulti.settings import Settings
 
 POLL_SECONDS = 0.25
 _REMINDER_SECONDS = 300

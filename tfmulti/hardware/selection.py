@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tfmulti import device_lists
-from tfmulti.device_lists import Entry, Physical, Span
+from tfmulti.config import device_lists
+from tfmulti.config.device_lists import Entry, Physical, Span
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware.cards import Card, Inventory, count, listing, numbers
 from tfmulti.hardware.numbering import with_uuid
-from tfmulti.settings import Settings
 
 # Writes a setting the way that this user would type it.
 Spell = Callable[[str, object], str]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import tracing
+from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import peers
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfmulti.compat import epochs as compat
 from tfmulti.data import recipes
-from tfmulti.data.device_maps import detach
+from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input import arrays, starvation
 from tfmulti.input.batches import Transform

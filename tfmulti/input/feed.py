@@ -16,8 +16,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import epochs, tracing
+from tfmulti.compat import epochs
 from tfmulti.compat.datasets import Reader
+from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide
 from tfmulti.input import batches

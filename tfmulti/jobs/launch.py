@@ -14,15 +14,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import survey
 from tfmulti.hardware.cards import count, numbers
-from tfmulti.hardware.cluster import alone
+from tfmulti.hardware.clusters.cluster import alone
 from tfmulti.hardware.reservation import Reservation, reserve
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.trees import Process, Trees
 from tfmulti.log import logger
-from tfmulti.settings import Settings
 
 GRACE_PERIOD = 120.0  # seconds that pre-empted workers get for their backup
 

@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from tfmulti.device_lists import Devices
+from tfmulti.config.device_lists import Devices
+from tfmulti.config.settings import Settings
 from tfmulti.errors import Error
 from tfmulti.hardware import cards, survey
 from tfmulti.hardware.reservation import POLL_SECONDS, Reservation, try_reserve, with_holders
@@ -25,7 +26,6 @@ from tfmulti.jobs.journal import Journal, log_name
 from tfmulti.jobs.output import JobLog
 from tfmulti.jobs.trees import Process, Trees
 from tfmulti.log import logger
-from tfmulti.settings import Settings
 
 
 @dataclass

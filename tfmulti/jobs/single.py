@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tfmulti.config.settings import Settings
 from tfmulti.errors import Error
 from tfmulti.hardware import survey
 from tfmulti.hardware.reservation import reserve
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.trees import Process, Trees
 from tfmulti.log import logger
-from tfmulti.settings import Settings
 
 _SI_KERNEL = 0x80  # Linux's `si_code` for a signal that a terminal sent
 

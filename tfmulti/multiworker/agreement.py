@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import saving, variables
-from tfmulti.compat.hooks import is_library
+from tfmulti.compat import saving
+from tfmulti.compat.patching.hooks import is_library
+from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group

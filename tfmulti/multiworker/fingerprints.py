@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import datasets, origins
-from tfmulti.data import op_kinds, programs, recipes
+from tfmulti.data import recipes
+from tfmulti.data.maps import op_kinds, programs
 from tfmulti.devices.group import HOST
 from tfmulti.devices.slices import has_rows, row_count
 

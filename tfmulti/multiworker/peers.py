@@ -7,7 +7,7 @@ from typing import Any
 
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
-from tfmulti.hardware.cluster import Cluster
+from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.multiworker import transport
 from tfmulti.multiworker.beats import Beat
 from tfmulti.multiworker.heartbeat import Watch

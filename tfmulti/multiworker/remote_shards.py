@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat.sharded import ShardedVariable
+from tfmulti.compat.state.sharded import ShardedVariable
 from tfmulti.devices.group import Group
 from tfmulti.devices.shards import Sharding, Shards, cut
 from tfmulti.errors import Error

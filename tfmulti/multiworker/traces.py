@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tfmulti.compat.functions import AttrValue
+from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.multiworker import fingerprints, peers

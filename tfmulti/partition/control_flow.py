@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.partition import sizes
 from tfmulti.partition.layouts import (
     PARTIAL,
     PRIVATE,
@@ -19,8 +18,9 @@ from tfmulti.partition.layouts import (
     is_sharded,
 )
 from tfmulti.partition.nodes import Block, Tensor
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.sizes import Shape, Size
 from tfmulti.partition.sharding import variables
-from tfmulti.partition.sizes import Shape, Size
 
 if TYPE_CHECKING:
     from tfmulti.partition.propagation import Propagation

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfmulti.partition import collectives
 from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Split, Value, is_sharded
+from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import ARGUMENT, IMPOSSIBLE, Builder, Tensor, Transfer
 from tfmulti.partition.rules import lists
-from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.sharding import transfers
 from tfmulti.partition.traced import Op
 

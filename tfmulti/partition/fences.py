@@ -6,7 +6,7 @@ would gather the gradient. XLA also sees through it, and keeps the forward pass'
 
 import tensorflow as tf
 
-from tfmulti.compat import functions
+from tfmulti.compat.graph import functions
 from tfmulti.partition.layouts import Site, Value
 from tfmulti.partition.nodes import FENCE, Builder, Tensor
 from tfmulti.partition.traced import Op

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tfmulti.partition import sizes
 from tfmulti.partition.nodes import Array, Block, Node, Tensor
-from tfmulti.partition.sizes import Shape, Size
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.sizes import Shape, Size
 from tfmulti.partition.traced import Op
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from tfmulti.compat import functions
-from tfmulti.compat.functions import AttrValue
-from tfmulti.partition.sizes import Shape
+from tfmulti.compat.graph import functions
+from tfmulti.compat.graph.functions import AttrValue
+from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.traced import Op
 
 ARGUMENT = "Argument"  # of the step, or of a loop's body

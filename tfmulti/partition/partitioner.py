@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import functions
+from tfmulti.compat.graph import functions
 from tfmulti.devices.shards import Sharding
-from tfmulti.partition import emission, read_backs, scheduling, sizes, stretches
 from tfmulti.partition.layouts import REPLICATED, Division, Split, UnsplittableError, Value
+from tfmulti.partition.lowering import emission, read_backs, scheduling, stretches
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
 from tfmulti.partition.propagation import Propagation
-from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.summary import Summary
 from tfmulti.partition.traced import Function, StaticShape
 

@@ -7,18 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import functions
+from tfmulti.compat.graph import functions
 from tfmulti.errors import Error
-from tfmulti.partition import (
-    collectives,
-    constants,
-    control_flow,
-    fences,
-    inference,
-    partial_sums,
-    sizes,
-    work,
-)
+from tfmulti.partition import control_flow, fences, partial_sums, work
 from tfmulti.partition.conversions import Converter
 from tfmulti.partition.layouts import (
     PARTIAL,
@@ -31,12 +22,14 @@ from tfmulti.partition.layouts import (
     Value,
     is_sharded,
 )
+from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer
 from tfmulti.partition.rules import RULES, lists, random, strings
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
-from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.shapes import constants, inference, sizes
+from tfmulti.partition.shapes.shape_tensors import ShapeTensors
+from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.sharding import variables
-from tfmulti.partition.sizes import Shape
 from tfmulti.partition.traced import (
     SHAPE_READERS,
     SLICE_MEAN,

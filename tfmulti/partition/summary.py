@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
-from tfmulti.partition import sizes
-from tfmulti.partition.collectives import COLLECTIVES
+from tfmulti.partition.lowering.collectives import COLLECTIVES
 from tfmulti.partition.nodes import Block
+from tfmulti.partition.shapes import sizes
 from tfmulti.partition.traced import Op
 
 

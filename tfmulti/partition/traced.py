@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfmulti.compat import functions
-from tfmulti.compat.functions import AttrValue
+from tfmulti.compat.graph import functions
+from tfmulti.compat.graph.functions import AttrValue
 
 # The step may give an Identity one of these names, to say what the graph cannot.
 SPARSE_GRADIENT = "tfmulti_sparse_gradient"  # all-gather it here, once for all of its users

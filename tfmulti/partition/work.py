@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tfmulti.partition import sizes
 from tfmulti.partition.layouts import Division, Site
 from tfmulti.partition.rules.base import PartlyKnown
-from tfmulti.partition.sizes import Shape
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.sizes import Shape
 
 
 def of(site: Site, shapes: Sequence[PartlyKnown]) -> int:

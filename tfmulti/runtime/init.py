@@ -12,7 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import lag, points, scripts
+from tfmulti.compat.patching import points, scripts
+from tfmulti.compat.state import lag
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.log import logger

@@ -86,7 +86,7 @@ class _Launch:
                 "Set KERAS_BACKEND=tensorflow, and leave TF_USE_LEGACY_KERAS unset."
             )
             return
-        from tfmulti.compat import scripts
+        from tfmulti.compat.patching import scripts
 
         scripts.before_devices_are_listed(_keep_given_gpus)
         scripts.before_devices_are_used(self._start)

@@ -6,15 +6,15 @@ from typing import TypeVar
 
 import keras
 
-from tfmulti import settings
+from tfmulti.config import settings
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
+from tfmulti.model_parallel import is_split
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
-from tfmulti.stages import is_split
 from tfmulti.training import small
 
 Model = TypeVar("Model", bound=keras.Model)

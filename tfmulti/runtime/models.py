@@ -11,15 +11,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import lag, parts, variables
+from tfmulti.compat import parts
+from tfmulti.compat.state import lag, variables
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
+from tfmulti.model_parallel.split import is_split
 from tfmulti.multiworker import agreement, peers
-from tfmulti.stages.split import is_split
 from tfmulti.training import out_of_memory, small, trainer
 
 Original = Callable[..., Any]

@@ -11,6 +11,7 @@ import psutil
 import tensorflow as tf
 
 from tfmulti.compat.devices import runtime_started, split_free_blocks
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import limits
 from tfmulti.hardware.cards import Card, Inventory, count, numbers
@@ -19,7 +20,6 @@ from tfmulti.hardware.reservation import reserve
 from tfmulti.hardware.selection import Plan
 from tfmulti.log import logger
 from tfmulti.runtime import visibility
-from tfmulti.settings import Settings
 
 MIB = 2**20
 _CUDA_OVERHEAD = 1024 * MIB  # left outside the cuts of a card, for CUDA's context and libraries

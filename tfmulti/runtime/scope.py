@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti import settings as settings_module
+from tfmulti.config import settings as settings_module
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError

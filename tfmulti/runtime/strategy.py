@@ -7,13 +7,13 @@ import sys
 import tensorflow as tf
 
 from tfmulti.compat.strategy import default_with_scope, extend_scope, mirrored, no_strategy
+from tfmulti.config.settings import Settings
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import HOST, Group
 from tfmulti.errors import RequestError
-from tfmulti.hardware.cluster import Cluster
+from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.runtime import workers
 from tfmulti.runtime.placement import Placement
-from tfmulti.settings import Settings
 
 # By devices, all-reduce, dtype and shard. A strategy's own `scope()` applies the last two.
 _built: dict[tuple[tuple[str, ...], str, str | None, str], tf.distribute.Strategy] = {}

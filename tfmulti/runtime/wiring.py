@@ -1,14 +1,15 @@
-"""Say which hook stands around which function of Keras. `compat/patching/table.py` gives the reasons."""
+"""Which hook stands around which function of Keras. The table of patches gives the reasons."""
 
 import functools
 
 from tfmulti.checkpoint import backup, preemption, saving, spare
-from tfmulti.compat import points, table
+from tfmulti.compat.patching import points, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import agreement
 from tfmulti.runtime import models
-from tfmulti.training import adam, batch_norm, logs, optimizers, sharding, trace, trainer
+from tfmulti.training import sharding, trace, trainer
+from tfmulti.training.hooks import adam, batch_norm, logs, optimizers
 
 
 def connect(group: Group) -> None:

@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from tfmulti.compat import workers as compat
 from tfmulti.compat.devices import runtime_started
+from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
-from tfmulti.hardware import cluster as clusters
-from tfmulti.hardware.cluster import Cluster
+from tfmulti.hardware.clusters import cluster as clusters
+from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
 from tfmulti.multiworker.firewall import Firewall
 from tfmulti.runtime.placement import Placement
-from tfmulti.settings import Settings
 
 
 def discover(settings: Settings) -> tuple[Cluster | None, Settings]:

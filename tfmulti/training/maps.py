@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import tracing
+from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import Group
 from tfmulti.devices.slices import has_rows
 from tfmulti.input import batches, distribution

@@ -11,7 +11,8 @@ import keras
 import tensorflow as tf
 from rich.filesize import decimal
 
-from tfmulti.compat import callbacks, variables
+from tfmulti.compat import callbacks
+from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group

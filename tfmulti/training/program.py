@@ -9,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import lag, mirrored, sharded, tracing, variables
+from tfmulti.compat.graph import tracing
+from tfmulti.compat.state import lag, mirrored, sharded, variables
 from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group, is_on

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import points, sharded, variables
-from tfmulti.compat.sharded import ShardedVariable
+from tfmulti.compat.patching import points
+from tfmulti.compat.state import sharded, variables
+from tfmulti.compat.state.sharded import ShardedVariable
 from tfmulti.compat.strategy import fresh_ground
 from tfmulti.devices import shards
 from tfmulti.devices.group import HOST, Group

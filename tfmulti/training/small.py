@@ -14,7 +14,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import lag, tracing
+from tfmulti.compat.graph import tracing
+from tfmulti.compat.state import lag
 from tfmulti.devices import mirroring, slices
 from tfmulti.devices.group import Group
 from tfmulti.input.batches import Batch

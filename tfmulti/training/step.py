@@ -9,8 +9,8 @@ from typing import Any, overload
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import tracing
-from tfmulti.data.device_maps import detach
+from tfmulti.compat.graph import tracing
+from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error

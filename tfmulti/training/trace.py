@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import mirrored, tracing, variables
+from tfmulti.compat.graph import tracing
+from tfmulti.compat.state import mirrored, variables
 from tfmulti.compat.strategy import creating_variables, no_strategy
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group

@@ -9,14 +9,14 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import parts, saving
-from tfmulti.compat.hooks import is_library
+from tfmulti.compat.patching.hooks import is_library
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, slices
 from tfmulti.devices.group import Group
 from tfmulti.input import batches, distribution
 from tfmulti.input.batches import Batch
 from tfmulti.multiworker import agreement
-from tfmulti.training import optimizers
+from tfmulti.training.hooks import optimizers
 from tfmulti.training.program import Program, wants_xla
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import datasets
-from tfmulti.data import draws, op_kinds, programs
+from tfmulti.data.maps import draws, op_kinds, programs
 from tfmulti.data.order import Order, shuffled, with_length
 from tfmulti.data.sharding import Part
 from tfmulti.data.sources.base import Streamed, buffer_rows

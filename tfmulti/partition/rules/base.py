@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from tfmulti.compat import functions
-from tfmulti.partition import sizes
+from tfmulti.compat.graph import functions
 from tfmulti.partition.layouts import REPLICATED, Layout, Site, Split
 from tfmulti.partition.nodes import Builder, Tensor
-from tfmulti.partition.shape_tensors import ShapeTensors
-from tfmulti.partition.sizes import Size
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.shape_tensors import ShapeTensors
+from tfmulti.partition.shapes.sizes import Size
 
 # One label for each axis, as in einsum. An axis labelled None is never split.
 Labels: TypeAlias = Sequence[Hashable]

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tfmulti.partition import sizes
 from tfmulti.partition.layouts import PARTIAL, Site
 from tfmulti.partition.rules.base import Axes, PartlyKnown, Rule, rule
+from tfmulti.partition.shapes import sizes
 
 
 class _Form(NamedTuple):

@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from typing import Any
 
-from tfmulti.partition import constants, sizes
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Axes, Local, PartlyKnown, Plan, Rule, rule
 from tfmulti.partition.rules.tables import AddedToRows
-from tfmulti.partition.sizes import Size
+from tfmulti.partition.shapes import constants, sizes
+from tfmulti.partition.shapes.sizes import Size
 
 
 class _Window:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfmulti.partition import sizes
 from tfmulti.partition.layouts import REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule, rule
-from tfmulti.partition.sizes import Shape, Size
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.sizes import Shape, Size
 
 # The ops that make an empty one, and the input that holds the shape of its elements.
 EMPTY = {"EmptyTensorList": 0, "TensorListReserve": 0, "OptionalNone": None}

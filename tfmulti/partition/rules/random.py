@@ -5,11 +5,11 @@ import hashlib
 
 import tensorflow as tf
 
-from tfmulti.compat.functions import AttrValue
-from tfmulti.partition import sizes
+from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.partition.layouts import Site, Split
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule
+from tfmulti.partition.shapes import sizes
 
 COUNTED = "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2"
 STATEFUL = "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal"

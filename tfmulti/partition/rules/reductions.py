@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfmulti.partition import collectives, sizes
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, NoRuleError, Site, Split, Value
+from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Axes, Local, Rule, rule
+from tfmulti.partition.shapes import sizes
 
 
 @rule("Sum Mean Prod Max Min All Any EuclideanNorm")

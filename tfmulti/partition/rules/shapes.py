@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Hashable
 
-from tfmulti.partition import sizes
 from tfmulti.partition.layouts import REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Axes, Local, PartlyKnown, Plan, Rule, rule, trailing
-from tfmulti.partition.sizes import Shape, Size
+from tfmulti.partition.shapes import sizes
+from tfmulti.partition.shapes.sizes import Shape, Size
 
 
 @dataclasses.dataclass

@@ -4,10 +4,10 @@ Ragged and sparse tensors stay whole, since their sizes depend on the data. Thes
 axis of the dense result is the batch, so that it can be split from there on.
 """
 
-from tfmulti.partition import sizes
 from tfmulti.partition.layouts import NoRuleError, Site
 from tfmulti.partition.rules.base import Axes, Rule, rule
 from tfmulti.partition.rules.elementwise import elementwise
+from tfmulti.partition.shapes import sizes
 
 rule("""
     AsString DecodeBase64 EncodeBase64 RegexFullMatch RegexReplace StaticRegexFullMatch

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfmulti.partition.layouts import REPLICATED, NoRuleError, Site, Split, is_sharded
 from tfmulti.partition.nodes import Builder, Tensor
 from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule
-from tfmulti.partition.shape_tensors import ShapeTensors
+from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 
 
 def own_rows(

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tfmulti.partition import collectives
+from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import ALL_GATHER, ARGUMENT, Block, Builder, Node, Tensor, needs
 from tfmulti.partition.sharding import transfers
 

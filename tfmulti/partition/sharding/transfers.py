@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import functions
-from tfmulti.partition import collectives
+from tfmulti.compat.graph import functions
 from tfmulti.partition.layouts import Layout, Split, Value, is_sharded
+from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import (
     ALL_GATHER,
     REDUCE_SCATTER,

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from tfmulti.compat import functions
-from tfmulti.partition import inference, sizes
+from tfmulti.compat.graph import functions
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split, Value, is_sharded
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules import tables
+from tfmulti.partition.shapes import inference, sizes
 from tfmulti.partition.traced import Function
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Traced graphs and functions, from the inside."""

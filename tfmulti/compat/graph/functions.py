@@ -1,0 +1,148 @@
+"""TensorFlow's functions as protocol buffers: read them, describe their ops, and run new ones."""
+
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tfmulti.compat.graph import graphs
+from tfmulti.compat.patching.hooks import find
+
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
+FunctionDef = find("tensorflow.core.framework.function_pb2:FunctionDef")
+
+_context = find("tensorflow.python.eager.context:context")
+_anonymous_name = find("tensorflow.python.eager.context:anonymous_name")
+_kernels = find("tensorflow.python.framework.kernels:get_registered_kernels_for_op")
+_to_attr = find("tensorflow.python.framework.op_def_library:value_to_attr_value")
+
+# An op's inputs, outputs and attributes.
+op_def = functools.cache(find("tensorflow.python.framework.op_def_registry:get"))
+
+MUST_COMPILE = "_XlaMustCompile"
+# Without this a branch or loop runs as one op, which cannot span devices.
+LOWERED = "_lower_using_switch_merge"
+
+
+def to_attr(op_type: str, name: str, value: Any) -> AttrValue:
+    """The attribute `name` of an op, from a Python value."""
+    kind = next(attr.type for attr in op_def(op_type).attr if attr.name == name)
+    return _to_attr(value, kind, name)
+
+
+def from_attr(attr: AttrValue) -> Any:
+    """A number, text, dtype, shape or tensor, or a list of numbers."""
+    kind = attr.WhichOneof("value")
+    if kind in ("list", None):
+        return list(attr.list.i)
+    convert = {"s": bytes.decode, "type": tf.as_dtype, "shape": tf.TensorShape}.get(kind)
+    return convert(getattr(attr, kind)) if convert else getattr(attr, kind)
+
+
+def outputs(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[str], list[tf.DType]]:
+    """How a function refers to each output of an op, and their dtypes."""
+    names: list[str] = []
+    dtypes: list[tf.DType] = []
+    for output in op_def(op_type).output_arg:
+        if output.type_list_attr:
+            types = list(attrs[output.type_list_attr].list.type)
+        else:
+            count = attrs[output.number_attr].i if output.number_attr else 1
+            types = [output.type or attrs[output.type_attr].type] * count
+        names += [f"{output.name}:{i}" for i in range(len(types))]
+        dtypes += map(tf.as_dtype, types)
+    return names, dtypes
+
+
+def anonymous_variable(dtype: tf.DType, shape: Any) -> dict[str, AttrValue]:
+    """The attributes of a `VarHandleOp` whose variable lives only as long as its handle."""
+    values = {"dtype": dtype, "shape": shape, "shared_name": _anonymous_name()}
+    return {name: to_attr("VarHandleOp", name, value) for name, value in values.items()}
+
+
+def callee(graph: Any, name: str) -> tuple[Any, Any]:
+    """The definition of a function that `graph` calls, and its own graph if that is still there."""
+    function = graph._functions.get(name) if graph else None
+    if function is None:
+        return _context().get_function_def(name), None
+    return function.definition, getattr(function, "graph", None)  # CTC's loops keep none
+
+
+def must_compile(definition: Any) -> bool:
+    return MUST_COMPILE in definition.attr and bool(definition.attr[MUST_COMPILE].b)
+
+
+def operation(graph: Any, node: Any) -> tf.Operation | None:
+    """The op of `graph` that a node of its definition was made from."""
+    try:
+        found = graph.get_operation_by_name(node.name) if graph else None
+    except KeyError:
+        return None
+    return found if found is not None and found.type == node.op else None
+
+
+def infer_shapes(
+    op_type: str, attrs: Mapping[str, AttrValue], inputs: Sequence[Any]
+) -> list[tf.TensorShape]:
+    """TensorFlow's output shapes for an op whose inputs are `TensorSpec`s and constant arrays."""
+    with tf.Graph().as_default():
+        tensors = [
+            tf.raw_ops.Placeholder(dtype=each.dtype, shape=each.shape)
+            if isinstance(each, tf.TensorSpec)
+            else tf.constant(each)
+            for each in inputs
+        ]
+        op = graphs.create_op(op_type, tensors, outputs(op_type, attrs)[1], dict(attrs), op_type)
+        return [output.shape for output in op.outputs]
+
+
+def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[bool], list[bool]]:
+    """For each input and each output of an op that is placed on a GPU. All, if it has no kernel."""
+    kernel = graphs.gpu_kernel(op_type, attrs)
+
+    def each(arguments: Any) -> list[bool]:
+        found = []
+        for argument in arguments:
+            count = attrs[argument.number_attr].i if argument.number_attr else 1
+            if argument.type_list_attr:
+                count = len(attrs[argument.type_list_attr].list.type)
+            found += [kernel is None or argument.name in kernel.host_memory_arg] * count
+        return found
+
+    return each(op_def(op_type).input_arg), each(op_def(op_type).output_arg)
+
+
+@functools.cache
+def has_xla_kernel(op_type: str) -> bool:
+    _load_xla()
+    return any(kernel.device_type.startswith("XLA_") for kernel in _kernels(op_type).kernel)
+
+
+@functools.cache
+def _load_xla() -> None:
+    """XLA registers its kernels when it first compiles."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
+
+
+class Loaded:
+    """Function definitions in TensorFlow's runtime. Calling it runs the last one."""
+
+    def __init__(self, definitions: Sequence[Any]) -> None:
+        for definition in definitions:
+            _context().add_function_def(definition)
+        names = [definition.signature.name for definition in definitions]
+        self._name = names[-1].encode()
+        self._results = len(definitions[-1].signature.output_arg)
+        weakref.finalize(self, _unload, _context(), names).atexit = False
+
+    def __call__(self, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return list(_context().call_function(self._name, arguments, self._results) or ())
+
+
+def _unload(context: Any, names: Sequence[str]) -> None:
+    for name in reversed(names):
+        if context.has_function(name):
+            context.remove_function(name)

@@ -1,0 +1,110 @@
+"""Look inside traced graphs, ask for kernels, and extend `tf.vectorized_map`."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat.patching import points
+from tfmulti.compat.patching.hooks import find
+
+# The functions that a call, a `cond` or a loop runs have no public accessor.
+_get_func_graph = find("tensorflow.python.ops.control_flow_util_v2:get_func_graph")
+# The kernel registry, which lists GPU kernels on a machine with no GPU too.
+_kernels = find("tensorflow.python.framework.kernels:get_registered_kernels_for_op")
+# `tf.vectorized_map` takes no rules for further ops and does not report its loops.
+_pfor = find("tensorflow.python.ops.parallel_for.pfor")
+_registry = find("tensorflow.python.ops.parallel_for.pfor:_pfor_converter_registry")
+_loop = find("tensorflow.python.ops.parallel_for.pfor:_fallback_converter")
+_pfor_lock = threading.RLock()
+
+# A rule gets the op, its inputs, and whether each varies by row and so has a leading axis of
+# rows. It returns the op's one output for all rows, or None to leave the op to TensorFlow.
+Rule = Callable[[tf.Operation, list[tf.Tensor], list[bool]], tf.Tensor | None]
+
+
+def subgraphs(op: tf.Operation) -> dict[str, list[Any]]:
+    """The graphs that `op` runs, by the attribute that names them."""
+    found = {}
+    for attr in op.op_def.attr:
+        if attr.type in ("func", "list(func)"):
+            value = op.node_def.attr[attr.name]
+            functions = [value.func] if attr.type == "func" else value.list.func
+            found[attr.name] = [_subgraph(op, function.name) for function in functions]
+    return found
+
+
+def create_op(
+    op_type: str, inputs: list[Any], dtypes: list[tf.DType], attrs: dict[str, Any], name: str
+) -> tf.Operation:
+    """Add an op to the current graph. The public `create_op` is slowed by a deprecation check."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op_type, inputs, dtypes, name=name, attrs=attrs)
+
+
+def _subgraph(op: tf.Operation, name: str) -> Any:
+    known = op.graph._tfmulti_subgraphs = getattr(op.graph, "_tfmulti_subgraphs", {})
+    if name not in known:
+        known[name] = _get_func_graph(op, None, name)
+    return known[name]
+
+
+@functools.cache
+def _gpu_kernels(op_type: str) -> list[Any]:
+    kernels = _kernels(op_type).kernel
+    return [k for device in ("GPU", "DEFAULT") for k in kernels if k.device_type == device]
+
+
+def gpu_kernel(op_type: str, attrs: Mapping[str, Any]) -> Any:
+    """The definition of the kernel that a GPU runs for an op with these attributes, or None."""
+
+    def fits(rule: Any) -> bool:
+        given = attrs.get(rule.name, tf.compat.v1.AttrValue())
+        return {given.type, *given.list.type} - {0} <= set(rule.allowed_values.list.type)
+
+    return next((k for k in _gpu_kernels(op_type) if all(map(fits, k.constraint))), None)
+
+
+def has_gpu_kernel(op: tf.Operation) -> bool:
+    """Whether a GPU can run `op` on its dtypes. True in a build that has no GPU kernels at all."""
+    return not _gpu_kernels("MatMul") or gpu_kernel(op.type, op.node_def.attr) is not None
+
+
+def _converter(rule: Rule, stock: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
+    def convert(given: Any) -> Any:
+        parts = given.inputs
+        output = rule(given.op, [part.t for part in parts], [part.is_stacked for part in parts])
+        if output is not None:
+            return _pfor.wrap(output, True)
+        if stock is None:
+            raise _pfor.ConversionNotImplementedError(given.op_type)
+        return stock(given)
+
+    return convert
+
+
+@contextlib.contextmanager
+def vectorizing(
+    rules: Mapping[str, Rule], on_loop: Callable[[tf.Operation], None]
+) -> Iterator[None]:
+    """Give `tf.vectorized_map` more rules, and tell `on_loop` of each op that it loops over."""
+
+    def loop(given: Any, *args: Any, **kwargs: Any) -> Any:
+        on_loop(given.op)
+        return _loop(given, *args, **kwargs)
+
+    logger = tf.get_logger()  # it prints pages about a failure that the caller recovers from
+    with _pfor_lock, points.replaced("pfor._fallback_converter", loop):
+        stock, disabled = dict(_registry), logger.disabled
+        _registry.update({name: _converter(rule, stock.get(name)) for name, rule in rules.items()})
+        logger.disabled = True
+        try:
+            yield
+        finally:
+            logger.disabled = disabled
+            for name in rules.keys() - stock.keys():
+                del _registry[name]
+            _registry.update(stock)

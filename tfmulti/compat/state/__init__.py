@@ -1,0 +1,1 @@
+"""Variables with a copy or a shard on each device."""

@@ -1,0 +1,111 @@
+"""The `tf.Variable` behind a Keras variable, and its copies on several devices."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat.patching.hooks import find
+from tfmulti.compat.state.sharded import ShardedVariable
+
+_Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
+Optimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
+
+_RETIRED = "_tfmulti_retired"
+replacements = 0  # Lets a traced step notice cheaply that it may hold a retired variable.
+
+
+def storage(variable: Any) -> Any:
+    """The `tf.Variable` itself. Keras's `value` casts it inside a mixed-precision layer."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
+    """The strategy that keeps copies or shards of `variable`, if any does."""
+    stored = storage(variable)
+    is_kept = isinstance(stored, _Distributed | ShardedVariable)
+    return stored.distribute_strategy if is_kept else None
+
+
+def is_sharded(variable: Any) -> bool:
+    return isinstance(storage(variable), ShardedVariable)
+
+
+def copies(variable: Any) -> Sequence[tf.Variable]:
+    """A variable's copies on this machine: itself, unless it is mirrored."""
+    stored = storage(variable)
+    return tuple(stored._values) if isinstance(stored, _Distributed) else (stored,)
+
+
+def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
+    """Move a Keras variable's value into the new `tf.Variable` that `make` returns."""
+    global replacements
+    old = variable._value
+    with tf.init_scope():
+        value = old.whole() if is_sharded(old) else old.read_value()
+        new = make(value, name=variable.name, trainable=old.trainable, dtype=old.dtype)
+    # Optimizers file their slots under this id, and must go on finding them.
+    copies(new)[0]._unique_id = old._unique_id
+    for copy in copies(old):
+        setattr(copy, _RETIRED, True)
+    variable._value = new
+    replacements += 1
+
+
+def is_retired(variable: tf.Variable) -> bool:
+    """Whether `replace` has put another variable in this one's place."""
+    return any(getattr(copy, _RETIRED, False) for copy in copies(variable))
+
+
+def nested_optimizers(optimizer: Any) -> list[Any]:
+    """`optimizer` and those it wraps."""
+    held = [
+        inner
+        for value in vars(optimizer).values()
+        for inner in (value if isinstance(value, list | tuple) else [value])
+        if isinstance(inner, Optimizer)
+    ]
+    return [optimizer, *(nested for inner in held for nested in nested_optimizers(inner))]
+
+
+def bind(optimizer: Any, strategy: tf.distribute.Strategy) -> None:
+    """Change the strategy that an optimizer noted when it was made."""
+    for nested in nested_optimizers(optimizer):
+        vars(nested)["_distribution_strategy"] = strategy
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Make the slots under the names that `apply` would give them."""
+    with keras.name_scope(optimizer.name, caller=optimizer):
+        optimizer.build(list(variables))
+    optimizer.built = True
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    """The variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[tf.Variable, tf.Variable]:
+    """Adam's running means of a variable's gradient and of its square."""
+    index = adam._get_variable_index(variable)
+    return storage(adam._momentums[index]), storage(adam._velocities[index])
+
+
+@contextlib.contextmanager
+def bound(optimizer: Any, strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """`bind`, for a while."""
+    before = [(each, noted_strategy(each)) for each in nested_optimizers(optimizer)]
+    try:
+        bind(optimizer, strategy)
+        yield
+    finally:
+        for each, noted in before:
+            vars(each)["_distribution_strategy"] = noted
+
+
+def noted_strategy(optimizer: Any) -> tf.distribute.Strategy | None:
+    """The strategy through which an optimizer updates its variables."""
+    return vars(optimizer).get("_distribution_strategy")

@@ -1,0 +1,54 @@
+"""Which ops of a program a GPU can run."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfmulti.compat.graph import graphs
+from tfmulti.data.maps import op_kinds, programs
+from tfmulti.data.maps.programs import Program, Replay
+
+SMALL = (tf.bool, tf.uint8, tf.int8, tf.uint16, tf.int16)
+
+
+class _Widened(Replay):
+    def emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+        key = "Tparams" if op.type.startswith("Gather") else "T"
+        dtype = op.get_attr(key) if op.type in op_kinds.MOVES | op_kinds.RESIZES else None
+        if dtype not in SMALL or graphs.has_gpu_kernel(op):
+            return super().emit(op, inputs)
+        new = graphs.create_op(
+            op.type,
+            [tf.cast(each, tf.float32) if each.dtype == dtype else each for each in inputs],
+            [tf.float32] * len(op.outputs),
+            {**self.attrs(op), key: tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)},
+            op.type,
+        )
+        return [tf.cast(wide, old.dtype) for wide, old in zip(new.outputs, op.outputs, strict=True)]
+
+
+def widened(program: Program) -> Program:
+    """The same program, with 8- and 16-bit integers moved as float32 where a GPU needs that.
+
+    GPUs have no kernel to crop, gather or resize uint8, and float32 holds every such value exactly.
+    """
+    if not missing(program):
+        return program
+    return program.retraced(lambda tensors: program.play(_Widened(), tensors))
+
+
+def _is_bookkeeping(op: tf.Operation) -> bool:
+    """Whether `op` handles only what is on the host anyway: a shape, or a check's message."""
+    shapes = (out.dtype == tf.int32 and out.shape.is_fully_defined() for out in op.outputs)
+    return op.type in ("Const", "Identity", "NoOp") or (op.type in op_kinds.MOVES and all(shapes))
+
+
+def missing(program: Program) -> list[str]:
+    """The ops of a program that a GPU cannot run."""
+    return sorted(
+        {
+            op.type
+            for op in programs.operations(program.function.graph)
+            if op.type in op_kinds.PYTHON or not (graphs.has_gpu_kernel(op) or _is_bookkeeping(op))
+        }
+    )

@@ -1,0 +1,1 @@
+"""`tfmulti bench`: how a script scales with more devices."""

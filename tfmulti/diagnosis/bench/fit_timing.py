@@ -1,0 +1,168 @@
+"""Time a few steps of one `fit` call at several batch sizes, on real and on replayed input."""
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import keras
+import psutil
+import tensorflow as tf
+
+from tfmulti.compat import callbacks
+from tfmulti.compat.patching import points
+from tfmulti.data.maps import device_maps
+from tfmulti.devices import group as groups
+from tfmulti.devices.slices import has_rows, row_count
+from tfmulti.diagnosis.child import tell
+from tfmulti.errors import Error
+from tfmulti.input import batches
+
+WARM_UP = 3  # calls that trace, or that drain what was prefetched meanwhile
+WINDOW_SECONDS = 0.2
+# Plain Keras is also tried with this `steps_per_execution`, if its steps are short enough to gain.
+_GROUPED, _SHORT_STEP = 8, 0.01
+
+
+class _Stopwatch(keras.callbacks.Callback):
+    """Steps a second over consecutive windows, and then it stops the `fit`."""
+
+    def __init__(self, steps: int, repeats: int) -> None:
+        super().__init__()
+        self._steps, self._repeats = steps, repeats
+        self._calls, self._first, self._began = 0, 0, 0.0
+        self.rates: list[float] = []
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._calls, now = self._calls + 1, time.perf_counter()
+        steps = (self._calls - self._first) * self.model.steps_per_execution
+        if self._calls > WARM_UP:
+            if steps < self._steps or now - self._began < WINDOW_SECONDS:
+                return
+            self.rates.append(steps / (now - self._began))
+            tell(alive=True)
+        self._first, self._began = self._calls, time.perf_counter()
+        self.model.stop_training = len(self.rates) >= self._repeats
+
+
+class _Input:
+    """The data of a `fit` call, as endless full batches of any size."""
+
+    def __init__(self, model: keras.Model, call: dict[str, Any]) -> None:
+        self._call, self.maps = call, None
+        if isinstance(call["x"], tf.data.Dataset):
+            self._data, self._is_arrays = call["x"], False
+            if groups.owner(model):
+                self._data, self.maps = device_maps.detach(self._data)
+        else:
+            self._data, self._is_arrays = self._adapted(call["batch_size"])
+        first = next(iter(self._data), None)
+        if first is None:
+            raise Error("The data that the script gives to fit has no batch.")
+        self.batch_size = batches.of(first).total
+
+    def _adapted(self, size: int | None) -> tuple[Any, bool]:
+        names = ("x", "y", "sample_weight", "shuffle", "validation_split")
+        return callbacks.as_dataset(batch_size=size, **{name: self._call[name] for name in names})
+
+    def real(self, size: int) -> tf.data.Dataset:
+        if self._is_arrays:
+            data = self._adapted(size)[0]
+            if batches.of(next(iter(data))).total < size:
+                raise Error("the data has fewer rows")
+            return _full(data, size).repeat().prefetch(tf.data.AUTOTUNE)
+        if size == self.batch_size:
+            return _full(self._data, size).repeat()
+        data, specs = self._data.repeat(), tf.nest.flatten(self._data.element_spec)
+        if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+            data = data.unbatch().batch(size)
+        elif all(spec.shape[1:].is_fully_defined() for spec in specs):
+            data = data.rebatch(size)
+        else:
+            data = data.unbatch().padded_batch(size)
+        # Regrouping is not the script's work, so it must not hold the step up.
+        return data.prefetch(1)
+
+    def with_maps(self, data: tf.data.Dataset) -> tf.data.Dataset:
+        return device_maps.defer(data, data, self.maps.chain) if self.maps else data
+
+
+def _full(data: tf.data.Dataset, size: int) -> tf.data.Dataset:
+    def is_full(*element: Any) -> Any:
+        return tf.equal(row_count(next(filter(has_rows, tf.nest.flatten(element)))), size)
+
+    return data.filter(tf.autograph.experimental.do_not_convert(is_full))
+
+
+def others_seconds() -> float:
+    """The time that other programs have had of an average core."""
+    own, machine = psutil.Process(), psutil.cpu_times()
+    seconds = machine.user + machine.nice + machine.system - sum(own.cpu_times()[:4])
+    for loader in own.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            seconds -= sum(loader.cpu_times()[:4])
+    return seconds / (psutil.cpu_count() or 1)
+
+
+def measure(
+    model: keras.Model, args: Sequence[Any], kwargs: dict[str, Any], request: dict[str, Any]
+) -> None:
+    """Tell the parent each result as it comes. Of the call's arguments only the data is used."""
+    bound = inspect.signature(_usual_fit()).bind(model, *args, **kwargs)
+    bound.apply_defaults()
+    source, group = _Input(model, bound.arguments), groups.owner(model)
+    sizes = request["batch_sizes"] or [source.batch_size * factor for factor in (1, 2, 4)]
+    tell(batch_size=source.batch_size, batch_sizes=sizes)
+    is_baseline = request["count"] == 1
+    if is_baseline and group and not source.maps:
+        groups.assign(model, None)
+    own = model.steps_per_execution
+
+    def rates(data: tf.data.Dataset, size: int) -> list[float]:
+        watch = _Stopwatch(request["steps"], request["repeats"])
+        options = {"shuffle": False, "class_weight": bound.arguments["class_weight"], "verbose": 0}
+        with groups.running(group) if group else contextlib.nullcontext():
+            _usual_fit()(model, source.with_maps(data), callbacks=[watch], **options)
+        if len(watch.rates) < request["repeats"]:
+            raise Error("the data ran out")
+        return [rate * size for rate in watch.rates]
+
+    def retrace(steps_per_execution: int) -> None:
+        model.steps_per_execution = steps_per_execution
+        groups.forget_functions(model)
+
+    def at(size: int) -> dict[str, Any]:
+        with tf.device(groups.HOST):
+            real = source.real(size)
+            replayed = real.take(1).cache()
+            if not list(replayed):  # this fills the cache, and lets go of the pipeline
+                raise Error("the data ran out")
+            replayed = replayed.repeat()
+        retrace(own)
+        began, others = time.perf_counter(), others_seconds()
+        best = {"replayed": rates(replayed, size), "steps_per_execution": own}
+        best["real"] = rates(real, size)
+        if is_baseline and own == 1 and not source.maps and size / max(best["real"]) < _SHORT_STEP:
+            retrace(_GROUPED)
+            with contextlib.suppress(Error):  # a generator may have nothing left
+                grouped = {"replayed": rates(replayed, size), "steps_per_execution": _GROUPED}
+                grouped["real"] = rates(real, size)
+                best = max(best, grouped, key=lambda result: sum(result["real"]))
+        return {**best, "others": (others_seconds() - others) / (time.perf_counter() - began)}
+
+    for size in sizes:
+        try:
+            tell(point={"batch_size": size, **at(size)})
+        except tf.errors.ResourceExhaustedError:
+            tell(skipped={"batch_size": size, "reason": "out of memory"})
+        except (Error, ValueError, tf.errors.InvalidArgumentError) as error:
+            if size == source.batch_size:  # then the script itself would fail
+                raise
+            reason = next(filter(None, str(error).splitlines()), type(error).__name__)
+            tell(skipped={"batch_size": size, "reason": reason})
+
+
+def _usual_fit() -> Callable[..., object]:
+    """bench replaces `keras.Model.fit`, which inherits this one."""
+    return cast(Callable[..., object], points.current("Trainer.fit"))

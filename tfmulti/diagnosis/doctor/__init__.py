@@ -1,0 +1,1 @@
+"""`tfmulti doctor`: can this machine use all its GPUs?"""

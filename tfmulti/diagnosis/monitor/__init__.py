@@ -1,0 +1,1 @@
+"""`tfmulti.Monitor`: what a run spends its time on."""

@@ -1,0 +1,1 @@
+"""`tfmulti test`: results and speed on this machine's GPUs."""

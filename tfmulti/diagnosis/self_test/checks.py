@@ -1,0 +1,159 @@
+"""The part of `tfmulti test` that loads TensorFlow. It runs as a child, and reports as it goes."""
+
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfmulti
+from tfmulti.config import settings
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
+from tfmulti.diagnosis.child import tell
+from tfmulti.diagnosis.self_test import networks
+from tfmulti.diagnosis.self_test.networks import Subject
+from tfmulti.errors import Error
+from tfmulti.runtime import placement, scope, strategy
+
+_EXAMPLES = 64  # for each device, in a timed step
+_SECONDS = 1.0  # of each timed run
+_ROUNDING = 0.05  # of the largest prediction; fp16 and TF32 stay far below it
+
+Verdict = tuple[bool, str]
+
+
+def main(asked: dict[str, Any]) -> None:
+    tell(tensorflow=tf.__version__, keras=keras.__version__, stage="opening the devices")
+    try:
+        placed = placement.place(settings.resolve(**asked))
+        if len(placed.devices) == 1:
+            asked = {**asked, "virtual_devices": 2}
+            placed = placement.place(settings.resolve(**asked))
+        group = scope.open_group(**asked)
+    except Error as error:
+        return tell(refusal=str(error))
+    tell(devices=placed.summary, count=group.replicas, shared=placed.shared)
+    tell(all_reduce=group.all_reduce)
+
+    checks = {
+        name: functools.partial(_collective, group, *case) for name, case in _COLLECTIVES.items()
+    }
+    for name, subject in networks.COMPARED.items():
+        checks[name] = functools.partial(_compared, group, asked, subject)
+    results = []
+    for name, check in checks.items():
+        tell(stage=f"checking the {name}")
+        try:
+            ok, detail = check()
+        except (tf.errors.OpError, Error) as error:
+            ok, detail = False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        results.append({"check": name, "ok": ok, "detail": detail})
+        tell(checks=results)
+    if all(each["ok"] for each in results):  # the speed of a wrong result means nothing
+        _time_all(group, shared=placed.shared)
+    return tell(stage=None)
+
+
+def _sum(x: Any) -> Any:
+    return tf.zeros_like(x) + tf.reduce_sum(x, 0)
+
+
+# A function whose every example depends on all others, a dtype, and the numbers in an example.
+_COLLECTIVES: dict[str, tuple[Callable[[Any], Any], str, int]] = {
+    "all-reduce of floats": (_sum, "float32", 1 << 20),
+    "all-reduce of integers": (_sum, "int64", 1000),
+    "all-gather": (lambda x: tf.reverse(x, [0]), "float32", 1000),
+}
+
+
+def _collective(group: Group, function: Callable[[Any], Any], dtype: str, width: int) -> Verdict:
+    """Whole numbers add up exactly. The slices are uneven, and every device's result counts."""
+    given = np.random.default_rng(0).integers(-999, 999, (group.replicas + 1, width)).astype(dtype)
+    with groups.entered(group):
+        got = tfmulti.step(function)(given).numpy()
+    with tf.device(groups.HOST):
+        wrong = int(np.sum(got != function(given).numpy()))
+    return not wrong, f"{wrong} of {got.size} numbers are wrong" if wrong else "exact"
+
+
+def _compared(group: Group, asked: dict[str, Any], subject: Subject) -> Verdict:
+    models, starts = [], []
+
+    def build() -> keras.Model:
+        models.append(subject.build())
+        starts.append(models[-1].get_weights())
+        return models[-1]
+
+    size = 4 * group.replicas + 1
+    shard = subject.shard or group.settings.shard
+    with tfmulti.scope(**{**asked, "dtype": subject.dtype or "float32", "shard": shard}):
+        report = tfmulti.check(build, subject.examples(3 * size), steps=3, batch_size=size)
+    # A fault that all devices share would leave them equal.
+    if all(map(np.array_equal, starts[0], models[0].get_weights())):
+        return False, "training on one device changed no weight"
+    if not _predicts_as_the_cpu(models[1], subject, size):
+        return False, "its predictions differ from the CPU's"
+    detail = f"weights differ from one device's by {report.largest_difference:.1e} at most"
+    return report.matches, detail + ("" if report else f", first in {report.first_layer}")
+
+
+def _predicts_as_the_cpu(model: keras.Model, subject: Subject, size: int) -> bool:
+    x = subject.examples(size)[0]
+    with groups.aside(), tf.device(groups.HOST):
+        twin = subject.build()
+        twin.set_weights(model.get_weights())
+        expected = twin(x).numpy()
+    error = np.abs(model.predict_on_batch(x) - expected).max()
+    return bool(error < _ROUNDING * np.abs(expected).max())
+
+
+def _time_all(group: Group, *, shared: bool) -> None:
+    # NCCL, which is stock's default, refuses logical devices that share a GPU.
+    copying = tf.distribute.ReductionToOneDevice() if shared else None
+    stock = functools.cache(lambda: tf.distribute.MirroredStrategy(group.devices, copying))
+    contenders: dict[str, tuple[int, Callable[[], Any]]] = {
+        "one": (1, lambda: groups.entered(strategy.narrowed(group, group.devices[:1]))),
+        "tfmulti": (group.replicas, lambda: groups.entered(group)),
+        "stock": (group.replicas, lambda: stock().scope()),  # last, in case it fails
+    }
+    subjects = networks.timed(on_gpus=group.has_gpus)
+    speeds: dict[str, dict[str, float]] = {name: {} for name in subjects}
+    for contender, (devices, entered) in contenders.items():
+        for name, subject in subjects.items():
+            tell(stage=f"timing the {name} ({contender})", optional=contender == "stock")
+            with entered():
+                model = subject.build()
+            speeds[name][contender] = _examples_a_second(model, subject, devices * _EXAMPLES)
+            tell(speeds=speeds)
+
+
+def _examples_a_second(model: keras.Model, subject: Subject, size: int) -> float:
+    with tf.device(groups.HOST):
+        data = tf.data.Dataset.from_tensors(subject.examples(size)).repeat().prefetch(2)
+
+    def seconds(steps: int) -> float:
+        clock = []
+
+        def note(*_: Any) -> None:
+            tf.test.experimental.sync_devices()
+            clock.append(time.perf_counter())
+
+        timer = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
+        model.fit(data, steps_per_epoch=steps, callbacks=[timer], shuffle=False, verbose=0)
+        return (clock[1] - clock[0]) / steps
+
+    seconds(2)  # which traces and compiles
+    steps = max(3, round(_SECONDS / seconds(3)))
+    return size / min(seconds(steps) for _ in range(2))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
+    os._exit(0)  # a broken driver can hang TensorFlow's shutdown

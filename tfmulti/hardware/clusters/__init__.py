@@ -1,0 +1,1 @@
+"""Which processes train together: by TF_CONFIG, Open MPI or Slurm."""

@@ -1,0 +1,101 @@
+"""Estimate the memory that each layer call takes in training, without running the model."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat import stages as compat
+from tfmulti.model_parallel.plan import Unit
+
+_UNKNOWN_DIMENSION = 128
+_ADAM_SLOTS = 2
+# Inside a layer, the ops whose results are kept for the backward pass and can dwarf its output.
+_HEAVY = ("MatMul", "Einsum", "Conv", "Softmax")
+
+
+def units(model: Any, calls: Sequence[compat.Call], batch_size: int) -> list[Unit]:
+    """A unit for each of `calls`. A shared weight is counted once, at its first use."""
+    copies = 1 + _slots_per_value(model)  # a gradient, and the optimizer's slots
+    activations = [sum(_bytes(y, batch_size) for y in call.outputs) for call in calls]
+    # A model that only runs eagerly, or not on the guessed sizes, keeps the declared shapes.
+    with contextlib.suppress(Exception):
+        activations = _traced_activations(model, batch_size)
+
+    seen: set[int] = set()
+    found = []
+    for call, anchor, size in zip(calls, _anchors(calls), activations, strict=True):
+        weights = [w for w in getattr(call.operation, "weights", ()) if id(w) not in seen]
+        seen.update(map(id, weights))
+        unit = Unit(
+            call.path,
+            anchor,
+            parameters=sum(math.prod(w.shape) for w in weights),
+            weight_bytes=sum(_bytes(w) for w in weights),
+            optimizer_bytes=copies * sum(_bytes(w) for w in weights if w.trainable),
+            activation_bytes=size,
+        )
+        found.append(unit)
+    return found
+
+
+def _anchors(calls: Sequence[compat.Call]) -> list[int]:
+    """For each call, the first that it is tied to by shared weights, however indirectly."""
+    anchors: list[int] = []
+    first_use: dict[int, int] = {}
+    for index, call in enumerate(calls):
+        anchors.append(index)
+        uses = (first_use.setdefault(id(w), index) for w in getattr(call.operation, "weights", ()))
+        tied = {index, *(anchors[use] for use in uses)}
+        if len(tied) > 1:
+            anchors = [min(tied) if anchor in tied else anchor for anchor in anchors]
+    return anchors
+
+
+def _slots_per_value(model: Any) -> int:
+    optimizer = getattr(model, "optimizer", None)
+    values = sum(math.prod(w.shape) for w in model.trainable_weights)
+    if optimizer is None or not optimizer.built or not values:
+        return _ADAM_SLOTS
+    return round(sum(math.prod(v.shape) for v in optimizer.variables if v.ndim) / values)
+
+
+def _shape(x: Any, batch_size: int | None) -> list[int]:
+    sizes = [batch_size if axis == 0 and n is None else n for axis, n in enumerate(x.shape)]
+    return [_UNKNOWN_DIMENSION if n is None else n for n in sizes]
+
+
+def _bytes(x: Any, batch_size: int | None = None) -> int:
+    return math.prod(_shape(x, batch_size)) * int(tf.as_dtype(x.dtype).size) if x is not None else 0
+
+
+def _traced_activations(model: Any, batch_size: int) -> list[int]:
+    """Sizes from a trace, which sees inside layers and follows free dimensions through strides."""
+    sizes = []
+
+    def measure(operation: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        before = graph.version
+        outputs = call(*args, **kwargs)
+        size = sum(_bytes(y, batch_size) for y in keras.tree.flatten(outputs))
+        if len(compat.layers_in(operation)) > 1:
+            ops = graph.get_operations()[before - graph.version :] if graph.version > before else []
+            heavy = [op for op in ops if any(kind in op.type for kind in _HEAVY)]
+            size = max(size, sum(_bytes(op.outputs[0], batch_size) for op in heavy))
+        sizes.append(size)
+        return outputs
+
+    @tf.function(autograph=False)
+    def forward() -> None:
+        def placeholder(x: Any) -> Any:
+            return tf.compat.v1.placeholder(x.dtype, _shape(x, batch_size))
+
+        sizes.clear()
+        with keras.StatelessScope(), compat.visiting(measure):
+            model(keras.tree.map_structure(placeholder, compat.graph_of(model).input))
+
+    forward.get_concrete_function()
+    return sizes

@@ -1,0 +1,1 @@
+"""From tensors with layouts to a function that runs: collectives, order, XLA and emission."""

@@ -1,0 +1,178 @@
+"""Give XLA the stretches between a device's collectives, each as one function.
+
+Unlike the clusters that TensorFlow would find, such functions update variables in place.
+"""
+
+import collections
+
+import tensorflow as tf
+
+from tfmulti.compat.graph import functions
+from tfmulti.partition.lowering.collectives import COLLECTIVES, GATHERS
+from tfmulti.partition.lowering.recomputation import Place, recompute
+from tfmulti.partition.lowering.scheduling import prune
+from tfmulti.partition.nodes import (
+    ARGUMENT,
+    FENCE,
+    Block,
+    Node,
+    Tensor,
+    captures,
+    needed_everywhere,
+    needs,
+)
+
+STRETCH = "StatefulPartitionedCall"
+
+_ON_VARIABLES = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
+
+
+def compile_stretches(block: Block, *, everything: bool) -> None:
+    """With `everything`, all that XLA can take; else the ops of the user's own XLA functions."""
+    chosen = {node for node in block.nodes if _is_compiled(node, everything)}
+    last = _first_devices_own(block) if everything else set()
+    chosen |= set(filter(_uses_own_variable, last))
+    for node in block.nodes:
+        for body in node.bodies if node not in chosen else ():
+            compile_stretches(body, everything=False)
+    if not chosen:
+        return
+    groups = collections.defaultdict(list)
+    places = _places(block, chosen, last)
+    recompute(block, places, chosen)
+    prune(block)
+    for node in block.nodes:
+        groups[places[node]].append(node)
+
+    block.nodes = []
+    calls: dict[Node, Node] = {}  # for each compiled node, the call that runs it
+    for place in sorted(groups):
+        if place[1] % 2 == 0:
+            block.nodes += groups[place]
+            continue
+        body = Block(block.depth + 1, groups[place])
+        call = block.add(STRETCH, [], [], bodies=[body], name="compiled")
+        call.once = not last.isdisjoint(body.nodes)
+        for node in body.nodes:
+            node.block, calls[node] = body, call
+    _connect(block, calls)
+
+
+def _is_compiled(node: Node, everything: bool) -> bool:
+    if not (everything or node.compiled) or node.type in COLLECTIVES or not node.placed:
+        return False
+    if node.once or node.across or node.spans or node.on_host:
+        return False
+    if node.name == FENCE or node.type == "VarHandleOp":
+        return False
+    if {tf.string, tf.variant} & {
+        *node.dtypes,
+        *(t.dtype for t in (*node.inputs, *captures(node))),
+    }:
+        return False
+    if node.bodies:
+        return all(_is_compiled(n, True) for body in node.bodies for n in body.nodes)
+    return node.compiled or functions.has_xla_kernel(node.type)
+
+
+def _first_devices_own(block: Block) -> set[Node]:
+    """The nodes that only the metrics and results need.
+
+    They get a stretch of their own. In the first device's others they would change how XLA rounds,
+    and its copies of the weights would drift from the rest.
+    """
+    everywhere, awaited = needed_everywhere(block, ()), set[Node]()
+    for node in reversed(block.nodes):
+        if node in awaited or node.spans or (node in everywhere and not node.once):
+            awaited.update([node, *needs(node)])
+    return set(block.nodes) - awaited
+
+
+def _uses_own_variable(node: Node) -> bool:
+    """Whether it reads or writes a variable whose only copy is on the first device."""
+    variable = node.inputs[0].node if node.type in _ON_VARIABLES else None
+    return variable is not None and variable.type == ARGUMENT and variable.placed
+
+
+def _places(block: Block, chosen: set[Node], last: set[Node]) -> dict[Node, Place]:
+    """Each node goes where the scheduler put it, except that updates wait for the last bucket.
+
+    A stretch starts only when it has all its inputs. With an update in it, the rest of the backward
+    pass would wait for a bucket, and not run beside it.
+    """
+    collectives = [node for node in block.nodes if node.type in COLLECTIVES]
+    awaited: set[Node] = set()  # by a later collective, for more than its turn
+    for node in reversed(block.nodes):
+        if node.type in COLLECTIVES:
+            awaited.update(tensor.node for tensor in node.inputs)
+            awaited.update(each for each in node.after if each.type not in COLLECTIVES)
+        elif node in awaited:
+            awaited.update(needs(node))
+    late = {node for node in collectives if node.type != GATHERS} - awaited
+    places: dict[Node, Place] = {}
+    begun = 0
+    for node in block.nodes:
+        begun += node.type in COLLECTIVES
+        phase, earlier = begun, needs(node)
+        if node in last:
+            phase = len(collectives) + 1
+        elif node.type not in COLLECTIVES and node not in awaited and late.intersection(earlier):
+            phase = len(collectives)
+            late.add(node)
+        turn = max((places[n][1] for n in earlier if places.get(n, (-1,))[0] == phase), default=0)
+        places[node] = (phase, turn + (turn % 2 != (node in chosen)))
+    _postpone_idle(block, chosen, places)
+    return places
+
+
+def _postpone_idle(block: Block, chosen: set[Node], places: dict[Node, Place]) -> None:
+    """What depends on variables and constants alone can wait for its first user."""
+    users = collections.defaultdict(list)
+    busy: set[Node] = set()
+    for node in block.nodes:
+        earlier = needs(node)
+        for each in earlier:
+            users[each].append(node)
+        given = (n for n in earlier if n.type == ARGUMENT and n.dtypes != [tf.resource])
+        if node not in chosen or any(given) or busy.intersection(earlier):
+            busy.add(node)
+    for node in reversed(block.nodes):
+        if node not in busy and users[node]:
+            phase, turn = min(places[user] for user in users[node])
+            if turn:
+                places[node] = (phase, turn - (turn % 2 == 0))
+
+
+def _connect(block: Block, calls: dict[Node, Node]) -> None:
+    """Lead every edge that crosses the border of a stretch through its call."""
+    leaving: dict[Tensor, Tensor] = {}
+
+    def outside(tensor: Tensor, home: Node | None) -> Tensor:
+        call = calls.get(tensor.node)
+        if call is None or call is home:
+            return tensor
+        if tensor not in leaving:
+            leaving[tensor] = Tensor(call, len(call.dtypes))
+            call.bodies[0].results.append(tensor)
+            call.dtypes.append(tensor.dtype)
+        return leaving[tensor]
+
+    def redirect(node: Node, home: Node | None) -> None:
+        node.inputs = [outside(tensor, home) for tensor in node.inputs]
+        for body in node.bodies:
+            body.results = [outside(tensor, home) for tensor in body.results]
+            for inner in body.nodes:
+                redirect(inner, home)
+
+    stretches = set(calls.values())
+    for node in [*calls, *(node for node in block.nodes if node not in stretches)]:
+        home = calls.get(node)
+        redirect(node, home)
+        crossing = [n for n in node.after if home is None or calls.get(n) is not home]
+        node.after = [n for n in node.after if n not in crossing]
+        (home or node).after += dict.fromkeys(calls.get(n, n) for n in crossing)
+    for node in block.effects:
+        if node in calls:
+            node.block.effects.append(node)
+    block.effects = list(dict.fromkeys(calls.get(node, node) for node in block.effects))
+    block.results = [outside(tensor, None) for tensor in block.results]

@@ -1,3 +1,0 @@
-"""Model parallelism."""
-
-from tfmulti.stages.split import is_split as is_split

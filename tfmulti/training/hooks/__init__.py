@@ -1,0 +1,1 @@
+"""What optimizers, batch norm and callbacks do differently in a scope of several devices."""

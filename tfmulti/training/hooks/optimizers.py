@@ -1,0 +1,119 @@
+"""Keras's optimizers run as on one device, in a step and in the user's own eager loop."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfmulti.compat.graph import tracing
+from tfmulti.compat.state import lag, variables
+from tfmulti.compat.strategy import fresh_ground, no_strategy
+from tfmulti.devices import group as groups
+from tfmulti.devices import mirroring, shards
+from tfmulti.devices.group import Group
+from tfmulti.errors import Error
+from tfmulti.log import logger
+from tfmulti.partition.traced import SPARSE_GRADIENT
+from tfmulti.training import trace
+
+Original = Callable[..., Any]
+
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def build(group: Group, optimizer: Any, weights: Sequence[Any]) -> None:
+    """Give the optimizer its slots, with a copy or a shard on every device."""
+    with fresh_ground(), tf.device(None), group.strategy.scope(), shards.optimizer_state():
+        variables.build(optimizer, weights)
+
+
+def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    """Update each variable once. The variable or the partitioner sees to its copies."""
+    if trainable_variables is not None:
+        trainable_variables = list(trainable_variables)
+    tracer = trace.running()
+    weights = (
+        variables.trained_by(optimizer) if trainable_variables is None else trainable_variables
+    )
+    group = next(filter(None, map(_group_of, weights)), None)
+    is_touched = tracer or group or _is_in_block() or _is_ours(optimizer)
+    if not is_touched or _is_in_replica():
+        return original(optimizer, grads, trainable_variables)
+    if group:
+        mirroring.adopt_optimizer(group, optimizer)
+    if tracer is None and group:
+        _say_one_device(group, optimizer)
+    if tracer := trace.current():
+        # Until it is built, this optimizer reports a loss scale that never changes.
+        scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        tracer.again |= scales and not optimizer.built and bool(len(grads))
+        grads = list(map(_marked, grads))
+    with no_strategy(), variables.bound(optimizer, tf.distribute.get_strategy()):
+        return original(optimizer, grads, trainable_variables)
+
+
+def add_slot(
+    original: Original, optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A slot has copies wherever its weight has, whenever it is made."""
+    group = _group_of(reference_variable)
+    if _is_in_replica() or not (group or trace.running() or _is_in_block() or _is_ours(optimizer)):
+        return original(optimizer, reference_variable, *args, **kwargs)
+    with fresh_ground(), tf.device(None):
+        strategy = group.strategy if group else tf.distribute.get_strategy()
+        making = strategy.scope()
+        if group and variables.is_sharded(reference_variable):
+            # Keras would ask the strategy to put the slot beside copies that the weight lacks.
+            strategy, making = tf.distribute.get_strategy(), trace.creating(group)
+        with making, variables.bound(optimizer, strategy), shards.optimizer_state():
+            return original(optimizer, reference_variable, *args, **kwargs)
+
+
+def unscaled(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Around the functions that divide a loss by the number of replicas."""
+    if not _is_in_block():
+        return original(*args, **kwargs)
+    with no_strategy():
+        return original(*args, **kwargs)
+
+
+def _group_of(variable: Any) -> Group | None:
+    return groups.of_strategy(variables.strategy_of(variable))
+
+
+def _is_ours(optimizer: Any) -> bool:
+    return groups.of_strategy(variables.noted_strategy(optimizer)) is not None
+
+
+def _is_in_block() -> bool:
+    ours = groups.of_strategy(tf.distribute.get_strategy())
+    return ours is not None and tf.distribute.in_cross_replica_context()
+
+
+def _is_in_replica() -> bool:
+    """Whether this is the user's own `strategy.run`, which is plain tf.distribute."""
+    return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
+
+
+def _marked(gradient: Any) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    parts = (tf.identity(each, SPARSE_GRADIENT) for each in (gradient.values, gradient.indices))
+    return tf.IndexedSlices(*parts, gradient.dense_shape)
+
+
+def _say_one_device(group: Group, optimizer: Any) -> None:
+    if tracing.is_compiling() and not lag.is_allowed(group.strategy):
+        raise Error(
+            "XLA cannot update the copies of a weight on several devices from one function. In "
+            "place of @tf.function(jit_compile=True), type @tfmulti.step(jit_compile=True)."
+        )
+    if optimizer not in _warned:
+        _warned.update(variables.nested_optimizers(optimizer))
+        logger.warning(
+            "This training loop runs on one device of %d. To use them all, put @tfmulti.step on "
+            "the function that takes a batch, in place of any @tf.function.",
+            group.replicas,
+        )
