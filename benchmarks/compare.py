@@ -3,7 +3,7 @@
     python benchmarks/compare.py                       # everything: 50 minutes on two cores
     python benchmarks/compare.py --models=dense,cnn --counts=2 --contenders=stock,tfmulti
 
-It uses the machine's cards if it has two or more, and logical CPU devices otherwise. Each
+It uses the machine's GPUs if it has two or more, and logical CPU devices otherwise. Each
 measurement has a fresh process, and the contenders take turns. The peers need the `bench` extra.
 """
 
@@ -50,26 +50,26 @@ TITLES = {
     "predict": "predict, ms a step",
     "first": "Time to the first step, s",
     "memory": "Peak memory of the host, MiB",
-    "card": "Peak memory of a card, MiB",
+    "gpu": "Peak memory of a GPU, MiB",
     "growth": "Peak memory after ten times the steps, as a factor",
 }
 
 
-def jobs(cards: int) -> list[Job]:
+def jobs(gpus: int) -> list[Job]:
     """One round. Contenders are innermost, so that those compared run close in time."""
-    counts = [n for n in map(int, _COUNTS.value) if not cards or n <= cards]
+    counts = [n for n in map(int, _COUNTS.value) if not gpus or n <= gpus]
     chosen = []
     for name in _CONTENDERS.value:
         if missing := [m for m in CONTENDERS[name] if not importlib.util.find_spec(m)]:
             print(f"Leaving out {name}: {missing[0]} is not installed.", file=sys.stderr)
-        elif not (cards and name == "rehearsal"):
+        elif not (gpus and name == "rehearsal"):
             chosen.append(name)
     found = []
     for model, count, name in itertools.product(_MODELS.value, counts, chosen):
         if (name, model) != ("jax", "resnet_local"):  # JAX always normalizes over the batch
             devices = 1 if name in ONE_DEVICE else count
             options = (_BATCH_SIZE.value, _SECONDS.value, model == "dense", _GROWTH.value)
-            found.append(Job(name, model, devices, bool(cards), *options))
+            found.append(Job(name, model, devices, bool(gpus), *options))
     return list(dict.fromkeys(found))
 
 
@@ -141,12 +141,12 @@ def _cell(values: list[float] | None, ours: list[float] | None) -> str:
 
 def main(_: list[str]) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    cards = len(survey().cards)
-    if cards < 2:
-        cards, os.environ["CUDA_VISIBLE_DEVICES"] = 0, "-1"
-    print(f"{cards} cards" if cards else f"Logical CPU devices that share {os.cpu_count()} cores")
+    gpus = len(survey().gpus)
+    if gpus < 2:
+        gpus, os.environ["CUDA_VISIBLE_DEVICES"] = 0, "-1"
+    print(f"{gpus} GPUs" if gpus else f"Logical CPU devices that share {os.cpu_count()} cores")
     results: dict[Job, list[dict[str, float]]] = collections.defaultdict(list)
-    planned = jobs(cards) * _ROUNDS.value
+    planned = jobs(gpus) * _ROUNDS.value
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as for_jax, ProcessPoolExecutor(1, spawn) as for_others:
         for done, job in enumerate(planned, 1):

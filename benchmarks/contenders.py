@@ -19,7 +19,7 @@ CONTENDERS = {
     "tf_keras": ("tf_keras",),  # Keras 2 with MirroredStrategy
     "jax": ("jax",),  # Keras on JAX with DataParallel
     "tfmulti": (),
-    "rehearsal": (),  # tfmulti on CPUs, with the feed and collectives of cards
+    "rehearsal": (),  # tfmulti on CPUs, with the feed and collectives of GPUs
 }
 ONE_DEVICE = ("plain", "scope1")
 
@@ -29,7 +29,7 @@ class Job:
     contender: str
     network: str
     devices: int
-    cards: bool
+    gpus: bool
     batch_size: int
     seconds: float
     inference: bool
@@ -66,8 +66,8 @@ def measure(job: Job) -> dict[str, float]:
     steps = max(5, round(job.seconds / 3 / fit(3, epochs=3)))
     results["fit"] = 1000 * fit(steps, epochs=4)
     results["memory"] = _peak()
-    if job.cards:
-        results["card"] = _card_peak(job)
+    if job.gpus:
+        results["gpu"] = _gpu_peak(job)
     if job.growth:
         fit(steps * 10, epochs=4)
         results["growth"] = _peak() / results["memory"]
@@ -89,7 +89,7 @@ def _set_up(job: Job) -> tuple[Any, Callable[[], Any]]:
         tf.config.set_visible_devices([], "GPU")  # it only reads the data
         import jax
 
-        if not job.cards:
+        if not job.gpus:
             jax.config.update("jax_num_cpu_devices", job.devices)
         import keras
 
@@ -103,10 +103,10 @@ def _set_up(job: Job) -> tuple[Any, Callable[[], Any]]:
     if job.contender == "plain":
         return keras, contextlib.nullcontext
     if job.contender in ("stock", "tf_keras"):
-        if not job.cards:
+        if not job.gpus:
             cuts = [tf.config.LogicalDeviceConfiguration()] * job.devices
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], cuts)
-        names = [f"{'GPU' if job.cards else 'CPU'}:{i}" for i in range(job.devices)]
+        names = [f"{'GPU' if job.gpus else 'CPU'}:{i}" for i in range(job.devices)]
         return keras, tf.distribute.MirroredStrategy(names).scope
 
     import tfmulti
@@ -114,7 +114,7 @@ def _set_up(job: Job) -> tuple[Any, Callable[[], Any]]:
     os.environ["TFMULTI_REHEARSE"] = str(job.contender == "rehearsal")
     where = (
         {"num_gpus": job.devices}
-        if job.cards
+        if job.gpus
         else {"devices": "cpu", "virtual_devices": job.devices}
     )
     return keras, lambda: tfmulti.scope(sync_batch_norm=job.network != "resnet_local", **where)
@@ -136,8 +136,8 @@ def _timed(action: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def _card_peak(job: Job) -> float:
-    """The most that the framework has had in use on its first card."""
+def _gpu_peak(job: Job) -> float:
+    """The most that the framework has had in use on its first GPU."""
     if job.contender == "jax":
         import jax
 

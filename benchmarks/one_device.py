@@ -51,9 +51,9 @@ def twin(name: str, scope: Any) -> dict[str, Callable[[], float]]:
 
 def main(_: list[str]) -> None:
     print("| Model | Call | Scope over no scope | Quartiles |\n|---|---|---|---|")
-    cards = min(1, len(survey().cards))
+    gpus = min(1, len(survey().gpus))
     for name in _MODELS.value:
-        scoped = twin(name, tfmulti.scope(num_gpus=cards))
+        scoped = twin(name, tfmulti.scope(num_gpus=gpus))
         plain = twin(name, contextlib.nullcontext())
         for call in scoped:
             ratios = [scoped[call]() / plain[call]() for _ in range(_ROUNDS.value)]

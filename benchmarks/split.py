@@ -5,7 +5,7 @@
     python benchmarks/split.py --model=xception --devices=cpu --virtual_devices=4 --plan_only
 
 Logical CPUs share their cores, and one of them alone would use them all. So that each stands for
-one card, an op gets one thread. One device still runs independent ops side by side.
+one GPU, an op gets one thread. One device still runs independent ops side by side.
 """
 
 import logging

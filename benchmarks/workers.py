@@ -2,7 +2,7 @@
 
     python benchmarks/workers.py --workers 1,2
 
-With cards, each worker has one. Without, the workers share the CPU, so the ratio shows what
+With GPUs, each worker has one. Without, the workers share the CPU, so the ratio shows what
 their communication costs and not a gain.
 """
 

@@ -2,7 +2,7 @@
 
 python examples/augment.py                                      # downloads Fashion-MNIST
 python examples/augment.py --data_dir=FOLDER_OF_IDX_FILES
-python examples/augment.py --devices=cpu --virtual_devices=2    # with no cards
+python examples/augment.py --devices=cpu --virtual_devices=2    # with no GPUs
 """
 
 import tempfile

@@ -1,7 +1,7 @@
-"""Train a transformer whose layers are spread over the cards, and save it as an ordinary model.
+"""Train a transformer whose layers are spread over the GPUs, and save it as an ordinary model.
 
 python examples/model_parallel.py --blocks=24 --width=2048
-python examples/model_parallel.py --devices=cpu --virtual_devices=2    # with no cards
+python examples/model_parallel.py --devices=cpu --virtual_devices=2    # with no GPUs
 """
 
 import keras

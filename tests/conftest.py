@@ -40,16 +40,16 @@ def no_init():
 
 @pytest.fixture(params=["cpu", "rehearsal"])
 def path(request, monkeypatch):
-    """Run a test on the CPU path, and again on the feed and collectives that cards get."""
+    """Run a test on the CPU path, and again on the feed and collectives that GPUs get."""
     monkeypatch.setenv("TFMULTI_REHEARSE", str(request.param == "rehearsal"))
     return request.param
 
 
 def pytest_collection_modifyitems(items):
-    if not survey.survey().cards:
+    if not survey.survey().gpus:
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="NVML shows no card"))
+                item.add_marker(pytest.mark.skip(reason="NVML shows no GPU"))
 
 
 def _device_variables():
@@ -68,7 +68,7 @@ def default_settings():
 
 @pytest.fixture(autouse=True)
 def private_environment(request, tmp_path_factory):
-    """Give each test its own claims, unless it takes real cards, and catch leaked variables."""
+    """Give each test its own claims, unless it takes real GPUs, and catch leaked variables."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("gpu"):
             patch.setenv("TFMULTI_LOCK_DIR", str(tmp_path_factory.mktemp("claims")))

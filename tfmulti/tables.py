@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tfmulti.hardware.cards import printable
+from tfmulti.hardware.gpus import printable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,14 +36,14 @@ def said(output):
 
 
 @pytest.mark.core
-def test_workers_get_their_cards_their_place_and_the_arguments(script, driver):
+def test_workers_get_their_gpus_their_place_and_the_arguments(script, driver):
     arguments = ["two words", 'it\'s "so"', "$HOME", "", "--workers", "--", "*"]
     path = script('print(json.dumps([config, os.environ["CUDA_VISIBLE_DEVICES"], sys.argv[1:]]))')
     result = command("launch", "--workers", "2", path, *arguments)
     assert result.returncode == 0
-    configs, cards, given = zip(*said(result.stdout), strict=True)
+    configs, gpus, given = zip(*said(result.stdout), strict=True)
     assert given == (arguments, arguments)
-    assert cards == (",".join(driver.uuids[:2]), ",".join(driver.uuids[2:]))
+    assert gpus == (",".join(driver.uuids[:2]), ",".join(driver.uuids[2:]))
     assert [config["task"]["index"] for config in configs] == [0, 1]
     assert configs[0]["cluster"] == configs[1]["cluster"]
     assert len(set(configs[0]["cluster"]["worker"])) == 2
@@ -104,7 +104,7 @@ def test_refusals(script, flags, words):
     assert words in result.stderr
 
 
-def test_a_card_that_does_not_divide_is_left_out(script, driver):
+def test_a_gpu_that_does_not_divide_is_left_out(script, driver):
     path = script('print(json.dumps(os.environ["CUDA_VISIBLE_DEVICES"]))')
     result = command("launch", "--workers=3", path)
     assert said(result.stdout) == list(driver.uuids[:3])

@@ -7,7 +7,7 @@ import pytest
 from tests.jobs.test_trees import gone
 from tests.null_driver import TFMULTI, Gpu, command, eventually
 
-# Fails if another job has one of its cards.
+# Fails if another job has one of its GPUs.
 EXCLUSIVE = "c=${CUDA_VISIBLE_DEVICES//,/ }; mkdir $c || exit 9; echo $c; sleep 0.05; rmdir $c"
 
 
@@ -61,7 +61,7 @@ def test_jobs_run_side_by_side(write):
     assert command("queue", "jobs.txt").returncode == 0
 
 
-def test_two_queues_never_share_a_card(write, spawn, driver, tmp_path):
+def test_two_queues_never_share_a_gpu(write, spawn, driver, tmp_path):
     driver.set(Gpu(), Gpu(), Gpu(load=90), Gpu())
     write(*[EXCLUSIVE] * 8)
     queues = [spawn("queue", "jobs.txt", "--num_gpus", n, "--logs", f"{n}.logs") for n in (1, 2)]
@@ -70,7 +70,7 @@ def test_two_queues_never_share_a_card(write, spawn, driver, tmp_path):
     assert driver.uuids[2] not in "".join(logs(tmp_path))
 
 
-def test_a_queue_keeps_to_the_cards_it_is_given(write, driver, tmp_path):
+def test_a_queue_keeps_to_the_gpus_it_is_given(write, driver, tmp_path):
     write(*[EXCLUSIVE] * 4)
     nested = command("run", "--devices", "1,3", "--", *TFMULTI, "queue", "jobs.txt")
     piped = command("queue", "-", "--devices", "1,3", input=f"{EXCLUSIVE}\n" * 4)
@@ -78,7 +78,7 @@ def test_a_queue_keeps_to_the_cards_it_is_given(write, driver, tmp_path):
     assert set("".join(logs(tmp_path)).split()) == {driver.uuids[1], driver.uuids[3]}
 
 
-def test_a_queue_waits_for_a_strangers_card(write, spawn, driver):
+def test_a_queue_waits_for_a_strangers_gpu(write, spawn, driver):
     driver.set(Gpu(load=90))
     write("true")
     queue = spawn("queue", "jobs.txt")

@@ -39,7 +39,7 @@ raise SystemExit(5)
         (["--num_gpus=0"], []),
     ],
 )
-def test_the_command_gets_its_cards_by_uuid(driver, flags, expected):
+def test_the_command_gets_its_gpus_by_uuid(driver, flags, expected):
     driver.set(Gpu(load=90), Gpu(), Gpu(), Gpu())
     result = command("run", *flags, *SHOW)
     assert result.stdout == ",".join(driver.uuids[i] for i in expected) + "\n"
@@ -63,7 +63,7 @@ def test_arguments_input_and_exit_code_pass_through(driver):
     assert "no-such-program" in missing.stderr
 
 
-def test_too_few_free_cards_is_an_error_that_names_the_holder(driver, spawn):
+def test_too_few_free_gpus_is_an_error_that_names_the_holder(driver, spawn):
     holder = spawn("run", "--num_gpus", 3, *HOLD)
     holder.stdout.readline()
     refused = command("run", "--num_gpus", 2, *SHOW)
@@ -75,7 +75,7 @@ def test_too_few_free_cards_is_an_error_that_names_the_holder(driver, spawn):
     assert "WARNING: GPU 0 is claimed" in named.stderr
 
 
-def test_a_killed_holders_card_goes_to_the_next_but_not_while_its_job_lives(driver, spawn):
+def test_a_killed_holders_gpu_goes_to_the_next_but_not_while_its_job_lives(driver, spawn):
     driver.set(Gpu())
     holder = spawn("run", "--", "sh", "-c", "sleep 600 & echo $!; wait")
     job = int(holder.stdout.readline())
@@ -101,10 +101,10 @@ def test_a_command_inherits_the_claim(driver, monkeypatch):
     assert (result.stdout.strip(), result.stderr) == (driver.uuids[2], "")
 
 
-def test_twenty_racing_for_four_cards_never_share_one(driver, spawn, tmp_path):
+def test_twenty_racing_for_four_gpus_never_share_one(driver, spawn, tmp_path):
     script = (
-        'cards=$(echo $CUDA_VISIBLE_DEVICES | tr , " "); '
-        "mkdir $cards || exit 9; echo $cards; sleep 0.1; rmdir $cards"
+        'gpus=$(echo $CUDA_VISIBLE_DEVICES | tr , " "); '
+        "mkdir $GPUs || exit 9; echo $GPUs; sleep 0.1; rmdir $GPUs"
     )
     sizes = [1, 1, 2, 3] * 5
     racers = [

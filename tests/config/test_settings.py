@@ -83,16 +83,16 @@ def test_any_text_is_refused_or_reads_back_the_same(text):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        ({"devices": 2}, 'num_gpus=2 for that many cards, or devices="2"'),
+        ({"devices": 2}, 'num_gpus=2 for that many GPUs, or devices="2"'),
         ({"devices": np.int64(2)}, "num_gpus=2"),
-        ({"devices": "0,banana"}, "'banana' names no card"),
-        ({"devices": "0.2"}, "names no card"),
-        ({"devices": "0 -1"}, '"all" for every card'),
+        ({"devices": "0,banana"}, "'banana' names no GPU"),
+        ({"devices": "0.2"}, "names no GPU"),
+        ({"devices": "0 -1"}, '"all" for every GPU'),
         ({"devices": "cpu,0"}, "cannot be listed with other devices"),
         ({"devices": "cpu:0,cpu:1"}, "virtual_devices=2"),
         ({"devices": range(0, 10**12, 2)}, "more than 1024"),
-        ({"devices": [True]}, "names no card"),
-        ({"devices": ","}, "names no card"),
+        ({"devices": [True]}, "names no GPU"),
+        ({"devices": ","}, "names no GPU"),
         ({"devices": [PhysicalDevice("/device:GPU:0", "GPU")]}, "list_physical_devices"),
         ({"num_gpus": "0,2"}, 'devices="0,2"'),
         ({"num_gpus": -2}, "-1 for all"),
@@ -207,7 +207,7 @@ SCRIPT = """
 import sys
 from absl import app
 import tfmulti
-from tfmulti import settings
+from tfmulti.config import settings
 from tfmulti.log import logger
 
 def main(argv):

@@ -188,10 +188,10 @@ def test_mistakes_are_refused_at_once(arguments, said):
     assert said in result.stderr
 
 
-def test_a_script_on_one_card_is_tried_on_the_free_ones(driver_here):
+def test_a_script_on_one_gpu_is_tried_on_the_free_ones(driver_here):
     driver_here.set(Gpu(), Gpu(load=99), Gpu(load=99), Gpu())
     own, uuids = driver_here.uuids[1], driver_here.uuids
-    pool = {"count": 1, "cards": 1, "uuids": [own], "shared": False}
+    pool = {"count": 1, "gpus": 1, "uuids": [own], "shared": False}
     assert runs._pool(pool, is_final=False) == (3, [own, uuids[0], uuids[3]], False)
     assert runs._pool(pool, is_final=True) == (1, [own], False)
 

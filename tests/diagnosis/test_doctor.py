@@ -7,12 +7,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.null_driver import Gpu, command
+from tests import null_driver
+from tests.null_driver import command
 from tfmulti.diagnosis.child import Outcome
 from tfmulti.diagnosis.doctor import findings, probe
 from tfmulti.diagnosis.doctor.findings import Machine
 from tfmulti.hardware import limits
-from tfmulti.hardware.cards import Card, Inventory
+from tfmulti.hardware.gpus import Gpu, Inventory
 
 
 def doctor(*arguments):
@@ -30,7 +31,7 @@ def tensorflow(tmp_path, monkeypatch):
 
 
 @pytest.mark.core
-def test_no_card_is_no_fault_and_the_sum_is_checked(driver, monkeypatch):
+def test_no_gpu_is_no_fault_and_the_sum_is_checked(driver, monkeypatch):
     driver.set(init_error=9)
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
     ok, checks = doctor("--virtual_devices=3", "--devices=cpu", "--timeout=300")
@@ -47,7 +48,7 @@ def test_several_faults_at_once(driver, monkeypatch):
         pass
     else:
         pytest.skip("needs a machine without CUDA")
-    driver.set(Gpu(capability=35), Gpu())
+    driver.set(null_driver.Gpu(capability=35), null_driver.Gpu())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
@@ -108,7 +109,7 @@ def test_libraries_are_found_in_nvidias_wheels_and_asked_their_versions(tmp_path
     assert list(found["unloadable"]) == ["libcufft.so.77"]
 
 
-CARDS = Inventory((Card(0, "a", capability=(8, 6)), Card(1, "b", capability=(8, 6), number=1)))
+GPUS = Inventory((Gpu(0, "a", capability=(8, 6)), Gpu(1, "b", capability=(8, 6), number=1)))
 HEALTHY = {
     "stage": None,
     "tensorflow": "2.20.0-rc1",
@@ -132,7 +133,7 @@ WRONG_SUM = {"right": False, "bytes_per_second": 1, "how": "nccl", "devices": 2}
         ({"nvml_error": "mismatch"}, {}, {"driver": "fault"}),
         ({"cores": (3, "a cgroup quota")}, {}, {"CPU cores": "warning"}),
         ({"cores": (1, "")}, {}, {"CPU cores": "fault"}),
-        ({"inventory": Inventory((), "", CARDS.cards)}, {}, {"visibility": "fault"}),
+        ({"inventory": Inventory((), "", GPUS.gpus)}, {}, {"visibility": "fault"}),
         ({"inventory": Inventory(), "on_bus": 1}, {}, {"driver": "warning"}),
         ({"inventory": Inventory()}, {"cuda_build": False, "built": None}, {}),
         ({}, {"cuda_build": False, "built": None}, {"CUDA": "fault"}),
@@ -146,7 +147,7 @@ WRONG_SUM = {"right": False, "bytes_per_second": 1, "how": "nccl", "devices": 2}
     ],
 )
 def test_each_trouble_is_found_with_a_fix(machine, told, expected):
-    machine = Machine(**{"inventory": CARDS, "driver_cuda": "12.0", "cores": (8, ""), **machine})
+    machine = Machine(**{"inventory": GPUS, "driver_cuda": "12.0", "cores": (8, ""), **machine})
     found = findings.judge(machine, Outcome({**HEALTHY, **told}, "", ""))
     troubles = [finding for finding in found if finding.status != "ok"]
     assert {finding.check: finding.status for finding in troubles} == expected

@@ -275,7 +275,7 @@ def test_loggers_listed_before_the_monitor_get_its_figures(tmp_path, driver_here
 
 
 @pytest.mark.parametrize(("load", "verdict"), [(95, "compute"), (10, "overhead")])
-def test_on_cards_their_load_tells_compute_from_overhead(
+def test_on_gpus_their_load_tells_compute_from_overhead(
     load, verdict, driver_here, monkeypatch, clock
 ):
     driver_here.set(Gpu(load=load))

@@ -91,7 +91,7 @@ def test_gan_approaches_the_data():
 
 
 @pytest.mark.gpu
-def test_mnist_learns_on_the_cards():
+def test_mnist_learns_on_the_gpus():
     done = run(EXAMPLES / "mnist.py", "--epochs=15")
     assert figure(done, "Test accuracy") >= 0.97
     assert "Using the CPU" not in done.stderr

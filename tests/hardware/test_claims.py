@@ -13,7 +13,7 @@ from tfmulti.hardware import claims
 from tfmulti.hardware.reservation import reserve
 from tfmulti.hardware.survey import survey
 
-CARD = "GPU-1234"
+GPU = "GPU-1234"
 
 
 @pytest.fixture
@@ -21,12 +21,12 @@ def folder():
     return Path(os.environ["TFMULTI_LOCK_DIR"])
 
 
-def take(uuid=CARD, command="train.py"):
+def take(uuid=GPU, command="train.py"):
     with claims.ledger() as ledger:
         return ledger.take(uuid, command)
 
 
-def holder(uuid=CARD):
+def holder(uuid=GPU):
     with claims.ledger() as ledger:
         return ledger.holder(uuid)
 
@@ -40,7 +40,7 @@ def test_a_claim_names_its_holder_until_it_is_released():
     assert holder() is None
 
 
-def test_a_request_gets_all_of_its_cards_or_none(driver_here):
+def test_a_request_gets_all_of_its_gpus_or_none(driver_here):
     first = reserve(resolve(num_gpus=3), survey, "first")
     with pytest.raises(tfmulti.Error, match=r"1 is free: 3\.\n  0  claimed by pid \d+ \(first\)"):
         reserve(resolve(num_gpus=2), survey, "second")
@@ -63,7 +63,7 @@ def test_a_planted_link_damages_nothing(folder, tmp_path, link, suffix):
     victim = tmp_path / "thesis.txt"
     victim.write_text("five years")
     victim.chmod(0o600)
-    link(victim, folder / f"{CARD}.{suffix}")
+    link(victim, folder / f"{GPU}.{suffix}")
     claim = take()
     assert holder().command == "train.py"
     claim.release()
@@ -71,16 +71,16 @@ def test_a_planted_link_damages_nothing(folder, tmp_path, link, suffix):
 
 
 def test_a_dangling_link_creates_nothing_and_junk_blocks_nothing(folder, tmp_path):
-    (folder / f"{CARD}.lock").symlink_to(tmp_path / "made")
-    os.mkfifo(folder / f"{CARD}.7001.holder")
-    (folder / f"{CARD}.7002.holder").write_text("[1, 2")
+    (folder / f"{GPU}.lock").symlink_to(tmp_path / "made")
+    os.mkfifo(folder / f"{GPU}.7001.holder")
+    (folder / f"{GPU}.7002.holder").write_text("[1, 2")
     claim = take()
     assert holder().command == "train.py"
     claim.release()
     assert not (tmp_path / "made").exists()
 
 
-def test_a_card_that_cannot_be_locked_is_left_alone(driver_here, folder):
+def test_a_gpu_that_cannot_be_locked_is_left_alone(driver_here, folder):
     (folder / f"{driver_here.uuids[0]}.lock").mkdir()
     reservation = reserve(resolve(), survey, "train.py")
     reservation.release()

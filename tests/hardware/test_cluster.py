@@ -147,9 +147,9 @@ def test_a_broken_slurm_variable_is_named(name):
         ({}, Settings(num_gpus=1), None),
     ],
 )
-def test_a_task_keeps_its_part_of_the_cards_that_slurm_gave(variables, settings, devices):
+def test_a_task_keeps_its_part_of_the_gpus_that_slurm_gave(variables, settings, devices):
     step = cluster.find(settings, {**STEP, **variables})
-    assert cluster.with_given_cards(step, settings, 4, {}).devices == devices
+    assert cluster.with_given_gpus(step, settings, 4, {}).devices == devices
 
 
 @pytest.mark.parametrize(
@@ -171,23 +171,23 @@ def test_a_task_keeps_its_part_of_the_cards_that_slurm_gave(variables, settings,
 )
 def test_tasks_divide_the_gpus_unless_slurm_binds_them(variables, gpus, devices):
     step = cluster.find(Settings(), {**STEP, **variables})
-    chosen = cluster.with_given_cards(step, Settings(), gpus, variables).devices
+    chosen = cluster.with_given_gpus(step, Settings(), gpus, variables).devices
     assert chosen == device_lists.parse(devices)
 
 
 def test_a_task_that_is_shown_other_jobs_gpus_takes_none():
     variables = {**STEP, "SLURMD_TRES_BIND": "gpu:none", "SLURM_GPUS_ON_NODE": "2"}
     with pytest.raises(RequestError, match=r"2 of the node's 4 GPUs.*--gpus-per-node=2"):
-        cluster.with_given_cards(cluster.find(Settings(), variables), Settings(), 4, variables)
+        cluster.with_given_gpus(cluster.find(Settings(), variables), Settings(), 4, variables)
 
 
 def test_gpus_that_do_not_divide_among_the_tasks_get_advice():
     with pytest.raises(RequestError, match=r"its 3 GPUs.*--gpus-per-task=1 --gpu-bind=none"):
-        cluster.with_given_cards(cluster.find(Settings(), STEP), Settings(), 3, STEP)
+        cluster.with_given_gpus(cluster.find(Settings(), STEP), Settings(), 3, STEP)
 
 
 @pytest.mark.parametrize(
     ("fence", "devices"), [({}, None), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "all")]
 )
-def test_a_worker_keeps_the_cards_inside_its_fence(fence, devices):
-    assert cluster.with_given_cards(found(config()), Settings(), 2, fence).devices == devices
+def test_a_worker_keeps_the_gpus_inside_its_fence(fence, devices):
+    assert cluster.with_given_gpus(found(config()), Settings(), 2, fence).devices == devices

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tfmulti
 from tfmulti.config.settings import combine
 from tfmulti.hardware import numbering
-from tfmulti.hardware.cards import GIB, Card, Process
+from tfmulti.hardware.gpus import GIB, Gpu, Process
 from tfmulti.hardware.selection import Shortage, select
 
 IDLE = {}
@@ -19,8 +19,8 @@ OWN = {"own": True, **BUSY}
 
 def machine(*states, fence=None):
     idle = {"load": 0, "memory_used": 0, "memory_total": 16 * GIB}
-    cards = [Card(i, f"GPU-a{i}b", number=i, **{**idle, **state}) for i, state in enumerate(states)]
-    return numbering.inventory(cards, numbering.cuda_order(cards, by_bus=False), fence)
+    gpus = [Gpu(i, f"GPU-a{i}b", number=i, **{**idle, **state}) for i, state in enumerate(states)]
+    return numbering.inventory(gpus, numbering.cuda_order(gpus, by_bus=False), fence)
 
 
 def plan(inventory, cap=None, **arguments):
@@ -28,7 +28,7 @@ def plan(inventory, cap=None, **arguments):
 
 
 def chosen(inventory, **arguments):
-    return [card.index for card in plan(inventory, **arguments).cards]
+    return [gpu.index for gpu in plan(inventory, **arguments).gpus]
 
 
 @pytest.mark.parametrize(
@@ -66,16 +66,16 @@ def test_choice(states, request_, expected):
     assert chosen(machine(*states), **request_) == expected
 
 
-def test_with_none_free_the_least_loaded_unclaimed_card_is_shared():
+def test_with_none_free_the_least_loaded_unclaimed_gpu_is_shared():
     result = plan(machine(CLAIMED, BUSY, {"load": 40}, FULL))
-    assert [card.index for card in result.cards] == [2]
-    assert "No card is free" in result.warnings[0]
+    assert [gpu.index for gpu in result.gpus] == [2]
+    assert "No GPU is free" in result.warnings[0]
     for inventory, wait in [(machine(CLAIMED, CLAIMED), False), (machine(BUSY), True)]:
         with pytest.raises(Shortage):
             plan(inventory, wait=wait)
 
 
-def test_naming_a_taken_card_warns_or_waits():
+def test_naming_a_taken_gpu_warns_or_waits():
     busy, claimed = plan(machine(BUSY, CLAIMED), devices="0,1").warnings
     assert "97% load" in busy
     assert "pid 4711" in claimed
@@ -97,19 +97,19 @@ def test_a_shortage_says_who_holds_what():
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
-        ({"devices": "0,5"}, "no card 5"),
+        ({"devices": "0,5"}, "no GPU 5"),
         ({"devices": "0,0"}, "named twice"),
         ({"devices": "1,GPU-a1"}, "named twice"),
         ({"devices": "1-0"}, "Type 0-1"),
-        ({"devices": "0-99999999999999999999"}, "no card 2"),
+        ({"devices": "0-99999999999999999999"}, "no GPU 2"),
         ({"devices": "GPU-a"}, "fits several"),
-        ({"devices": "GPU-f"}, "no card GPU-f"),
+        ({"devices": "GPU-f"}, "no GPU GPU-f"),
         ({"num_gpus": 3}, "Pass num_gpus=2"),
         ({"devices": "0", "num_gpus": 2}, "contradict"),
         ({"devices": "0", "num_gpus": 0}, "contradict"),
         ({"devices": "cpu", "num_gpus": 1}, "contradict"),
-        ({"devices": "0,1", "virtual_devices": 2}, "one card"),
-        ({"num_gpus": 2, "distribution_strategy": "off"}, "one card"),
+        ({"devices": "0,1", "virtual_devices": 2}, "one GPU"),
+        ({"num_gpus": 2, "distribution_strategy": "off"}, "one GPU"),
     ],
 )
 def test_what_waiting_cannot_mend_is_refused_with_what_exists(request_, cause):
@@ -137,7 +137,7 @@ def test_what_waiting_cannot_mend_is_refused_with_what_exists(request_, cause):
 )
 def test_the_fence(fence, expected, warns):
     result = plan(machine(*[IDLE] * 4, fence=fence))
-    assert [card.index for card in result.cards] == expected
+    assert [gpu.index for gpu in result.gpus] == expected
     assert bool(result.warnings) == warns
 
 
@@ -149,17 +149,17 @@ def test_numbers_count_within_the_fence_which_is_never_widened():
             plan(inventory, **request)
 
 
-def test_cuda_counts_the_fastest_card_first():
+def test_cuda_counts_the_fastest_gpu_first():
     fast = {"name": "A100", "capability": (8, 0)}
-    assert [card.ordinal for card in machine(IDLE, fast, IDLE).cards] == [1, 0, 2]
+    assert [gpu.ordinal for gpu in machine(IDLE, fast, IDLE).gpus] == [1, 0, 2]
     assert chosen(machine(IDLE, fast), devices="0") == [0]
     assert chosen(machine(IDLE, fast), devices="/physical_device:GPU:0") == [1]
     assert chosen(machine(IDLE, fast, fence="0")) == [1]
 
 
 def test_another_users_command_cannot_steer_the_terminal():
-    card = replace(machine(IDLE).cards[0], holder=Process(1, command="a\x1b[2J\nb"))
-    assert card.state == r"claimed by pid 1 (a\x1b[2J\nb)"
+    gpu = replace(machine(IDLE).gpus[0], holder=Process(1, command="a\x1b[2J\nb"))
+    assert gpu.state == r"claimed by pid 1 (a\x1b[2J\nb)"
 
 
 @given(
@@ -167,16 +167,16 @@ def test_another_users_command_cannot_steer_the_terminal():
     inside=st.none() | st.lists(st.integers(0, 5), unique=True),
     wanted=st.none() | st.integers(-1, 6),
 )
-def test_no_count_takes_a_claimed_or_hidden_card(states, inside, wanted):
+def test_no_count_takes_a_claimed_or_hidden_gpu(states, inside, wanted):
     inventory = machine(*states, fence=inside if inside is None else ",".join(map(str, inside)))
     counted = wanted not in (None, -1)
-    free = [card for card in inventory.cards if card.free]
+    free = [gpu for gpu in inventory.gpus if gpu.free]
     try:
-        cards = plan(inventory, num_gpus=wanted).cards
+        gpus = plan(inventory, num_gpus=wanted).gpus
     except tfmulti.Error:
-        assert len(free) < wanted if counted else all(card.holder for card in inventory.cards)
+        assert len(free) < wanted if counted else all(gpu.holder for gpu in inventory.gpus)
         return
-    assert not any(card.holder for card in cards)
-    assert inside is None or {card.index for card in cards} <= set(inside)
+    assert not any(gpu.holder for gpu in gpus)
+    assert inside is None or {gpu.index for gpu in gpus} <= set(inside)
     if counted:
-        assert len(set(cards) & set(free)) == len(cards) == wanted
+        assert len(set(gpus) & set(free)) == len(gpus) == wanted

@@ -17,7 +17,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
 ON_LOOPBACK = ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self,vader"]
 FIND = """
 import json, os, pathlib, tfmulti
-from tfmulti import settings
+from tfmulti.config import settings
 from tfmulti.hardware import cluster
 chief = tfmulti.is_chief()
 first, again = (cluster.find(settings.resolve(), os.environ) for _ in range(2))

@@ -28,7 +28,7 @@ TFMULTI = [sys.executable, "-m", "tfmulti"]
 
 @dataclass(frozen=True)
 class Gpu:
-    """None is a reading that the card does not support."""
+    """None is a reading that the GPU does not support."""
 
     name: str = "Tesla T4"
     load: int | None = 0
@@ -37,7 +37,7 @@ class Gpu:
     capability: int = 75
     processes: tuple[tuple[int, int], ...] = ()  # pid and bytes
     mode: int = 0  # NVML's compute mode
-    mig_of: int | None = None  # makes this an instance of that card; list instances last
+    mig_of: int | None = None  # makes this an instance of that GPU; list instances last
     rank: int = 0  # lower comes first in CUDA's order
     refused: bool = False
     spikes: int = 0  # how many of a process's first readings of the load say 99%
@@ -78,7 +78,7 @@ class Driver:
         }
 
     def set(self, *gpus, init_error=0):
-        """Replace the cards. Processes that are running see the change."""
+        """Replace the GPUs. Processes that are running see the change."""
         self.uuids = [uuid_of(i, "GPU" if g.mig_of is None else "MIG") for i, g in enumerate(gpus)]
         lines = [str(init_error)]
         for name, g in zip(self.uuids, gpus, strict=True):

@@ -20,7 +20,7 @@ def driver_libraries(tmp_path_factory):
 
 @pytest.fixture
 def driver(driver_libraries, tmp_path_factory, monkeypatch):
-    """Four idle cards, for the processes that the test starts."""
+    """Four idle GPUs, for the processes that the test starts."""
     made = null_driver.Driver(driver_libraries, tmp_path_factory.mktemp("machine"))
     for name, value in made.environment.items():
         monkeypatch.setenv(name, value)
@@ -31,7 +31,7 @@ def driver(driver_libraries, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def driver_here(driver, monkeypatch):
-    """The same cards for this process too, whose search path for libraries is long fixed."""
+    """The same GPUs for this process too, whose search path for libraries is long fixed."""
     library = ctypes.CDLL(str(driver.libraries / "nvml/libnvidia-ml.so.1"))
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})

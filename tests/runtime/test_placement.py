@@ -80,7 +80,7 @@ class Machine:
     def opened(self):
         return [self.order[int(i)] for i in self.options.visible_device_list.split(",") if i]
 
-    def cards_of(self, result):
+    def gpus_of(self, result):
         return [self.opened[int(name.rpartition(":")[2])] for name in result.devices]
 
     @property
@@ -101,15 +101,15 @@ def machine(request, driver_here, tmp_path):
     cuda.unfenced_order.cache_clear()
 
 
-def test_only_the_chosen_cards_are_opened_and_claimed(machine):
+def test_only_the_chosen_gpus_are_opened_and_claimed(machine):
     machine.boot(Gpu(), BUSY, Gpu())
     result = place()
     assert result.devices == ("/device:GPU:0", "/device:GPU:1")
-    assert (result.cards, result.shared) == (True, False)
+    assert (result.gpus, result.shared) == (True, False)
     assert machine.opened == machine.claimed == [0, 2]
     assert machine.options.allow_growth
     assert result.summary == (
-        "Using 2 GPUs: 0, 2 [Tesla T4] (every free card; 1 is busy: 97% load, 9.0 of 16 GiB used)"
+        "Using 2 GPUs: 0, 2 [Tesla T4] (every free GPU; 1 is busy: 97% load, 9.0 of 16 GiB used)"
     )
 
 
@@ -119,28 +119,28 @@ def test_only_the_chosen_cards_are_opened_and_claimed(machine):
 )
 def test_cuda_and_nvml_count_differently(machine, fence, devices, expected):
     machine.boot(SLOW, FAST, SLOW, fence=fence)
-    assert machine.cards_of(place(devices=devices)) == expected
+    assert machine.gpus_of(place(devices=devices)) == expected
     assert machine.claimed == sorted(expected)
 
 
 @pytest.mark.parametrize(("fence", "expected"), [(None, [0, 1]), ("0", [1])])
 def test_an_order_that_no_reading_predicts(machine, fence, expected):
     machine.boot(Gpu("L4", capability=89, rank=1), FAST, fence=fence)
-    assert machine.cards_of(place()) == machine.claimed == expected
+    assert machine.gpus_of(place()) == machine.claimed == expected
 
 
 def test_physical_devices_are_tensorflows(machine):
     machine.boot(SLOW, FAST)
-    assert machine.cards_of(place(devices=tf.config.list_physical_devices("GPU")[:1])) == [1]
+    assert machine.gpus_of(place(devices=tf.config.list_physical_devices("GPU")[:1])) == [1]
 
 
 def test_entering_again(machine):
     machine.boot(Gpu(), BUSY, Gpu(), Gpu())
     first = place()
     machine.start_runtime()
-    machine.driver.set(BUSY, Gpu(), BUSY, BUSY)  # by our own training, and card 1 came free
+    machine.driver.set(BUSY, Gpu(), BUSY, BUSY)  # by our own training, and GPU 1 came free
     assert place().devices == first.devices
-    assert machine.cards_of(place(devices="3,0")) == [3, 0]
+    assert machine.gpus_of(place(devices="3,0")) == [3, 0]
     assert len(place(num_gpus=2).devices) == 2
     assert place(devices="cpu").devices == ("/device:CPU:0",)
     for request in ({"devices": "1"}, {"num_gpus": 4}, {"virtual_devices": 2}):
@@ -152,12 +152,12 @@ def test_entering_again(machine):
 def test_before_the_runtime_starts_the_choice_can_change(machine):
     machine.boot(Gpu(), Gpu())
     place(devices="0")
-    assert machine.cards_of(place(devices="1")) == machine.claimed == [1]
+    assert machine.gpus_of(place(devices="1")) == machine.claimed == [1]
     place(devices="cpu")
     assert machine.opened == machine.claimed == []
 
 
-def test_cards_that_tensorflow_filled_before_the_scope_are_free(machine, caplog):
+def test_gpus_that_tensorflow_filled_before_the_scope_are_free(machine, caplog):
     ours = Gpu(used=15 * GIB, processes=((os.getpid(), 15 * GIB),))
     machine.boot(ours, Gpu(used=15 * GIB, processes=((1, 9 * GIB), (os.getpid(), 6 * GIB))), ours)
     tf.config.list_physical_devices()
@@ -171,7 +171,7 @@ def test_after_list_local_devices_the_numbers_are_kept(machine, monkeypatch):
     machine.boot(*[Gpu(used=15 * GIB, processes=((os.getpid(), 15 * GIB),))] * 3)
     assert place(devices="2").devices == ("/device:GPU:2",)
     assert machine.opened == [0, 1, 2]
-    assert machine.cards_of(place(devices="1,2")) == [1, 2]
+    assert machine.gpus_of(place(devices="1,2")) == [1, 2]
 
 
 def test_the_scripts_set_visible_devices_is_respected(machine):
@@ -179,14 +179,14 @@ def test_the_scripts_set_visible_devices_is_respected(machine):
     tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[1:], "GPU")
     with pytest.raises(tfmulti.Error, match="Remove the call"):
         place(devices="0")
-    assert machine.cards_of(place()) == [1, 2]
+    assert machine.gpus_of(place()) == [1, 2]
 
 
 @pytest.mark.parametrize("nvml", [True, False])
 def test_a_fence_set_too_late_still_holds(machine, nvml):
     machine.boot(Gpu(), Gpu(), Gpu(), nvml=nvml)
     machine.patch.setenv("CUDA_VISIBLE_DEVICES", "2")
-    assert machine.cards_of(place()) == machine.opened == [2]
+    assert machine.gpus_of(place()) == machine.opened == [2]
 
 
 def test_a_fence_widened_too_late_is_explained(machine):
@@ -198,10 +198,10 @@ def test_a_fence_widened_too_late_is_explained(machine):
 
 def test_without_nvml_tensorflows_list_is_used(machine):
     machine.boot(Gpu(), BUSY, Gpu(), fence="2,1", nvml=False)
-    assert machine.cards_of(place()) == [2, 1]
+    assert machine.gpus_of(place()) == [2, 1]
 
 
-def test_cards_that_tensorflow_does_not_see_are_never_passed_over_in_silence(machine, caplog):
+def test_gpus_that_tensorflow_does_not_see_are_never_passed_over_in_silence(machine, caplog):
     machine.boot(Gpu(), Gpu(), tensorflow_sees=False)
     place(devices="cpu")
     assert not caplog.records
@@ -213,16 +213,16 @@ def test_cards_that_tensorflow_does_not_see_are_never_passed_over_in_silence(mac
     assert machine.claimed == []
 
 
-def test_a_card_that_tensorflow_leaves_out_never_stands_in_for_another(machine):
+def test_a_gpu_that_tensorflow_leaves_out_never_stands_in_for_another(machine):
     machine.boot(Gpu(), Gpu(), Gpu())
     names = [f"/physical_device:{kind}".encode() for kind in ("CPU:0", "GPU:0", "GPU:2")]
     machine.patch.setattr(pywrap_tfe, "TF_ListPhysicalDevices", lambda: names)
-    assert machine.cards_of(place()) == machine.claimed == [0]
+    assert machine.gpus_of(place()) == machine.claimed == [0]
     with pytest.raises(tfmulti.Error, match="miscounts"):
         place(devices="2")
 
 
-def test_a_card_is_cut_into_equal_parts(machine):
+def test_a_gpu_is_cut_into_equal_parts(machine):
     machine.boot(BUSY, Gpu(used=GIB), Gpu(used=2 * GIB))
     result = place(virtual_devices=2)
     assert (result.devices, result.shared) == (("/device:GPU:0", "/device:GPU:1"), True)
@@ -241,7 +241,7 @@ def test_an_inherited_claim_is_the_scripts_own(machine, monkeypatch, caplog):
     with pytest.raises(tfmulti.Error, match="claimed by"):
         place()
     monkeypatch.setenv(claims.INHERITED, machine.driver.uuids[1])
-    assert machine.cards_of(place()) == [1]
+    assert machine.gpus_of(place()) == [1]
     assert not caplog.records
     claim.release()
 
@@ -272,9 +272,9 @@ def test_logical_cpus(path):
     first = int(path == "rehearsal")
     result = place(devices="cpu", virtual_devices=2)
     assert result.devices == (f"/device:CPU:{first}", f"/device:CPU:{first + 1}")
-    assert (result.cards, result.shared) == (path == "rehearsal", True)
+    assert (result.gpus, result.shared) == (path == "rehearsal", True)
     alone = place(devices="cpu")
-    assert (alone.devices, alone.cards, alone.shared) == (("/device:CPU:0",), False, False)
+    assert (alone.devices, alone.gpus, alone.shared) == (("/device:CPU:0",), False, False)
     with pytest.raises(tfmulti.Error, match=r"virtual_devices=9.*as 5"):
         place(devices="cpu", virtual_devices=9)
 
@@ -287,7 +287,7 @@ def run(script):
 
 
 def test_a_fresh_process_with_the_real_tensorflow(driver, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", driver.uuids[0])  # no real card has this UUID
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", driver.uuids[0])  # no real GPU has this UUID
     result = run("""
 import tensorflow as tf
 from tensorflow.python.client import device_lib
@@ -306,25 +306,25 @@ assert place(resolve()).devices == first.devices
 
 
 @pytest.mark.gpu
-def test_on_cards_the_claimed_card_is_the_one_that_computes():
+def test_on_gpus_the_claimed_gpu_is_the_one_that_computes():
     run("""
 import tensorflow as tf
 from tfmulti.hardware import cuda, nvml
 from tfmulti.runtime.placement import place
 from tfmulti.config.settings import resolve
 
-free = place(resolve()).plan.cards
+free = place(resolve()).plan.gpus
 chosen = place(resolve(devices=[free[-1].uuid]))
 with tf.device(chosen.devices[0]):
     assert tf.reduce_sum(tf.ones(1000)).device.endswith("GPU:0")
 assert [device.uuid for device in cuda.devices() if device.active] == [free[-1].uuid[4:]]
-(card,) = [card for card in nvml.read() if card.uuid == free[-1].uuid]
-assert (card.memory_share or 0) < 0.9, "memory growth is off"
+(GPU,) = [GPU for GPU in nvml.read() if gpu.uuid == free[-1].uuid]
+assert (gpu.memory_share or 0) < 0.9, "memory growth is off"
 """)
 
 
 @pytest.mark.gpu
-def test_on_cards_one_can_be_cut_in_two():
+def test_on_gpus_one_can_be_cut_in_two():
     run("""
 import tensorflow as tf
 from tfmulti.runtime.placement import place

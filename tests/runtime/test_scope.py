@@ -173,7 +173,7 @@ def test_a_layer_can_move_between_scopes_and_back():
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
-def test_multi_gpu_model_takes_the_card_count_of_a_small_machine(gpus):
+def test_multi_gpu_model_takes_the_gpu_count_of_a_small_machine(gpus):
     assert homes(tfmulti.multi_gpu_model(mlp(), gpus=gpus)) == ["CPU:0"]
     model = mlp()
     with on(2)():

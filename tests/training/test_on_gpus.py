@@ -1,4 +1,4 @@
-"""The conformance table on real cards, in a process of its own that can see them."""
+"""The conformance table on real GPUs, in a process of its own that can see them."""
 
 import pathlib
 import subprocess
@@ -12,7 +12,7 @@ import tfmulti
 from tfmulti.hardware.survey import survey
 
 tf.config.experimental.enable_tensor_float_32_execution(False)
-where = {"num_gpus": 2} if len(survey().cards) > 1 else {"num_gpus": 1, "virtual_devices": 2}
+where = {"num_gpus": 2} if len(survey().gpus) > 1 else {"num_gpus": 1, "virtual_devices": 2}
 with tfmulti.scope(**where) as strategy:
     assert all("GPU" in device for device in strategy.extended.worker_devices)
 
@@ -27,7 +27,7 @@ for name in sorted(CORE):
 
 
 @pytest.mark.gpu
-def test_two_devices_match_one_card():
+def test_two_devices_match_one_gpu():
     root = pathlib.Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -6,7 +6,7 @@ import json
 
 from tfmulti.errors import Error
 from tfmulti.hardware import reservation, survey
-from tfmulti.hardware.cards import Card, Inventory
+from tfmulti.hardware.gpus import Gpu, Inventory
 from tfmulti.log import logger
 
 
@@ -21,10 +21,10 @@ def run(arguments: argparse.Namespace) -> int:
     except Error as error:
         warnings = (*inventory.warnings, f"Claims are not shown. {error}")
         inventory = dataclasses.replace(inventory, warnings=warnings)
-    cards = sorted((*inventory.cards, *inventory.hidden), key=lambda card: card.index)
+    gpus = sorted((*inventory.gpus, *inventory.hidden), key=lambda gpu: gpu.index)
     if arguments.json:
         report = {
-            "cards": [_record(card, card not in inventory.hidden) for card in cards],
+            "cards": [_record(gpu, gpu not in inventory.hidden) for gpu in gpus],
             "cuda_visible_devices": inventory.fence,
             "warnings": inventory.warnings,
         }
@@ -32,53 +32,53 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     for warning in inventory.warnings:
         logger.warning("%s", warning)
-    if cards:
-        _print_table(cards, inventory)
+    if gpus:
+        _print_table(gpus, inventory)
     else:
         print("No NVIDIA GPU was found. If this machine has one, type `tfmulti doctor`.")
     return 0
 
 
-def _tensorflow_name(card: Card) -> str | None:
-    return None if card.ordinal is None else f"GPU:{card.ordinal}"
+def _tensorflow_name(gpu: Gpu) -> str | None:
+    return None if gpu.ordinal is None else f"GPU:{gpu.ordinal}"
 
 
-def _record(card: Card, visible: bool) -> dict[str, object]:
+def _record(gpu: Gpu, visible: bool) -> dict[str, object]:
     return {
-        "index": card.index,
-        "uuid": card.uuid or None,
-        "name": card.name,
+        "index": gpu.index,
+        "uuid": gpu.uuid or None,
+        "name": gpu.name,
         "visible": visible,
-        "number": card.number if visible else None,
-        "tensorflow": _tensorflow_name(card),
-        "load": card.load,
-        "memory_used": card.memory_used,
-        "memory_total": card.memory_total,
-        "free": card.free and not card.holder,
-        "state": card.state,
-        "claimed_by": dataclasses.asdict(card.holder) if card.holder else None,
-        "processes": [dataclasses.asdict(process) for process in card.processes],
+        "number": gpu.number if visible else None,
+        "tensorflow": _tensorflow_name(gpu),
+        "load": gpu.load,
+        "memory_used": gpu.memory_used,
+        "memory_total": gpu.memory_total,
+        "free": gpu.free and not gpu.holder,
+        "state": gpu.state,
+        "claimed_by": dataclasses.asdict(gpu.holder) if gpu.holder else None,
+        "processes": [dataclasses.asdict(process) for process in gpu.processes],
     }
 
 
-def _print_table(cards: list[Card], inventory: Inventory) -> None:
+def _print_table(gpus: list[Gpu], inventory: Inventory) -> None:
     from tfmulti.cli import display  # rich is slow to import, and --json does without
 
     headings = ("GPU", "TensorFlow", "Name", "UUID", "Memory", "Load", "State")
     table = display.table(*headings, right=("GPU", "Memory", "Load"), wrap=("Name", "State"))
-    for card in cards:
-        state = "busy" if card.state.startswith("busy") else card.state
-        if card.processes:
-            state += f", used by {', '.join(map(str, card.processes))}"
+    for gpu in gpus:
+        state = "busy" if gpu.state.startswith("busy") else gpu.state
+        if gpu.processes:
+            state += f", used by {', '.join(map(str, gpu.processes))}"
         cells = (
-            card.index,
-            _tensorflow_name(card) or "hidden",
-            card.name.removeprefix("NVIDIA "),
-            card.uuid[:12],
-            card.memory.replace(" of ", "/"),
-            "unknown" if card.load is None else f"{card.load}%",
+            gpu.index,
+            _tensorflow_name(gpu) or "hidden",
+            gpu.name.removeprefix("NVIDIA "),
+            gpu.uuid[:12],
+            gpu.memory.replace(" of ", "/"),
+            "unknown" if gpu.load is None else f"{gpu.load}%",
         )
-        colour = "green" if card.free else "yellow"
+        colour = "green" if gpu.free else "yellow"
         table.add_row(*map(display.plain, cells), display.plain(state, colour))
     console = display.console()
     display.show(table, console)

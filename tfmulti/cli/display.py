@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tfmulti.hardware.cards import printable
+from tfmulti.hardware.gpus import printable
 
 
 def console(*, stderr: bool = False) -> Console:

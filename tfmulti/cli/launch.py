@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from tfmulti.cli import options
-from tfmulti.cli.run import add_cards, exit_code
+from tfmulti.cli.run import add_gpus, exit_code
 from tfmulti.config import settings, values
 from tfmulti.config.options import OPTIONS
 from tfmulti.errors import RequestError
@@ -26,7 +26,7 @@ _SETTINGS = [option for option in OPTIONS if option.help and option.name != "tri
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] script.py [ARGUMENTS...]"
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python file and its arguments")
-    add_cards(parser, "how many GPUs, over all workers: every free one by default")
+    add_gpus(parser, "how many GPUs, over all workers: every free one by default")
     group = parser.add_argument_group("the settings of tfmulti.scope()")
     for option in _SETTINGS:
         if option.name in ("devices", "num_gpus"):
@@ -141,7 +141,7 @@ def _become(command: Sequence[str], chosen: settings.Settings | None) -> NoRetur
         for warning in held.plan.warnings:
             logger.warning("%s", warning)
         given = handover.popen_options(held)
-        environment = given["env"] | ({} if held.plan.cards else {"TFMULTI_DEVICES": "cpu"})
+        environment = given["env"] | ({} if held.plan.gpus else {"TFMULTI_DEVICES": "cpu"})
         for lock in given["pass_fds"]:
             os.set_inheritable(lock, True)
     os.execve(command[0], list(command), launched.environment(environment))

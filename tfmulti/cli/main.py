@@ -16,12 +16,12 @@ from typing import NoReturn
 import tfmulti
 
 COMMANDS = {
-    "devices": "List the cards: memory, load, who holds them, and TensorFlow's numbers.",
+    "devices": "List the GPUs: memory, load, who holds them, and TensorFlow's numbers.",
     "doctor": "Check the driver, CUDA, TensorFlow and Keras, and compute on each device.",
     "test": "Check that all GPUs give one GPU's results, and measure how they scale.",
     "bench": "Measure a script's training on 1, 2, ... N devices, and say how many to use.",
-    "run": "Claim cards and run a command on them.",
-    "queue": "Run a file of commands, each on its own cards as they come free.",
+    "run": "Claim GPUs and run a command on them.",
+    "queue": "Run a file of commands, each on its own GPUs as they come free.",
     "launch": "Run an unedited script on every free GPU, or as several workers on this machine.",
 }
 

@@ -9,9 +9,9 @@ from tfmulti.config import settings, values
 Value = TypeVar("Value")
 
 _DEVICES = {
-    "devices": ("LIST", "which cards, such as 0,2 or 1-3, or cpu"),
-    "num_gpus": ("N", "how many free cards: -1 for all"),
-    "virtual_devices": ("N", "cut the one card, or the CPU, into N logical devices"),
+    "devices": ("LIST", "which GPUs, such as 0,2 or 1-3, or cpu"),
+    "num_gpus": ("N", "how many free GPUs: -1 for all"),
+    "virtual_devices": ("N", "cut the one GPU, or the CPU, into N logical devices"),
 }
 
 

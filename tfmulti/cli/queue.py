@@ -24,9 +24,9 @@ _COLOURS = {"succeeded": "green", "failed": "red", "interrupted": "yellow"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="shell commands, one a line; - reads stdin")
     parser.add_argument(
-        "--num_gpus", "--num-gpus", metavar="N", help="cards for each job: 1 by default"
+        "--num_gpus", "--num-gpus", metavar="N", help="GPUs for each job: 1 by default"
     )
-    parser.add_argument("--devices", metavar="LIST", help="use only these cards, such as 0,2")
+    parser.add_argument("--devices", metavar="LIST", help="use only these GPUs, such as 0,2")
     parser.add_argument("--resume", action="store_true", help="skip the jobs that succeeded before")
     parser.add_argument("--logs", type=Path, metavar="DIR", help="FILE.logs by default")
 
@@ -52,11 +52,11 @@ def _run(arguments: argparse.Namespace) -> int:
         and each.num_gpus is not None
         and (pool.devices == "cpu" or each.num_gpus == 0)
     )
-    cards = scheduler.card_pool(None if overruled else pool.devices, each.num_gpus)
+    gpus = scheduler.gpu_pool(None if overruled else pool.devices, each.num_gpus)
     folder = arguments.logs or journal.default_folder(arguments.file, jobs)
     with journal.Journal(folder, resume=arguments.resume) as record, _Progress(len(jobs)) as shown:
         shown.say(f"{len(jobs)} job{'s' * (len(jobs) > 1)}, with logs in {folder}")
-        results, stopped_by = scheduler.run(jobs, cards, record, shown)
+        results, stopped_by = scheduler.run(jobs, gpus, record, shown)
     _summarize(results, folder)
     if stopped_by:
         print(f"Stopped by {signal.Signals(stopped_by).name}. Add --resume to run what is left.")
@@ -108,7 +108,7 @@ class _Progress:
 
     def waiting(self, problem: str) -> None:
         if not self._explained and not self._running:
-            self.say(f"Waiting for cards. {problem}")
+            self.say(f"Waiting for GPUs. {problem}")
             self._explained = True
 
     def stopping(self) -> None:
@@ -138,7 +138,7 @@ class _Progress:
 
 
 def _summarize(results: Sequence[Result], folder: Path) -> None:
-    headings = ("Line", "Result", "Time", "Cards", "Log", "Command")
+    headings = ("Line", "Result", "Time", "Gpus", "Log", "Command")
     table = display.table(*headings, right=("Line", "Time"), wrap=("Command",))
     for result in results:
         cells = (

@@ -11,17 +11,17 @@ from tfmulti.jobs import single
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--num_gpus N | --devices LIST] [--wait [SECONDS]] -- COMMAND..."
-    add_cards(parser, "how many free cards: 1 by default, -1 for all")
+    add_gpus(parser, "how many free GPUs: 1 by default, -1 for all")
     parser.add_argument(
-        "--wait", nargs="?", const=True, metavar="SECONDS", help="wait for the cards to come free"
+        "--wait", nargs="?", const=True, metavar="SECONDS", help="wait for the GPUs to come free"
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="any program and its arguments")
 
 
-def add_cards(parser: argparse.ArgumentParser, count: str) -> None:
-    """The two ways to choose cards. `count` is the help for the first."""
+def add_gpus(parser: argparse.ArgumentParser, count: str) -> None:
+    """The two ways to choose GPUs. `count` is the help for the first."""
     parser.add_argument("--num_gpus", "--num-gpus", metavar="N", help=count)
-    parser.add_argument("--devices", metavar="LIST", help="which cards, such as 0,2 or 1-3")
+    parser.add_argument("--devices", metavar="LIST", help="which GPUs, such as 0,2 or 1-3")
 
 
 def run(arguments: argparse.Namespace) -> int:

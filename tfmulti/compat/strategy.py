@@ -27,7 +27,7 @@ def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
     with quiet():
         strategy = MirroredStrategy(devices, copying)
     if all_reduce == "ring":
-        # The constructor takes no options, and picks NCCL for whole cards.
+        # The constructor takes no options, and picks NCCL for whole GPUs.
         strategy.extended._communication_options = tf.distribute.experimental.CommunicationOptions(
             implementation=tf.distribute.experimental.CommunicationImplementation.RING
         )

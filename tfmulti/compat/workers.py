@@ -47,7 +47,7 @@ def strategy(
         _std_server_started = started
 
         def _initialize_local_devices(self, _: Any, task: str) -> tuple[tuple[str, ...], str]:
-            # It would take every visible card, or one CPU.
+            # It would take every visible GPU, or one CPU.
             kind = tf.DeviceSpec.from_string(devices[0]).device_type
             return tuple(task + device for device in devices), kind
 

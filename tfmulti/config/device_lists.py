@@ -1,4 +1,4 @@
-"""Read a list of devices as people type it. Whether the cards exist is decided in `hardware/`."""
+"""Read a list of devices as people type it. Whether the GPUs exist is decided in `hardware/`."""
 
 import itertools
 import numbers
@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 MAX_ENTRIES = 1024
-FORMS = 'card numbers such as "0,2" or "1-3", a UUID or its start, "all" or "cpu"'
+FORMS = 'GPU numbers such as "0,2" or "1-3", a UUID or its start, "all" or "cpu"'
 
 
 @dataclass(frozen=True)
 class Span:
-    """Cards `first` to `last`, both included. One card has the two equal."""
+    """GPUs `first` to `last`, both included. One GPU has the two equal."""
 
     first: int
     last: int
@@ -36,8 +36,8 @@ class Physical:
 Entry = Span | Physical | str  # a string is a UUID or its start
 Devices = Literal["all", "cpu"] | tuple[Entry, ...]
 
-_CARD = r"(?:/?(?:device:)?(?:gpu|cuda):?)?([0-9]{1,100})"
-_SPAN = re.compile(rf"{_CARD}(?:-{_CARD})?")
+_GPU = r"(?:/?(?:device:)?(?:gpu|cuda):?)?([0-9]{1,100})"
+_SPAN = re.compile(rf"{_GPU}(?:-{_GPU})?")
 _PHYSICAL = re.compile(r"/physical_device:gpu:([0-9]{1,100})")
 _CPU = re.compile(r"/?(?:(?:physical_)?device:)?cpu(?::([0-9]+))?")
 _UUID = re.compile(r"(?:gpu|mig)-[0-9a-z][0-9a-z/-]*")
@@ -56,12 +56,12 @@ def parse(value: object) -> Devices:
     """Raises ValueError with the cause and what to type."""
     if isinstance(value, numbers.Number):
         raise ValueError(
-            f"a bare number reads as a count. Pass num_gpus={value} for that many cards, "
-            f'or devices="{value}" for the card with that number'
+            f"a bare number reads as a count. Pass num_gpus={value} for that many GPUs, "
+            f'or devices="{value}" for the GPU with that number'
         )
     items = _items(value)
     if not items and isinstance(value, str) and value.strip() != "[]":
-        raise ValueError(f"{value!r} names no card. Type {FORMS}")
+        raise ValueError(f"{value!r} names no GPU. Type {FORMS}")
     cpus = [match for item in items if (match := _CPU.fullmatch(item))]
     if cpus and len(cpus) == len(items):
         if len(cpus) > 1 or int(cpus[0][1] or 0):
@@ -72,7 +72,7 @@ def parse(value: object) -> Devices:
         return "cpu"
     if items == ["all"]:
         return "all"
-    # `tf.config.list_physical_devices()` lists the host's CPU beside the cards.
+    # `tf.config.list_physical_devices()` lists the host's CPU beside the GPUs.
     items = [item for item in items if item != "/physical_device:cpu:0"]
     return tuple(_entry(item) for item in items)
 
@@ -87,7 +87,7 @@ def _items(value: object) -> list[str]:
         if value.device_type != "CPU" and not _PHYSICAL.fullmatch(name):
             raise ValueError(
                 f"{value.name} is no physical GPU. "
-                'Pass cards from tf.config.list_physical_devices("GPU"), or their numbers'
+                'Pass GPUs from tf.config.list_physical_devices("GPU"), or their numbers'
             )
         return [name]
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -97,7 +97,7 @@ def _items(value: object) -> list[str]:
         if len(parts) > MAX_ENTRIES:
             raise ValueError(f"it has more than {MAX_ENTRIES} entries. Type {FORMS}")
         return [item for part in parts for item in _items(part)]
-    raise ValueError(f"{value!r} names no card. Type {FORMS}")
+    raise ValueError(f"{value!r} names no GPU. Type {FORMS}")
 
 
 def _entry(item: str) -> Entry:
@@ -110,10 +110,10 @@ def _entry(item: str) -> Entry:
     if match := _SPAN.fullmatch(item):
         return Span(int(match[1]), int(match[2] or match[1]))
     if item == "-1":
-        raise ValueError('-1 names no card. Type "all" for every card, or "cpu" for none')
+        raise ValueError('-1 names no GPU. Type "all" for every GPU, or "cpu" for none')
     if item == "all" or _CPU.fullmatch(item):
         raise ValueError(f'"{item}" cannot be listed with other devices. Type {FORMS}')
-    raise ValueError(f"{item!r} names no card. Type {FORMS}")
+    raise ValueError(f"{item!r} names no GPU. Type {FORMS}")
 
 
 def show(devices: Devices) -> str:

@@ -31,13 +31,13 @@ _all_reduce = values.choice(
 
 OPTIONS = (
     Option("devices", device_lists.parse, f"Which devices to use: {device_lists.FORMS}."),
-    Option("num_gpus", values.card_count, "How many free cards to use: 0 is the CPU, -1 is all."),
+    Option("num_gpus", values.gpu_count, "How many free GPUs to use: 0 is the CPU, -1 is all."),
     Option(
         "virtual_devices",
         values.integer(1, MAX_VIRTUAL_DEVICES, f"a count from 1 to {MAX_VIRTUAL_DEVICES}"),
-        "Cut the one chosen card, or the CPU, into this many devices.",
+        "Cut the one chosen GPU, or the CPU, into this many devices.",
     ),
-    Option("wait", values.patience, "Wait for free cards; --wait=N gives up after N s.", True),
+    Option("wait", values.patience, "Wait for free GPUs; --wait=N gives up after N s.", True),
     Option("dtype", values.policy, "fp32, or fp16 or bf16 for mixed precision."),
     Option("sync_batch_norm", values.boolean, "Normalize over the whole batch (default).", True),
     Option("xla", values.xla, "Compile the step with XLA: auto (default), true or false.", True),

@@ -18,7 +18,7 @@ class Settings:
 
     devices: device_lists.Devices | None = None
     num_gpus: int | None = None
-    max_gpus: int | None = None  # a positive TFMULTI_NUM_GPUS: fewer cards are no error
+    max_gpus: int | None = None  # a positive TFMULTI_NUM_GPUS: fewer GPUs are no error
     virtual_devices: int | None = None
     wait: float = 0.0  # seconds, and infinite for `wait=True`
     dtype: str | None = None  # a Keras policy's name; None leaves Keras's policy as it is

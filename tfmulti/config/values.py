@@ -58,8 +58,8 @@ def choice(*names: str, synonyms: Mapping[str, str] | None = None) -> Reader:
     return read
 
 
-def card_count(value: object) -> int:
-    takes = 'a count of cards, 0 for the CPU or -1 for all. To name cards, pass devices="0,2"'
+def gpu_count(value: object) -> int:
+    takes = 'a count of GPUs, 0 for the CPU or -1 for all. To name GPUs, pass devices="0,2"'
     return -1 if _word(value) == "all" else integer(-1, math.inf, takes)(value)
 
 

@@ -27,7 +27,7 @@ class Group:
     pinned: bool = False  # one device, which TensorFlow would not have picked by itself
     workers: int = 1
     worker: int = 0
-    uuids: tuple[str, ...] = ()  # of the cards behind the devices, where NVML knows them
+    uuids: tuple[str, ...] = ()  # of the GPUs behind the devices, where NVML knows them
     same_draws: bool = False  # `tf.random` ops draw whole, so that they equal one device's
 
     @property

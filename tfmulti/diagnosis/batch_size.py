@@ -102,7 +102,7 @@ def _sample(data: Any) -> batches.Batch:
 
 
 class _HostMemory:
-    """A full card raises an error, but a full host kills the process. So stop well short."""
+    """A full GPU raises an error, but a full host kills the process. So stop well short."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

@@ -1,1 +1,1 @@
-"""Cards, claims and clusters. Imports no TensorFlow."""
+"""GPUs, claims and clusters. Imports no TensorFlow."""

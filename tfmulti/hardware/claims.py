@@ -1,4 +1,4 @@
-"""Claims on cards: file locks in a folder that every user of the machine shares.
+"""Claims on GPUs: file locks in a folder that every user of the machine shares.
 
 Anyone can plant anything in that folder. So links are never followed, lock files are never
 written, and the only files that are written are ones created a moment before.
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import filelock
 
 from tfmulti.errors import RequestError
-from tfmulti.hardware.cards import Process
+from tfmulti.hardware.gpus import Process
 
 # Not under TMPDIR, which differs from user to user and from job to job.
 DEFAULT_FOLDER = "/tmp/tfmulti-claims"
@@ -27,12 +27,12 @@ _GATE_TIMEOUT = 30.0
 
 @dataclass
 class Claim:
-    """A lock on one card. The system frees it when the last process that has it open ends."""
+    """A lock on one GPU. The system frees it when the last process that has it open ends."""
 
     descriptor: int | None
 
     def release(self) -> None:
-        """Free the card, even if child processes still have the lock open."""
+        """Free the GPU, even if child processes still have the lock open."""
         if self.descriptor is not None:
             filelock.unlock_descriptor(self.descriptor)
         self.close()
@@ -56,7 +56,7 @@ class Ledger:
         self._path = path
 
     def holder(self, uuid: str) -> Process | None:
-        """Who claims the card. Raises PermissionError if its lock file is not to be trusted."""
+        """Who claims the GPU. Raises PermissionError if its lock file is not to be trusted."""
         if claim := self._lock(uuid):
             claim.release()
             return None
@@ -68,7 +68,7 @@ class Ledger:
         return max(notes, key=lambda note: note[0], default=(0, Process(None)))[1]
 
     def take(self, uuid: str, command: str) -> Claim | None:
-        """Claim the card, or return None if another job has."""
+        """Claim the GPU, or return None if another job has."""
         claim = self._lock(uuid)
         if claim:
             # One note for each user, since nobody may replace another's file here.
@@ -137,14 +137,14 @@ def _stem(uuid: str) -> str:
 def ledger() -> Iterator[Ledger]:
     """Lock the whole folder, so that choosing and claiming are one step. Hold it briefly."""
     if sys.platform == "win32":
-        raise RequestError("Claims on cards need Linux. On Windows, use WSL.")
+        raise RequestError("Claims on GPUs need Linux. On Windows, use WSL.")
     chosen = os.environ.get("TFMULTI_LOCK_DIR")
     path = os.path.expanduser(chosen) if chosen else DEFAULT_FOLDER
     try:
         folder = _open_folder(path, follow=bool(chosen))
     except OSError as error:
         raise RequestError(
-            f"Cannot keep claims on cards in {path}: {error.strerror}.\n"
+            f"Cannot keep claims on GPUs in {path}: {error.strerror}.\n"
             "Set TFMULTI_LOCK_DIR to a folder that every user of this machine can write."
         ) from None
     gate = Claim(folder)

@@ -1,4 +1,4 @@
-"""Ask the CUDA driver how it numbers the cards. This creates no context and takes no memory.
+"""Ask the CUDA driver how it numbers the GPUs. This creates no context and takes no memory.
 
 It imports nothing of tfmulti, since it also runs as a script.
 """
@@ -17,7 +17,7 @@ class Device(NamedTuple):
 
 
 def devices() -> tuple[Device, ...]:
-    """The cards of this process in CUDA's order; none where there is no driver.
+    """The GPUs of this process in CUDA's order; none where there is no driver.
 
     CUDA reads CUDA_VISIBLE_DEVICES once in a process, so this is the list that TensorFlow has.
     """

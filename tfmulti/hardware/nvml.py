@@ -1,4 +1,4 @@
-"""Read the cards from NVIDIA's management library. This takes no memory on any of them."""
+"""Read the GPUs from NVIDIA's management library. This takes no memory on any of them."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from tfmulti.errors import Error
-from tfmulti.hardware.cards import BUSY_LOAD, GIB, Card, Process
+from tfmulti.hardware.gpus import BUSY_LOAD, GIB, Gpu, Process
 
 # A reading of the load covers up to a second, so these outlast one.
 _READINGS, _PAUSE = 4, 0.35
@@ -20,18 +20,18 @@ class NvmlError(Error):
     """The library is installed but does not work, as after a driver upgrade with no reboot."""
 
 
-def read() -> tuple[Card, ...]:
-    """Every card in nvidia-smi's order, with a MIG card as its instances; none without a driver."""
+def read() -> tuple[Gpu, ...]:
+    """Every GPU in nvidia-smi's order, with a MIG GPU as its instances; none without a driver."""
     try:
         pynvml.nvmlInit()
         try:
             total = pynvml.nvmlDeviceGetCount()
             for attempt in range(_READINGS):
                 time.sleep(_PAUSE if attempt else 0)
-                cards = tuple(card for index in range(total) for card in _cards_at(index))
-                if not any(map(_is_doubtful, cards)):
+                gpus = tuple(gpu for index in range(total) for gpu in _gpus_at(index))
+                if not any(map(_is_doubtful, gpus)):
                     break
-            return cards
+            return gpus
         finally:
             _ask(pynvml.nvmlShutdown)
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
@@ -52,43 +52,43 @@ def versions() -> tuple[str, str]:
     return driver, cuda
 
 
-def _is_doubtful(card: Card) -> bool:
+def _is_doubtful(gpu: Gpu) -> bool:
     """A driver that has just started clears a GPU's ECC memory, and reports that as load."""
-    unused = not card.processes and (card.memory_used or 0) < GIB
-    return unused and (card.load or 0) >= BUSY_LOAD
+    unused = not gpu.processes and (gpu.memory_used or 0) < GIB
+    return unused and (gpu.load or 0) >= BUSY_LOAD
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None where this card or driver does not give one."""
+    """The answer, or None where this GPU or driver does not give one."""
     try:
         return query(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):  # under WSL 2, driver 555 garbles the name
         return None
 
 
-def _cards_at(index: int) -> Iterator[Card]:
+def _gpus_at(index: int) -> Iterator[Gpu]:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:
-        yield Card(index, number=index, unusable=f"the driver refuses it ({error})")
+        yield Gpu(index, number=index, unusable=f"the driver refuses it ({error})")
         return
-    card = _card(index, handle)
+    gpu = _gpu(index, handle)
     mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-        yield card
+        yield gpu
         return
     slots = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
     instances = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
-    parts = [_card(index, instance) for instance in instances if instance is not None]
-    yield from [replace(part, parent=card.uuid) for part in parts] or [card]
+    parts = [_gpu(index, instance) for instance in instances if instance is not None]
+    yield from [replace(part, parent=gpu.uuid) for part in parts] or [gpu]
 
 
-def _card(index: int, handle: object) -> Card:
+def _gpu(index: int, handle: object) -> Gpu:
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
     running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
-    return Card(
+    return Gpu(
         index,
         uuid=_ask(pynvml.nvmlDeviceGetUUID, handle) or "",
         name=_ask(pynvml.nvmlDeviceGetName, handle) or "GPU",

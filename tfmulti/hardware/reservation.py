@@ -1,4 +1,4 @@
-"""Choose cards and claim them in one step, waiting if asked to."""
+"""Choose GPUs and claim them in one step, waiting if asked to."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import claims
-from tfmulti.hardware.cards import Card, Inventory
+from tfmulti.hardware.gpus import Gpu, Inventory
 from tfmulti.hardware.selection import Plan, Shortage, Spell, as_argument, select, wants_cpu
 from tfmulti.log import logger
 
@@ -18,7 +18,7 @@ _REMINDER_SECONDS = 300
 
 @dataclass(frozen=True)
 class Reservation:
-    """A plan and its new claims, by UUID. A card that was held already, by anyone, has none."""
+    """A plan and its new claims, by UUID. A GPU that was held already, by anyone, has none."""
 
     plan: Plan
     claims: dict[str, claims.Claim]
@@ -30,36 +30,36 @@ class Reservation:
 
 def with_holders(inventory: Inventory) -> Inventory:
     """The inventory with its claims filled in, for showing."""
-    if not any(card.uuid for card in (*inventory.cards, *inventory.hidden)):
+    if not any(gpu.uuid for gpu in (*inventory.gpus, *inventory.hidden)):
         return inventory
     with claims.ledger() as ledger:
         return replace(
             inventory,
-            cards=tuple(_with_holder(card, ledger) for card in inventory.cards),
-            hidden=tuple(_with_holder(card, ledger) for card in inventory.hidden),
+            gpus=tuple(_with_holder(gpu, ledger) for gpu in inventory.gpus),
+            hidden=tuple(_with_holder(gpu, ledger) for gpu in inventory.hidden),
         )
 
 
-def _with_holder(card: Card, ledger: claims.Ledger) -> Card:
-    if not card.uuid or card.own:
-        return card
+def _with_holder(gpu: Gpu, ledger: claims.Ledger) -> Gpu:
+    if not gpu.uuid or gpu.own:
+        return gpu
     try:
-        holder = card.holder or ledger.holder(card.uuid)
+        holder = gpu.holder or ledger.holder(gpu.uuid)
     except PermissionError as error:
-        return replace(card, unusable=card.unusable or str(error))
-    own = card.uuid in claims.inherited() and not card.holder
-    return replace(card, holder=holder, own=own)
+        return replace(gpu, unusable=gpu.unusable or str(error))
+    own = gpu.uuid in claims.inherited() and not gpu.holder
+    return replace(gpu, holder=holder, own=own)
 
 
 def try_reserve(
     settings: Settings, inventory: Inventory, command: str, spell: Spell = as_argument
 ) -> Reservation:
-    """Claim all the cards or none, so that no two requests can wait on each other."""
-    if wants_cpu(settings) or not any(c.uuid and not c.unusable for c in inventory.cards):
+    """Claim all the GPUs or none, so that no two requests can wait on each other."""
+    if wants_cpu(settings) or not any(c.uuid and not c.unusable for c in inventory.gpus):
         return Reservation(select(settings, inventory, spell), {})
     with claims.ledger() as ledger:
-        cards = tuple(_with_holder(card, ledger) for card in inventory.cards)
-        plan = select(settings, replace(inventory, cards=cards), spell)
+        gpus = tuple(_with_holder(gpu, ledger) for gpu in inventory.gpus)
+        plan = select(settings, replace(inventory, gpus=gpus), spell)
         taken = {uuid: ledger.take(uuid, command) for uuid in plan.uuids}
     return Reservation(plan, {uuid: claim for uuid, claim in taken.items() if claim})
 
@@ -85,5 +85,5 @@ def reserve(
             # Loads change all the time, so a change alone does not earn a new message.
             if now - shown_at >= (30 if shortage.problem != shown else _REMINDER_SECONDS):
                 shown, shown_at = shortage.problem, now
-                logger.info("Waiting for cards. %s", shown)
+                logger.info("Waiting for GPUs. %s", shown)
         time.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Hand claimed cards to a command."""
+"""Hand claimed GPUs to a command."""
 
 import os
 from typing import Any
@@ -12,7 +12,7 @@ def as_flag(name: str, value: object) -> str:
 
 
 def popen_options(reservation: Reservation) -> dict[str, Any]:
-    """The `env` and `pass_fds` that give a child these cards, and the claims on them."""
+    """The `env` and `pass_fds` that give a child these GPUs, and the claims on them."""
     uuids = ",".join(reservation.plan.uuids)
     # The choice has been made, and these would choose again among the chosen.
     spent = ("TFMULTI_DEVICES", "TFMULTI_NUM_GPUS")

@@ -13,7 +13,7 @@ from tfmulti.errors import RequestError
 MAX_FILE_BYTES = 64 * 2**20
 MAX_COMMAND_BYTES = 100_000  # Linux takes no argument above 128 KiB
 
-_OWN_CARDS = re.compile(r"""(^|[;&|(]\s*)((export|env|\w+=\S*)\s+)*CUDA_VISIBLE_DEVICES=['"]?\d""")
+_OWN_GPUS = re.compile(r"""(^|[;&|(]\s*)((export|env|\w+=\S*)\s+)*CUDA_VISIBLE_DEVICES=['"]?\d""")
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ def _fault(command: str) -> str:
     if len(command.encode()) > MAX_COMMAND_BYTES:
         return f"the command is over {MAX_COMMAND_BYTES:,} bytes long. Put it in a script"
     if "&" in command and _last_token(command) == "&":
-        return "with `&` at its end the job would give up its cards at once. Remove the `&`"
-    if _OWN_CARDS.search(command):
-        return "it sets CUDA_VISIBLE_DEVICES, so it would run on another job's card. Remove that"
+        return "with `&` at its end the job would give up its GPUs at once. Remove the `&`"
+    if _OWN_GPUS.search(command):
+        return "it sets CUDA_VISIBLE_DEVICES, so it would run on another job's GPU. Remove that"
     return ""
 
 

@@ -17,8 +17,8 @@ from typing import IO, Any
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import survey
-from tfmulti.hardware.cards import count, numbers
 from tfmulti.hardware.clusters.cluster import alone
+from tfmulti.hardware.gpus import count, numbers
 from tfmulti.hardware.reservation import Reservation, reserve
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.trees import Process, Trees
@@ -59,27 +59,27 @@ def run(
 
 
 def _divide(reservation: Reservation, workers: int, settings: Settings) -> list[Reservation]:
-    """As many cards for each worker. Cards that are left over are given back."""
+    """As many GPUs for each worker. GPUs that are left over are given back."""
     plan = reservation.plan
     for warning in plan.warnings:
         logger.warning("%s", warning)
-    each, spare = divmod(len(plan.cards), workers)
+    each, spare = divmod(len(plan.gpus), workers)
     named = settings.devices not in (None, "all") or (settings.num_gpus or 0) > 0
-    if plan.cards and (not each or (spare and named)):
+    if plan.gpus and (not each or (spare and named)):
         raise RequestError(
-            f"{workers} workers cannot share {count(len(plan.cards))} evenly: "
-            f"{numbers(plan.cards)} ({plan.reason}).\nPass --workers {len(plan.cards)}, or "
+            f"{workers} workers cannot share {count(len(plan.gpus))} evenly: "
+            f"{numbers(plan.gpus)} ({plan.reason}).\nPass --workers {len(plan.gpus)}, or "
             f"--num_gpus {max(each, 1) * workers}, or --devices cpu to run on the CPU."
         )
-    if idle := plan.cards[each * workers :]:
-        logger.warning("Every worker needs as many cards, which leaves out %s.", numbers(idle))
+    if idle := plan.gpus[each * workers :]:
+        logger.warning("Every worker needs as many GPUs, which leaves out %s.", numbers(idle))
     shares = []
     for worker in range(workers):
-        own = replace(plan, cards=plan.cards[worker * each : (worker + 1) * each])
+        own = replace(plan, gpus=plan.gpus[worker * each : (worker + 1) * each])
         claims = {uuid: claim for uuid, claim in reservation.claims.items() if uuid in own.uuids}
         shares.append(Reservation(own, claims))
-    for card in idle:
-        if claim := reservation.claims.pop(card.uuid, None):
+    for gpu in idle:
+        if claim := reservation.claims.pop(gpu.uuid, None):
             claim.release()
     return shares
 

@@ -1,4 +1,4 @@
-"""Run jobs in order, each on its own cards as they come free."""
+"""Run jobs in order, each on its own GPUs as they come free."""
 
 import collections
 import contextlib
@@ -17,7 +17,7 @@ from typing import Literal, Protocol
 from tfmulti.config.device_lists import Devices
 from tfmulti.config.settings import Settings
 from tfmulti.errors import Error
-from tfmulti.hardware import cards, survey
+from tfmulti.hardware import gpus, survey
 from tfmulti.hardware.reservation import POLL_SECONDS, Reservation, try_reserve, with_holders
 from tfmulti.hardware.selection import Shortage, select
 from tfmulti.jobs.handover import as_flag, popen_options
@@ -54,7 +54,7 @@ class Observer(Protocol):
 
 @dataclass(frozen=True)
 class Pool:
-    """The cards that the queue may use, and how many each job gets."""
+    """The GPUs that the queue may use, and how many each job gets."""
 
     uuids: tuple[str, ...]
     each: int
@@ -64,14 +64,14 @@ class Pool:
         return len(self.uuids) // self.each if self.each else 1
 
 
-def card_pool(devices: Devices | None, each: int | None) -> Pool:
+def gpu_pool(devices: Devices | None, each: int | None) -> Pool:
     """Refuses at once what no amount of waiting could give."""
     inventory = with_holders(survey.survey())
     if each == 0 or devices == "cpu":
         select(Settings(devices=devices, num_gpus=each), inventory, as_flag)  # may contradict
         return Pool((), 0)
     named = select(Settings(devices="all" if devices is None else devices), inventory, as_flag)
-    each = max(len(named.cards), 1) if each == -1 else each or 1
+    each = max(len(named.gpus), 1) if each == -1 else each or 1
     with contextlib.suppress(Shortage):
         select(Settings(num_gpus=each), _within(inventory, named.uuids), as_flag)
     for warning in inventory.warnings:
@@ -79,12 +79,12 @@ def card_pool(devices: Devices | None, each: int | None) -> Pool:
     return Pool(named.uuids, each)
 
 
-def _within(inventory: cards.Inventory, uuids: Sequence[str]) -> cards.Inventory:
+def _within(inventory: gpus.Inventory, uuids: Sequence[str]) -> gpus.Inventory:
     marked = [
-        card if card.uuid in uuids else replace(card, unusable=card.unusable or "not in --devices")
-        for card in inventory.cards
+        gpu if gpu.uuid in uuids else replace(gpu, unusable=gpu.unusable or "not in --devices")
+        for gpu in inventory.gpus
     ]
-    return replace(inventory, cards=tuple(marked))
+    return replace(inventory, gpus=tuple(marked))
 
 
 def run(
@@ -146,7 +146,7 @@ class _Scheduler:
             self._finish(process, interrupted=True)
 
     def _fill(self, waiting: collections.deque[Result]) -> None:
-        """Start as many of the first jobs as there are free cards for."""
+        """Start as many of the first jobs as there are free GPUs for."""
         if not waiting or len(self._running) >= self._pool.slots:
             return
         settings = Settings(num_gpus=self._pool.each, wait=math.inf)
@@ -155,23 +155,23 @@ class _Scheduler:
             command = waiting[0].job.command
             try:
                 reservation = try_reserve(settings, self._marked(inventory), command, as_flag)
-            except Error as error:  # even a card that is lost may come back; the others run on
+            except Error as error:  # even a GPU that is lost may come back; the others run on
                 self._observer.waiting(error.problem if isinstance(error, Shortage) else str(error))
                 return
             self._start(waiting.popleft(), reservation)
 
-    def _marked(self, inventory: cards.Inventory) -> cards.Inventory:
-        """Under `tfmulti run` all the cards are ours, and no lock keeps our jobs apart."""
+    def _marked(self, inventory: gpus.Inventory) -> gpus.Inventory:
+        """Under `tfmulti run` all the GPUs are ours, and no lock keeps our jobs apart."""
         holders = {
-            uuid: cards.Process(process.pid, command=result.job.command)
+            uuid: gpus.Process(process.pid, command=result.job.command)
             for process, (result, reservation, _) in self._running.items()
             for uuid in reservation.plan.uuids
         }
-        marked = tuple(replace(card, holder=holders.get(card.uuid)) for card in inventory.cards)
-        return replace(inventory, cards=marked)
+        marked = tuple(replace(gpu, holder=holders.get(gpu.uuid)) for gpu in inventory.gpus)
+        return replace(inventory, gpus=marked)
 
     def _start(self, result: Result, reservation: Reservation) -> None:
-        chosen = ",".join(str(card.number) for card in reservation.plan.cards)
+        chosen = ",".join(str(gpu.number) for gpu in reservation.plan.gpus)
         result.where, result.start = f"GPU {chosen}" if chosen else "CPU", time.monotonic()
         options = popen_options(reservation)
         options["env"].setdefault("PYTHONUNBUFFERED", "1")  # so that a log can be followed
@@ -205,7 +205,7 @@ class _Scheduler:
 
     def _collect(self) -> None:
         ended = [process for process in self._running if process.returncode is not None]
-        self._trees.end(ended)  # what a job leaves behind must not share the next job's cards
+        self._trees.end(ended)  # what a job leaves behind must not share the next job's GPUs
         for process in ended:
             self._finish(process)
 

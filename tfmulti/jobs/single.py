@@ -1,4 +1,4 @@
-"""Run one command on claimed cards, standing between it and its caller as little as can be."""
+"""Run one command on claimed GPUs, standing between it and its caller as little as can be."""
 
 import contextlib
 import os

@@ -1,7 +1,7 @@
 """Put every op of a traced step on the device of its stage.
 
 TensorFlow keeps a layer's `tf.device` for the forward pass only. The backward pass, the weight
-penalties and the optimizer would all run on the first card, and draw the whole model onto it.
+penalties and the optimizer would all run on the first GPU, and draw the whole model onto it.
 """
 
 import contextlib

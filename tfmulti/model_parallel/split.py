@@ -31,7 +31,7 @@ def split_model(
 
     Args:
         build_or_model: A Sequential or Functional model, or a function that returns one. The
-            function runs on the host, so the whole model is never on one card.
+            function runs on the host, so the whole model is never on one GPU.
         at: The first layer of each stage after the first. By default the cuts balance memory.
         micro_batches: The pieces that each batch is cut into, so that stages work at the same time.
             Batch norm then takes its statistics from each piece.

@@ -15,7 +15,7 @@ from tfmulti.model_parallel.placement import short_name
 
 
 def move(held: Iterable[Any], device: str) -> None:
-    """Make each variable a plain one on `device`. One at a time, so that no card fills up."""
+    """Make each variable a plain one on `device`. One at a time, so that no GPU fills up."""
     for variable in held:
         movable = variable.dtype not in ("string", "int32")  # TensorFlow keeps these on the host
         if variables.strategy_of(variable) or (movable and home(variable) != short_name(device)):

@@ -40,7 +40,7 @@ def multi_gpu_model(
 
     Args:
         model: Changed in place and returned, so saving either name saves the trained weights.
-        gpus: A count or a list of card numbers. With 0 or 1 the model stays on one device, unless
+        gpus: A count or a list of GPU numbers. With 0 or 1 the model stays on one device, unless
             it is inside a scope that cuts one device into several.
         cpu_merge: Accepted so that old calls run. Every device keeps its own weights.
         cpu_relocation: Likewise.
@@ -52,7 +52,7 @@ def multi_gpu_model(
         return _adopt(model, open_group(devices=gpus))
     count = int(gpus)
     if count < 0:
-        raise RequestError(f"gpus={count} is not a count. Pass gpus=None for all free cards.")
+        raise RequestError(f"gpus={count} is not a count. Pass gpus=None for all free GPUs.")
     inside, group = groups.current(), groups.latest()
     if count <= 1 and (not inside or count == 0 or len(inside.uuids) <= 1):
         return _adopt(model, inside) if inside else model

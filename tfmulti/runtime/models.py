@@ -44,7 +44,7 @@ def new_model(original: Original, model: keras.Model) -> None:
 
 
 def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    """Compile as on one card, wherever the call and the optimizer were made."""
+    """Compile as on one GPU, wherever the call and the optimizer were made."""
     group = _owner(model)
     if group is None:
         with _left_to_keras(model):
@@ -151,7 +151,7 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
 
 
 def auto_jit(original: Original, model: keras.Model) -> Any:
-    """Whether Keras would use XLA for this model on one card."""
+    """Whether Keras would use XLA for this model on one GPU."""
     group = groups.owner(model)
     if group and not group.has_gpus:
         return False  # Keras would go by the machine's GPUs, and on CPUs XLA is slower

@@ -17,14 +17,14 @@ class Overview(Tabular):
     line: str
 
     def table(self) -> Table:
-        cards, devices = self.placement.plan.cards, self.placement.devices
+        gpus, devices = self.placement.plan.gpus, self.placement.devices
         rows = []
         for replica, device in enumerate(devices):
-            card = cards[replica * len(cards) // len(devices)] if cards else None
-            what = f"GPU {card.number}: {card.name}" if card else "CPU"
+            gpu = gpus[replica * len(gpus) // len(devices)] if gpus else None
+            what = f"GPU {gpu.number}: {gpu.name}" if gpu else "CPU"
             what += " (shared)" * self.placement.shared
             row = (replica, device.removeprefix("/device:"), what)
-            rows.append((*row, card.memory) if card else row)
+            rows.append((*row, gpu.memory) if gpu else row)
         headings = ("Replica", "Device", "Processor", "Memory in use")[: len(rows[0])]
         return Table(headings, rows, right=("Replica", "Memory in use"), title=self.line)
 

@@ -14,15 +14,15 @@ from tfmulti.compat.devices import runtime_started, split_free_blocks
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import limits
-from tfmulti.hardware.cards import Card, Inventory, count, numbers
 from tfmulti.hardware.claims import Claim
+from tfmulti.hardware.gpus import Gpu, Inventory, count, numbers
 from tfmulti.hardware.reservation import reserve
 from tfmulti.hardware.selection import Plan
 from tfmulti.log import logger
 from tfmulti.runtime import visibility
 
 MIB = 2**20
-_CUDA_OVERHEAD = 1024 * MIB  # left outside the cuts of a card, for CUDA's context and libraries
+_CUDA_OVERHEAD = 1024 * MIB  # left outside the cuts of a GPU, for CUDA's context and libraries
 _SLACK = 1e-5  # of a GPU's memory
 
 
@@ -31,7 +31,7 @@ class Placement:
     """The logical devices of one scope."""
 
     devices: tuple[str, ...]  # in replica order
-    cards: bool  # use the cards' feed and collectives: real GPUs, or the rehearsal
+    gpus: bool  # use the GPUs' feed and collectives: real GPUs, or the rehearsal
     shared: bool  # the devices are cuts of one processor
     summary: str  # what was chosen and why
     plan: Plan
@@ -39,9 +39,9 @@ class Placement:
 
 @dataclass
 class _Process:
-    """What earlier scopes did. TensorFlow keeps a card until the process ends, so claims stay."""
+    """What earlier scopes did. TensorFlow keeps a GPU until the process ends, so claims stay."""
 
-    cards: dict[int, Card] = field(default_factory=dict)  # by CUDA's number
+    gpus: dict[int, Gpu] = field(default_factory=dict)  # by CUDA's number
     claims: dict[str, Claim] = field(default_factory=dict)
     cpus: int = 1  # how many replicas we cut the CPU for
     offered: list[Any] = field(default_factory=list)  # the GPUs that the script left visible
@@ -49,7 +49,7 @@ class _Process:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def forked(self) -> None:
-        """A forked data loader that outlives a killed job must not keep its cards."""
+        """A forked data loader that outlives a killed job must not keep its GPUs."""
         for claim in self.claims.values():
             claim.close()
 
@@ -68,21 +68,21 @@ def place(settings: Settings) -> Placement:
             _process.offered = visible
 
         def survey() -> Inventory:
-            return visibility.inventory(_process.offered, started, _process.cards)
+            return visibility.inventory(_process.offered, started, _process.gpus)
 
         reservation = reserve(settings, survey, os.path.basename(next(iter(sys.argv), "")))
         plan = reservation.plan
         try:
-            placement = (_on_cards if plan.cards else _on_cpu)(settings, plan, started)
+            placement = (_on_gpus if plan.gpus else _on_cpu)(settings, plan, started)
         except BaseException:
             reservation.release()
             raise
         _process.claims.update(reservation.claims)
-        if not started:  # so the cards of an earlier scope were never opened
-            _process.cards.clear()
+        if not started:  # so the GPUs of an earlier scope were never opened
+            _process.gpus.clear()
             for uuid in set(_process.claims) - set(plan.uuids):
                 _process.claims.pop(uuid).release()
-        _process.cards.update({c.ordinal: c for c in plan.cards if c.ordinal is not None})
+        _process.gpus.update({c.ordinal: c for c in plan.gpus if c.ordinal is not None})
     for warning in plan.warnings:
         logger.warning("%s", warning)
     return placement
@@ -95,7 +95,7 @@ def _is_plain(settings: Settings) -> bool:
     )
 
 
-def _cuts(device: Any) -> int:
+def _cuts(device: tf.config.PhysicalDevice) -> int:
     return len(tf.config.get_logical_device_configuration(device) or [None])
 
 
@@ -123,7 +123,7 @@ def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
         _show_only([])
     what = "the CPU" if replicas == 1 else f"{replicas} logical devices that share the CPU"
     if rehearsal:
-        what += ", rehearsing the cards' path"
+        what += ", rehearsing the GPUs' path"
     names = tuple(f"/device:CPU:{first + i}" for i in range(replicas))
     return Placement(names, rehearsal, replicas > 1, f"Using {what} ({plan.reason})", plan)
 
@@ -139,57 +139,59 @@ def share_cpu(replicas: int) -> None:
     os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(psutil.virtual_memory().total // MIB))
 
 
-def _on_cards(settings: Settings, plan: Plan, started: bool) -> Placement:
-    gpus = visibility.physical_gpus()
-    chosen = [gpus[card.ordinal] for card in plan.cards if card.ordinal is not None]
+def _on_gpus(settings: Settings, plan: Plan, started: bool) -> Placement:
+    physical = visibility.physical_gpus()
+    chosen = [physical[gpu.ordinal] for gpu in plan.gpus if gpu.ordinal is not None]
     wanted = plan.virtual_devices or 1
-    # `list_local_devices()` opens every card and fixes their numbers, yet starts no runtime.
-    fixed = started or visibility.contexts() >= set(gpus)
+    # `list_local_devices()` opens every GPU and fixes their numbers, yet starts no runtime.
+    fixed = started or visibility.contexts() >= set(physical)
     if _cuts(chosen[0]) < wanted:
         if fixed:
-            raise _too_late(wanted, _cuts(chosen[0]), f"GPU {plan.cards[0].number}")
-        _cut(chosen[0], plan.cards[0], wanted)
+            raise _too_late(wanted, _cuts(chosen[0]), f"GPU {plan.gpus[0].number}")
+        _cut(chosen[0], plan.gpus[0], wanted)
     if not fixed:
         _show_only(chosen)
     elif not started:
-        _show_only(list(gpus.values()))
+        _show_only(list(physical.values()))
     visible = tf.config.get_visible_devices("GPU")
     if not started:
         _grow(visible)
-    if fixed and not _process.cards and (spare := len(visible) - len(chosen)):
+    if fixed and not _process.gpus and (spare := len(visible) - len(chosen)):
         logger.warning(
             "TensorFlow opened its devices before the scope, so it also holds memory on %s that "
             "the scope does not use. %s",
             count(spare),
             visibility.RESTART,
         )
-    # TensorFlow numbers the visible cards' cuts in its own order, whatever order it was given.
-    cuts = [gpu for gpu in gpus.values() if gpu in visible for _ in range(_cuts(gpu))]
+    # TensorFlow numbers the visible GPUs' cuts in its own order, whatever order it was given.
+    cuts = [
+        device for device in physical.values() if device in visible for _ in range(_cuts(device))
+    ]
     names = tuple(
-        f"/device:GPU:{cuts.index(gpu) + i}"
-        for gpu in chosen
-        for i in range(_cuts(gpu) if _is_plain(settings) else wanted)
+        f"/device:GPU:{cuts.index(device) + i}"
+        for device in chosen
+        for i in range(_cuts(device) if _is_plain(settings) else wanted)
     )
     shared = len(names) > len(chosen)
-    what = _describe(plan.cards)
+    what = _describe(plan.gpus)
     if shared:
         what = f"{len(names)} logical devices that share {what}"
     return Placement(names, True, shared, f"Using {what} ({plan.reason})", plan)
 
 
-def _describe(cards: Sequence[Card]) -> str:
-    models = ", ".join(dict.fromkeys(card.name for card in cards))
-    which = f"GPU {cards[0].number}" if len(cards) == 1 else f"{len(cards)} GPUs: {numbers(cards)}"
+def _describe(gpus: Sequence[Gpu]) -> str:
+    models = ", ".join(dict.fromkeys(gpu.name for gpu in gpus))
+    which = f"GPU {gpus[0].number}" if len(gpus) == 1 else f"{len(gpus)} GPUs: {numbers(gpus)}"
     return which if models == "GPU" else f"{which} [{models}]"
 
 
-def _show_only(gpus: Sequence[Any]) -> None:
+def _show_only(physical: Sequence[tf.config.PhysicalDevice]) -> None:
     if listed := tf.config.list_physical_devices("GPU"):
-        tf.config.set_visible_devices([gpu for gpu in listed if gpu in gpus], "GPU")
+        tf.config.set_visible_devices([device for device in listed if device in physical], "GPU")
     _process.narrowed = tf.config.get_visible_devices("GPU")
 
 
-def _grow(gpus: Sequence[Any]) -> None:
+def _grow(physical: Sequence[tf.config.PhysicalDevice]) -> None:
     """Take memory as it is needed, and not all at once."""
     # Memory then comes in blocks of powers of two, and a tensor would take up to 128 MiB too much.
     split_free_blocks(_SLACK)
@@ -197,17 +199,17 @@ def _grow(gpus: Sequence[Any]) -> None:
     if any(tf.config.get_logical_device_configuration(device) for device in devices):
         # Once any device is cut, even the CPU, TensorFlow drops the setting below.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    for gpu in gpus:
-        if not tf.config.get_logical_device_configuration(gpu):
-            tf.config.experimental.set_memory_growth(gpu, True)
+    for device in physical:
+        if not tf.config.get_logical_device_configuration(device):
+            tf.config.experimental.set_memory_growth(device, True)
 
 
-def _cut(gpu: Any, card: Card, parts: int) -> None:
-    """Each part needs a memory limit: an equal share of what the card has left."""
-    if card.memory_total is None:
+def _cut(device: tf.config.PhysicalDevice, gpu: Gpu, parts: int) -> None:
+    """Each part needs a memory limit: an equal share of what the GPU has left."""
+    if gpu.memory_total is None:
         limit = 1024
     else:
-        left = card.memory_total - (card.memory_used or 0)
+        left = gpu.memory_total - (gpu.memory_used or 0)
         limit = max(left - _CUDA_OVERHEAD, left // 2) // parts // MIB
     cut = tf.config.LogicalDeviceConfiguration(memory_limit=max(limit, 1))
-    tf.config.set_logical_device_configuration(gpu, [cut] * parts)
+    tf.config.set_logical_device_configuration(device, [cut] * parts)

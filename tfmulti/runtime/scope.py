@@ -61,13 +61,13 @@ def scope(
     its flag (see `define_flags`), then from `TFMULTI_<NAME>`, then from the default given here.
 
     Args:
-        devices: Which cards: "0,2", "1-3", [0, 2], UUIDs, "all" or "cpu". Default: all free ones.
-        num_gpus: How many of the least loaded free cards. 0 is the CPU and -1 is all.
-        virtual_devices: Cut the one chosen card, or the CPU, into this many devices.
-        wait: Wait for free cards: True, or a number of seconds. Default: False.
+        devices: Which GPUs: "0,2", "1-3", [0, 2], UUIDs, "all" or "cpu". Default: all free ones.
+        num_gpus: How many of the least loaded free GPUs. 0 is the CPU and -1 is all.
+        virtual_devices: Cut the one chosen GPU, or the CPU, into this many devices.
+        wait: Wait for free GPUs: True, or a number of seconds. Default: False.
         dtype: "fp16" or "bf16" for mixed precision in this scope's models.
         sync_batch_norm: Normalize over the whole batch. Default: True.
-        xla: True, False or "auto", which compiles wherever Keras would on one card.
+        xla: True, False or "auto", which compiles wherever Keras would on one GPU.
         all_reduce: "auto", "nccl", "ring" or "one_device".
         shard: To save GPU memory, divide the optimizer's state among the devices ("optimizer"),
             or the weights as well ("weights"). Default: "none".

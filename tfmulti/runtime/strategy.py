@@ -21,10 +21,10 @@ _built: dict[tuple[tuple[str, ...], str, str | None, str], tf.distribute.Strateg
 
 def group_for(placement: Placement, settings: Settings, cluster: Cluster | None = None) -> Group:
     """The group of a scope that has these devices, on each worker of `cluster`."""
-    how = all_reduce(settings, placement.cards, across_workers=cluster is not None)
+    how = all_reduce(settings, placement.gpus, across_workers=cluster is not None)
     # NCCL refuses two devices that are cuts of one GPU, and knows nothing of CPUs.
     how = "ring" if how == "nccl" and placement.shared else how
-    group = Group(None, (), settings, placement.cards, how, uuids=placement.plan.uuids)
+    group = Group(None, (), settings, placement.gpus, how, uuids=placement.plan.uuids)
     if cluster is None:
         return narrowed(group, placement.devices)
     key = (placement.devices, f"{how} across workers", settings.dtype, settings.shard)
@@ -74,12 +74,12 @@ def for_user(group: Group) -> tf.distribute.Strategy:
     return default_with_scope(functools.partial(groups.entered, group))
 
 
-def all_reduce(settings: Settings, cards: bool, *, across_workers: bool = False) -> str:
+def all_reduce(settings: Settings, gpus: bool, *, across_workers: bool = False) -> str:
     """How sums travel: "nccl", "ring" or "one_device"."""
     has_nccl = sys.platform == "linux"
     if settings.all_reduce == "nccl" and not has_nccl:
         raise RequestError("NCCL exists only on Linux. Use all_reduce='auto'.")
     how = settings.all_reduce
     if how == "auto":
-        how = "nccl" if cards and has_nccl else "one_device"
+        how = "nccl" if gpus and has_nccl else "one_device"
     return "ring" if across_workers and how == "one_device" else how

@@ -18,7 +18,7 @@ from tfmulti.runtime.placement import Placement
 
 
 def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
-    """This scope's cluster if it has one, and the settings with the cards that it was given."""
+    """This scope's cluster if it has one, and the settings with the GPUs that it was given."""
     cluster = clusters.find(settings, os.environ)
     if cluster is None:
         if clusters.is_unknown_rank(settings, os.environ):
@@ -41,8 +41,8 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
             "cluster. Start the program again."
         )
     cluster = dataclasses.replace(cluster, allowed=(*cluster.allowed, *settings.allowed_hosts))
-    cards = len(tf.config.list_physical_devices("GPU"))
-    return cluster, clusters.with_given_cards(cluster, settings, cards, os.environ)
+    gpus = len(tf.config.list_physical_devices("GPU"))
+    return cluster, clusters.with_given_gpus(cluster, settings, gpus, os.environ)
 
 
 def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.distribute.Strategy:
@@ -86,7 +86,7 @@ def meet(cluster: Cluster, placement: Placement, settings: Settings, all_reduce:
             raise RequestError(
                 f"The workers differ in their {name}:{listing}\nPass all of them the same {remedy}."
             )
-    held = line.exchange("the workers' cards", placement.plan.uuids if all_reduce == "nccl" else ())
+    held = line.exchange("the workers' GPUs", placement.plan.uuids if all_reduce == "nccl" else ())
     if sharing := [i for i, mine in enumerate(held) if _overlaps(mine, held)]:
         raise RequestError(
             f"One GPU was given to {line.watch.names(sharing)}, and NCCL needs one for each. "

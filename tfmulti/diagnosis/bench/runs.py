@@ -60,7 +60,7 @@ def run(request: Request, progress: Progress) -> Scaling:
     skipped += _unmeasured(1, first.told["batch_sizes"], [*points, *skipped], first)
     sizes = [point.batch_size for point in points]
     pool = first.told["pool"]
-    is_final = "virtual_devices" in request.devices or bool(request.devices and pool["cards"])
+    is_final = "virtual_devices" in request.devices or bool(request.devices and pool["gpus"])
     most, uuids, shared = _pool(pool, is_final=is_final)
     planned = len(first.told["batch_sizes"]) + (most - 1) * len(sizes)
     # Claimed for all the runs, or each would take the load of the one before for a stranger's.
@@ -68,7 +68,7 @@ def run(request: Request, progress: Progress) -> Scaling:
     held = reservation.reserve(claim, survey.survey, "tfmulti bench")
     asked: dict[str, object] = {"devices": "all" if uuids else "cpu"}
     options = handover.popen_options(held) if uuids else {"env": os.environ}
-    if pool["cards"] and not uuids:  # cards that NVML does not know
+    if pool["gpus"] and not uuids:  # GPUs that NVML does not know
         asked = dict(request.devices)
     elif shared:
         asked["virtual_devices"] = most
@@ -83,7 +83,7 @@ def run(request: Request, progress: Progress) -> Scaling:
         first.told["batch_size"],
         tuple(points),
         tuple(skipped),
-        processor="GPU" if pool["cards"] else "CPU",
+        processor="GPU" if pool["gpus"] else "CPU",
         shared=shared,
         scoped=not first.told.get("unscoped"),
         is_loop=bool(first.told.get("loop")),
@@ -91,17 +91,17 @@ def run(request: Request, progress: Progress) -> Scaling:
 
 
 def _pool(pool: Mapping[str, Any], *, is_final: bool) -> tuple[int, list[str], bool]:
-    """How many devices, of which cards, and whether they are cuts of one processor.
+    """How many devices, of which GPUs, and whether they are cuts of one processor.
 
     A script that takes one device is run on more, since that is the question being asked.
     """
     uuids = list(pool["uuids"])
-    if is_final or pool["count"] > 1 or (pool["cards"] and not uuids):
+    if is_final or pool["count"] > 1 or (pool["gpus"] and not uuids):
         return pool["count"], uuids, pool["shared"]
     if not uuids:
         return 2, [], True
-    cards = reservation.with_holders(survey.survey()).cards
-    uuids += [card.uuid for card in cards if card.free and card.uuid not in uuids]
+    gpus = reservation.with_holders(survey.survey()).gpus
+    uuids += [gpu.uuid for gpu in gpus if gpu.free and gpu.uuid not in uuids]
     uuids = uuids[: settings.resolve().max_gpus]
     return len(uuids), uuids, False
 

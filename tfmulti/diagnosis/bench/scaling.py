@@ -174,9 +174,7 @@ class Scaling(Tabular):
             )
         notes = [f"{baseline}.", *map(str, self.skipped)]
         if self.shared:
-            notes.append(
-                "Logical devices add no computing power: this does not predict real cards."
-            )
+            notes.append("Logical devices add no computing power: this does not predict real GPUs.")
         first, *rest = self.advice()
         notes += [f"Recommendation: {first}", *rest]
         right = set(headings) - {"Input"}

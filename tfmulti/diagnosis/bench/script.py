@@ -121,7 +121,7 @@ def _steer_scopes(asked: dict[str, Any], count: int) -> None:
         os.environ.update({} if fence is None else {survey.FENCE: fence})
         found = placement.place(chosen)
         pool = {"count": len(found.devices), "shared": found.shared}
-        tell(pool={**pool, "cards": len(found.plan.cards), "uuids": found.plan.uuids})
+        tell(pool={**pool, "gpus": len(found.plan.gpus), "uuids": found.plan.uuids})
         return dataclasses.replace(found, devices=found.devices[:count])
 
     vars(settings)["resolve"] = lambda **given: dataclasses.replace(resolve(**given), **forced)

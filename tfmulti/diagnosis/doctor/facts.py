@@ -16,7 +16,7 @@ def examine(asked: Mapping[str, object], timeout: float) -> list[Finding]:
     machine = _machine()
     # What is wrong with Keras's set-up is known already, and must not hide the other checks.
     env = {**os.environ, "KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
-    request = {"settings": dict(asked), "has_cards": bool(machine.inventory.cards)}
+    request = {"settings": dict(asked), "has_gpus": bool(machine.inventory.gpus)}
     probe = "tfmulti.diagnosis.doctor.probe"
     return judge(machine, child.run(probe, [json.dumps(request)], timeout=timeout, env=env))
 

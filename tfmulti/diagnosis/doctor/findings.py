@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from tfmulti.diagnosis.child import Outcome
-from tfmulti.hardware.cards import Inventory, count, numbers
+from tfmulti.hardware.gpus import Inventory, count, numbers
 
 # The first supported release, and the first that is not.
 SUPPORTED = {"tensorflow": ("2.19", "2.23"), "keras": ("3.10", "3.17")}
-CORES_PER_CARD = 2
+CORES_PER_GPU = 2
 
 _WITH_CUDA = "Type: pip install 'tensorflow[and-cuda]'"
 
@@ -41,7 +41,7 @@ class Machine:
 
 def judge(machine: Machine, probe: Outcome) -> list[Finding]:
     return [
-        *_cards(machine),
+        *_gpus(machine),
         _cores(machine),
         *_packages(machine, probe.told),
         *_cuda(machine, probe.told),
@@ -54,48 +54,48 @@ def _version(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
-def _cards(machine: Machine) -> Iterator[Finding]:
+def _gpus(machine: Machine) -> Iterator[Finding]:
     found = machine.inventory
-    cards = sorted((*found.cards, *found.hidden), key=lambda card: card.index)
+    gpus = sorted((*found.gpus, *found.hidden), key=lambda gpu: gpu.index)
     if machine.nvml_error:
         fix = "Reboot, as after any driver upgrade. If `nvidia-smi` still fails, reinstall it."
         yield Finding("driver", "fault", machine.nvml_error, fix)
-    elif cards:
-        names = ", ".join(dict.fromkeys(card.name for card in cards))
+    elif gpus:
+        names = ", ".join(dict.fromkeys(gpu.name for gpu in gpus))
         detail = f"{machine.driver}, for CUDA up to {machine.driver_cuda}"
-        yield Finding("driver", "ok", f"{detail}, with {count(len(cards))}: {names}")
+        yield Finding("driver", "ok", f"{detail}, with {count(len(gpus))}: {names}")
     elif machine.on_bus:
         detail = f"The PCI bus has {count(machine.on_bus)}, but no driver shows any here."
         fix = "Install NVIDIA's driver. In Docker, start the container with --gpus all."
         yield Finding("driver", "warning", detail, fix)
     else:
         yield Finding("driver", "ok", "No NVIDIA GPU was found, so training uses the CPU.")
-    for card in found.cards:
-        if card.unusable:
+    for gpu in found.gpus:
+        if gpu.unusable:
             fix = "Ask the machine's administrator, or hide it with CUDA_VISIBLE_DEVICES."
-            yield Finding(f"GPU {card.number}", "fault", f"It is {card.state}.", fix)
+            yield Finding(f"GPU {gpu.number}", "fault", f"It is {gpu.state}.", fix)
     misread = [warning for warning in found.warnings if "CUDA_VISIBLE_DEVICES" in warning]
     if found.hidden or misread:
-        detail = f"CUDA_VISIBLE_DEVICES={found.fence!r} hides {len(found.hidden)} of {len(cards)}."
+        detail = f"CUDA_VISIBLE_DEVICES={found.fence!r} hides {len(found.hidden)} of {len(gpus)}."
         yield Finding(
             "visibility",
-            "fault" if misread or not found.cards else "warning",
+            "fault" if misread or not found.gpus else "warning",
             " ".join([detail, *misread]),
             "Unless a scheduler set it for this job, type: unset CUDA_VISIBLE_DEVICES",
         )
 
 
 def _cores(machine: Machine) -> Finding:
-    (cores, limit), cards = machine.cores, len(machine.inventory.cards)
+    (cores, limit), gpus = machine.cores, len(machine.inventory.gpus)
     detail = f"{cores:.3g} usable" + f", limited by {limit}" * bool(limit)
-    if cores >= CORES_PER_CARD * cards:
+    if cores >= CORES_PER_GPU * gpus:
         return Finding("CPU cores", "ok", detail)
     return Finding(
         "CPU cores",
-        "fault" if cores < cards else "warning",
-        f"{detail}: too few to feed {count(cards)}.",
-        f"Give the job {CORES_PER_CARD * cards} or more (taskset, docker --cpus, --cpus-per-task), "
-        "or move preprocessing to the cards with tfmulti.offload.",
+        "fault" if cores < gpus else "warning",
+        f"{detail}: too few to feed {count(gpus)}.",
+        f"Give the job {CORES_PER_GPU * gpus} or more (taskset, docker --cpus, --cpus-per-task), "
+        "or move preprocessing to the GPUs with tfmulti.offload.",
     )
 
 
@@ -122,11 +122,11 @@ def _packages(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _cuda(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
-    cards = [card for card in machine.inventory.cards if not card.unusable]
+    gpus = [gpu for gpu in machine.inventory.gpus if not gpu.unusable]
     if told.get("cuda_build") is False:
         detail = "This TensorFlow is a CPU-only wheel, built without CUDA."
-        fix = f"Uninstall it (pip uninstall tensorflow-cpu). {_WITH_CUDA}" * bool(cards)
-        yield Finding("CUDA", "fault" if cards else "ok", detail, fix)
+        fix = f"Uninstall it (pip uninstall tensorflow-cpu). {_WITH_CUDA}" * bool(gpus)
+        yield Finding("CUDA", "fault" if gpus else "ok", detail, fix)
     if not (built := told.get("built")):
         return
     loaded, unloadable = told.get("loaded", {}), told.get("unloadable", {})
@@ -139,7 +139,7 @@ def _cuda(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding(check, "fault" if old else "ok", detail, fix)
     # Within one major release, CUDA runs on an older driver.
     needed = _version(built["cuda"])[:1]
-    if cards and machine.driver_cuda and _version(machine.driver_cuda)[:1] < needed:
+    if gpus and machine.driver_cuda and _version(machine.driver_cuda)[:1] < needed:
         detail = f"It runs CUDA up to {machine.driver_cuda}, and TensorFlow needs {needed[0]}."
         yield Finding("driver version", "fault", detail, "Upgrade NVIDIA's driver.")
     if unloadable:
@@ -148,22 +148,22 @@ def _cuda(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
         ]
         detail = " ".join([f"These do not load: {', '.join(unloadable)}.", *odd])
         yield Finding("CUDA libraries", "fault", detail, _WITH_CUDA)
-    elif (listed := told["gpus"]) < len(cards) and "loaded" in told:
-        detail = f"The driver shows {count(len(cards))}, but TensorFlow lists {listed}."
+    elif (listed := told["gpus"]) < len(gpus) and "loaded" in told:
+        detail = f"The driver shows {count(len(gpus))}, but TensorFlow lists {listed}."
         fix = 'For the cause, type: TF_CPP_MAX_VLOG_LEVEL=1 python -c "import tensorflow as tf; '
         fix += 'tf.config.list_physical_devices()"'
         yield Finding("GPUs", "fault", detail, fix)
     kernels = built["capabilities"]
-    for card in cards if kernels else ():
-        major, minor = card.capability or divmod(kernels[0], 10)
+    for gpu in gpus if kernels else ():
+        major, minor = gpu.capability or divmod(kernels[0], 10)
         detail = f"TensorFlow has no kernels for its compute capability, {major}.{minor}"
         if 10 * major + minor < min(kernels):
             fix = "Hide it with CUDA_VISIBLE_DEVICES."
-            yield Finding(f"GPU {card.number}", "fault", f"{detail}: it is too old.", fix)
+            yield Finding(f"GPU {gpu.number}", "fault", f"{detail}: it is too old.", fix)
         elif major > max(kernels) // 10:
             fix = "Keep what it compiles: export CUDA_CACHE_MAXSIZE=4294967296"
             detail += ", so the driver compiles them first, which can take many minutes."
-            yield Finding(f"GPU {card.number}", "warning", detail, fix)
+            yield Finding(f"GPU {gpu.number}", "warning", detail, fix)
 
 
 def _devices(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
@@ -171,7 +171,7 @@ def _devices(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("devices", "warning" if told["shortage"] else "fault", refusal)
     if "summary" in told:
         yield Finding("devices", "ok", told["summary"])
-    left = [card for card in machine.inventory.cards if card.uuid not in told.get("used", ())]
+    left = [gpu for gpu in machine.inventory.gpus if gpu.uuid not in told.get("used", ())]
     if told.get("used") and left:
         fix = "To try those too, type: tfmulti doctor --devices all"
         yield Finding("devices", "warning", f"Not tried: GPU {numbers(left)}.", fix)
@@ -201,7 +201,7 @@ def _ending(probe: Outcome) -> Iterator[Finding]:
     elif probe.hung:
         fix = "If the machine is only slow, raise --timeout. Otherwise see if `nvidia-smi` answers."
     elif stage.startswith("computing"):
-        fix = "Mend any fault above, and see in `tfmulti devices` if the card has memory left."
+        fix = "Mend any fault above, and see in `tfmulti devices` if the GPU has memory left."
     said = "".join(f"\n{line}" for line in probe.output.splitlines()[-4:])
     detail = f"It {probe.failure or 'exited'} while {stage}.{said}"
     yield Finding("TensorFlow run", "fault", detail, fix)

@@ -35,7 +35,7 @@ def main(request: dict[str, Any]) -> None:
         home = Path(tf.__file__).parent
         built = _built_for(dict(tf.sysconfig.get_build_info()), home)
         tell(built=built, stage="loading CUDA's libraries")
-        if request["has_cards"]:
+        if request["has_gpus"]:
             tell(**_libraries(built["majors"], home.parent))
     tell(stage="importing Keras")
     import keras
@@ -109,7 +109,7 @@ def _exercise(asked: dict[str, Any]) -> None:
     placed = placement.place(group.settings)
     tell(summary=placed.summary, used=group.uuids, shared=placed.shared)
     tf.config.set_soft_device_placement(False)  # or the CPU would stand in, unnoticed
-    # Small whole numbers are exact in every precision that a card may choose.
+    # Small whole numbers are exact in every precision that a GPU may choose.
     matrix = np.random.default_rng(0).integers(-3, 4, (_SIDE, _SIDE)).astype("float32")
     window = np.lib.stride_tricks.sliding_window_view(matrix, (3, 3))
     expected = matrix @ matrix, (window * matrix[:3, :3]).sum((2, 3))

@@ -14,7 +14,7 @@ from tfmulti.diagnosis.monitor.advice import Setup
 from tfmulti.diagnosis.monitor.gauges import Gauges
 from tfmulti.diagnosis.monitor.ledger import Ledger, Spent
 from tfmulti.diagnosis.monitor.step_timer import Tap, Totals
-from tfmulti.hardware.cards import GIB
+from tfmulti.hardware.gpus import GIB
 from tfmulti.training import small
 
 
@@ -59,11 +59,11 @@ class Fit:
         self.gauges.read(now=len(self.gauges.readings) == self._first_reading)
         totals = _best(self._epoch)
         logs = {"examples_per_second": totals.examples_per_second, "input_wait": totals.input_wait}
-        for card in self.gauges.use(self._first_reading):
-            if card.load is not None:
-                logs[f"gpu{card.index}_load"] = card.load
-            if card.memory is not None:
-                logs[f"gpu{card.index}_memory"] = card.memory / GIB
+        for gpu in self.gauges.use(self._first_reading):
+            if gpu.load is not None:
+                logs[f"gpu{gpu.index}_load"] = gpu.load
+            if gpu.memory is not None:
+                logs[f"gpu{gpu.index}_memory"] = gpu.memory / GIB
         return logs
 
     def spent(self) -> Spent:

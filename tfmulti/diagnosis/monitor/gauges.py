@@ -1,4 +1,4 @@
-"""Read the load and memory of a few cards, often and cheaply."""
+"""Read the load and memory of a few GPUs, often and cheaply."""
 
 import contextlib
 import dataclasses
@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 import pynvml
 
-from tfmulti.hardware.cards import Card
+from tfmulti.hardware.gpus import Gpu
 
 _PERIOD = 0.5  # seconds; the driver itself averages load over 1/6 to 1 s
 _COST = 0.005  # the most of the time that reading may take
 
 
 @dataclasses.dataclass(frozen=True)
-class CardUse:
-    """A card over some time. What the driver does not report is None."""
+class GpuUse:
+    """A GPU over some time. What the driver does not report is None."""
 
     index: int  # nvidia-smi's number
     load: float | None  # the mean, as a fraction
@@ -25,24 +25,24 @@ class CardUse:
 
 
 class Gauges:
-    """Readings of `cards`, taken on the caller's thread."""
+    """Readings of `gpus`, taken on the caller's thread."""
 
-    def __init__(self, cards: Sequence[Card]) -> None:
-        self._cards = cards
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
+        self._gpus = gpus
         self._handles = []
         self._due = time.perf_counter() + _PERIOD
         self.readings: list[list[tuple[float | None, int | None]]] = []
-        if cards:
+        if gpus:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
-                self._handles = [pynvml.nvmlDeviceGetHandleByUUID(card.uuid) for card in cards]
+                self._handles = [pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus]
 
     @property
-    def has_cards(self) -> bool:
-        return bool(self._cards)
+    def has_gpus(self) -> bool:
+        return bool(self._gpus)
 
     def postpone(self) -> None:
-        """The cards were idle for a reason that is not the steps', so let that pass."""
+        """The GPUs were idle for a reason that is not the steps', so let that pass."""
         self._due = time.perf_counter() + _PERIOD
 
     def read(self, *, now: bool = False) -> None:
@@ -51,16 +51,14 @@ class Gauges:
             self.readings.append([_reading(handle) for handle in self._handles])
             self._due = began + max(_PERIOD, (time.perf_counter() - began) / _COST)
 
-    def use(self, since: int = 0) -> tuple[CardUse, ...]:
-        """Each card over the readings from number `since` on."""
+    def use(self, since: int = 0) -> tuple[GpuUse, ...]:
+        """Each GPU over the readings from number `since` on."""
         found = []
-        for card, column in zip(
-            self._cards, zip(*self.readings[since:], strict=True), strict=False
-        ):
+        for gpu, column in zip(self._gpus, zip(*self.readings[since:], strict=True), strict=False):
             loads = [load for load, _ in column if load is not None]
             memory = max((used for _, used in column if used is not None), default=None)
             load = statistics.fmean(loads) if loads else None
-            found.append(CardUse(card.index, load, memory, card.memory_total))
+            found.append(GpuUse(gpu.index, load, memory, gpu.memory_total))
         return tuple(found)
 
     def thin(self) -> None:

@@ -57,7 +57,7 @@ class Loop:
             self._handed_over += min(seconds, HANDOVER)
 
     def run(self, step: Step, batch: object, call: Callable[[], Result]) -> Result:
-        if not self._calls and not self.gauges.has_cards:  # the scope may have opened meanwhile
+        if not self._calls and not self.gauges.has_gpus:  # the scope may have opened meanwhile
             self.gauges = Gauges(reports.gpus_of(step.group()))
         self._is_timing, began = True, clock.now()
         try:

@@ -17,7 +17,7 @@ from tfmulti.diagnosis.monitor.ledger import Spent
 from tfmulti.diagnosis.monitor.step_timer import Totals
 from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware import survey
-from tfmulti.hardware.cards import Card
+from tfmulti.hardware.gpus import Gpu
 from tfmulti.log import logger
 from tfmulti.training import small
 
@@ -82,14 +82,14 @@ class Steps:
     passes: Callable[[int], tuple[float, float] | None] = lambda _: None  # see `timings.passes`
 
 
-def gpus_of(group: Group | None) -> list[Card]:
+def gpus_of(group: Group | None) -> list[Gpu]:
     """Those whose load the monitor reads."""
     if group:
-        return [c for c in survey.read_cards()[0] if c.uuid in group.uuids] if group.uuids else []
+        return [c for c in survey.read_gpus()[0] if c.uuid in group.uuids] if group.uuids else []
     # The idle ones too, since they answer "why is only one GPU working?".
     visible = {int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")}
-    cards = survey.survey().cards if visible else ()
-    return [card for card in cards if card.ordinal in visible and card.uuid]
+    gpus = survey.survey().gpus if visible else ()
+    return [gpu for gpu in gpus if gpu.ordinal in visible and gpu.uuid]
 
 
 def reporter(steps: Steps, gauges: Gauges) -> Callable[[Spent], Report]:
@@ -139,7 +139,7 @@ def _divide(steps: Steps, gauges: Gauges) -> tuple[float, float]:
             talking = min(timings.communication(group, steps.gradients) / step, 1.0)
         except tf.errors.ResourceExhaustedError:
             logger.warning("The devices have no memory left to time their communication in.")
-    loads = sorted((card.load for card in gauges.use() if card.load is not None), reverse=True)
+    loads = sorted((gpu.load for gpu in gauges.use() if gpu.load is not None), reverse=True)
     if loads and len(gauges.readings) >= _ENOUGH_READINGS and not has_workers:
         # A GPU counts as loaded while it sums, and a split's stages take turns.
         load = (sum if place.is_split else statistics.fmean)(loads[: place.devices])

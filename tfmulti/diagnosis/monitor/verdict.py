@@ -5,8 +5,8 @@ from typing import Literal
 
 from tfmulti.diagnosis.monitor import advice
 from tfmulti.diagnosis.monitor.advice import Setup
-from tfmulti.diagnosis.monitor.gauges import CardUse
-from tfmulti.hardware.cards import GIB
+from tfmulti.diagnosis.monitor.gauges import GpuUse
+from tfmulti.hardware.gpus import GIB
 from tfmulti.tables import Table, Tabular
 
 Bottleneck = Literal["input", "compute", "communication", "overhead"]
@@ -33,7 +33,7 @@ class Report(Tabular):
     shared: bool = False  # the devices are cuts of one processor
     split: bool = False
     idle_devices: int = 0  # that the process has, and the model does not use
-    cards: tuple[CardUse, ...] = ()
+    cards: tuple[GpuUse, ...] = ()
     validation: float = 0.0  # these three are further parts of `overhead`
     checkpoints: float = 0.0
     between_epochs: float = 0.0
@@ -71,12 +71,12 @@ class Report(Tabular):
         parts = {name: share for name, share in self._overheads().items() if share >= 0.005}
         if set(parts) - {_FIXED}:
             rows += [(f"- {name}", f"{share:.0%}") for name, share in parts.items()]
-        for card in self.cards:
-            if card.load is not None:
-                rows.append((f"GPU {card.index} load", f"{card.load:.0%}"))
-            if card.memory is not None and card.memory_total:
-                memory = f"{card.memory / GIB:.1f} of {card.memory_total / GIB:.0f} GiB"
-                rows.append((f"GPU {card.index} memory", memory))
+        for gpu in self.cards:
+            if gpu.load is not None:
+                rows.append((f"GPU {gpu.index} load", f"{gpu.load:.0%}"))
+            if gpu.memory is not None and gpu.memory_total:
+                memory = f"{gpu.memory / GIB:.1f} of {gpu.memory_total / GIB:.0f} GiB"
+                rows.append((f"GPU {gpu.index} memory", memory))
         where = "1 device" if self.devices == 1 else f"{self.devices} devices"
         title = f"{self.steps:,} steps of {self.batch_size:,} examples on {where}"
         return Table(("Measure", "Value"), rows, ("Value",), title, self._notes())

@@ -24,7 +24,7 @@ class Cluster:
     addresses: tuple[str, ...]
     worker: int
     source: str
-    sharers: tuple[int, int] = (0, 1)  # this worker's place among those shown the same cards
+    sharers: tuple[int, int] = (0, 1)  # this worker's place among those shown the same GPUs
     allowed: tuple[str, ...] = field(default=(), compare=False)  # further hosts that may connect
 
     @property
@@ -106,26 +106,26 @@ def alone(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name not in dropped}
 
 
-def with_given_cards(
-    cluster: Cluster, settings: Settings, cards: int, environment: Mapping[str, str]
+def with_given_gpus(
+    cluster: Cluster, settings: Settings, gpus: int, environment: Mapping[str, str]
 ) -> Settings:
-    """Ask for this worker's part of the `cards` that a scheduler shows it, whatever their load."""
+    """Ask for this worker's part of the `gpus` that a scheduler shows it, whatever their load."""
     place, sharers = cluster.sharers
     is_slurm = cluster.source == "Slurm"
     given = is_slurm or sharers > 1 or any(name in environment for name in _SCHEDULED)
     chosen = (settings.devices, settings.num_gpus, settings.max_gpus, settings.virtual_devices)
-    if not given or not cards or any(each is not None for each in chosen):
+    if not given or not gpus or any(each is not None for each in chosen):
         return settings
     asked = None
     if is_slurm:
-        slurm.check_shown(cards, environment)
+        slurm.check_shown(gpus, environment)
         asked = slurm.gpus_per_task(environment)
-    if sharers == 1 or cards in (1, asked):
+    if sharers == 1 or gpus in (1, asked):
         return replace(settings, devices="all")
-    each = asked if asked and asked * sharers <= cards else cards // sharers
-    if each != asked and cards % sharers:
+    each = asked if asked and asked * sharers <= gpus else gpus // sharers
+    if each != asked and gpus % sharers:
         raise RequestError(
-            f"{sharers} workers on this host cannot share its {cards} GPUs evenly. "
+            f"{sharers} workers on this host cannot share its {gpus} GPUs evenly. "
             + how_to_divide(cluster)
         )
     return replace(settings, devices=device_lists.parse([place * each + i for i in range(each)]))

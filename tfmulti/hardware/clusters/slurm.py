@@ -40,7 +40,7 @@ def workers(environment: Mapping[str, str]) -> tuple[tuple[str, ...], int]:
 
 
 def sharers(environment: Mapping[str, str]) -> tuple[int, int]:
-    """This task's place among those that are shown the same cards, and how many they are."""
+    """This task's place among those that are shown the same GPUs, and how many they are."""
     binding = _binding(environment)
     # --gpus-per-task implies a binding, unless one is given.
     if "none" not in binding and (binding or gpus_per_task(environment)):

@@ -1,4 +1,4 @@
-"""What is known about a card, and whether that makes it free."""
+"""What is known about a GPU, and whether that makes it free."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 @dataclass(frozen=True)
 class Process:
-    """A program that uses a card or claims it. In a container only its pid may be known."""
+    """A program that uses a GPU or claims it. In a container only its pid may be known."""
 
     pid: int | None
     user: str = ""
@@ -32,7 +32,7 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """One GPU or MIG instance. A reading that the driver does not give is None."""
 
     index: int  # nvidia-smi's number
@@ -44,12 +44,12 @@ class Card:
     capability: tuple[int, int] | None = None
     processes: tuple[Process, ...] = ()
     exclusive: bool = False  # the driver admits one process at a time
-    parent: str = ""  # for a MIG instance, the UUID of its card
+    parent: str = ""  # for a MIG instance, the UUID of its GPU
     number: int = 0  # what users type: `index`, or the place in CUDA_VISIBLE_DEVICES
     ordinal: int | None = None  # CUDA's number, as in /physical_device:GPU:N
-    unusable: str = ""  # why this process cannot have the card at all
+    unusable: str = ""  # why this process cannot have the GPU at all
     holder: Process | None = None  # another job's claim
-    own: bool = False  # this job has the card already
+    own: bool = False  # this job has the GPU already
     monitored: bool = True  # False when there is no NVML to ask
 
     @property
@@ -60,7 +60,7 @@ class Card:
 
     @property
     def busy(self) -> bool:
-        """Whether a program uses the card or has filled it, or the driver cannot rule that out."""
+        """Whether a program uses the GPU or has filled it, or the driver cannot rule that out."""
         if not self.monitored:
             return False
         missing = [self.load, self.memory_share].count(None)
@@ -99,23 +99,23 @@ class Card:
 
 @dataclass(frozen=True)
 class Inventory:
-    """The cards that a process may choose among."""
+    """The GPUs that a process may choose among."""
 
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
     fence: str | None = None  # CUDA_VISIBLE_DEVICES
-    hidden: tuple[Card, ...] = ()  # the cards outside the fence
-    obstacle: str = ""  # what keeps this process from some cards, and what to do about it
+    hidden: tuple[Gpu, ...] = ()  # the GPUs outside the fence
+    obstacle: str = ""  # what keeps this process from some GPUs, and what to do about it
     warnings: tuple[str, ...] = ()  # for everyone who did not ask for the CPU
 
 
-def numbers(cards: Iterable[Card]) -> str:
-    return ", ".join(str(card.number) for card in cards)
+def numbers(gpus: Iterable[Gpu]) -> str:
+    return ", ".join(str(gpu.number) for gpu in gpus)
 
 
 def count(gpus: int) -> str:
     return "1 GPU" if gpus == 1 else f"{gpus} GPUs"
 
 
-def listing(cards: Iterable[Card]) -> str:
-    """One indented line for each card, each after a line break."""
-    return "".join(f"\n  {card.number}  {card.state}" for card in cards)
+def listing(gpus: Iterable[Gpu]) -> str:
+    """One indented line for each GPU, each after a line break."""
+    return "".join(f"\n  {gpu.number}  {gpu.state}" for gpu in gpus)
