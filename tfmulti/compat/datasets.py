@@ -108,7 +108,7 @@ class Reader:
         self, dataset: tf.data.Dataset, flatten: Callable[[Any], list[Any]], length: int
     ) -> None:
         """`flatten` lists an element's tensors, and `length` is as `cardinality` gives it."""
-        self._certain = math.inf if length == tf.data.INFINITE_GPUINALITY else length
+        self._certain = math.inf if length == tf.data.INFINITE_CARDINALITY else length
         specs, leaves = tensor_specs(dataset.element_spec), tf.nest.flatten(dataset.element_spec)
         self._is_dense = leaves == specs and all(type(leaf) is tf.TensorSpec for leaf in leaves)
         self._spec, self._flatten = dataset.element_spec, flatten

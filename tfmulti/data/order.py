@@ -105,7 +105,7 @@ def shuffled(rows: tf.data.Dataset, buffer: int, order: Order, worker: int) -> t
 
 def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     """The dataset, which now knows its length if that is known."""
-    if length == tf.data.UNKNOWN_GPUINALITY:
+    if length == tf.data.UNKNOWN_CARDINALITY:
         return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(length))
 

@@ -94,7 +94,7 @@ class Recipe(Divisible):
         if caches:
             rows = rows.cache()
             if self.order:
-                rows = shuffled(rows, tf.data.UNKNOWN_GPUINALITY, self.order, part.index)
+                rows = shuffled(rows, tf.data.UNKNOWN_CARDINALITY, self.order, part.index)
             rows = rows.skip(skip * part.size) if skip else rows
         return rows.batch(part.size).prefetch(tf.data.AUTOTUNE)
 

@@ -67,7 +67,7 @@ def _judge(rows: tf.data.Dataset) -> _Epochs:
 
 def _only(rows: tf.data.Dataset, epochs: _Epochs, subset: Subset) -> tf.data.Dataset:
     length = int(rows.cardinality())
-    if epochs is _Epochs.NOTHING or length == tf.data.INFINITE_GPUINALITY:
+    if epochs is _Epochs.NOTHING or length == tf.data.INFINITE_CARDINALITY:
         raise Error(
             "validation_split cannot recognise this dataset's examples from one epoch to the next, "
             "because it repeats for ever, or is shuffled and then changed at random or cut. Pass "
