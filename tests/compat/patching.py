@@ -16,7 +16,7 @@ from keras import callbacks, layers
 
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, built, mlp, on, plain
-from tfmulti.compat.patching import points, scripts, table
+from tfmulti.compat.patching import patches, scripts, table
 from tfmulti.runtime import init, wiring
 
 
@@ -46,7 +46,7 @@ def plain_program():
 def library():
     """Every function, class and property in a loaded module or class of Keras and TensorFlow."""
     for label in table.OWNERS:
-        points.owner(label)  # which imports it
+        patches.owner(label)  # which imports it
     names = [name for name in sys.modules if name.startswith(("keras", "tensorflow"))]
     modules = [sys.modules[name] for name in names]
     classes = [v for module in modules for v in vars(module).values() if isinstance(v, type)]
@@ -72,7 +72,7 @@ def install_all():
 
 
 def replaced(before):
-    labels = {id(points.owner(label)): label for label in table.OWNERS}
+    labels = {id(patches.owner(label)): label for label in table.OWNERS}
     return sorted(
         f"{labels.get(key[0], owner)}.{key[1]}"
         for key, (owner, value) in library().items()

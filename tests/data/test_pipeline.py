@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tfmulti
 from tests.data.kit import epoch, flat, worker_epochs
-from tfmulti.data import recipes
+from tfmulti.data import builders
 from tfmulti.data.sharding import Part, for_worker
 
 ROWS = list(range(23))
@@ -28,7 +28,7 @@ def test_parts_tile_a_batch_and_an_epoch(batch_size, count, total):
     parts = [Part(batch_size, index, count) for index in range(count)]
     assert [row for part in parts for row in range(part.start, part.stop)] == [*range(batch_size)]
     assert max(part.size for part in parts) - min(part.size for part in parts) <= 1
-    assert sum(part.rows_of(total) for part in parts) == total
+    assert sum(part.examples_of(total) for part in parts) == total
 
 
 @given(st.lists(st.integers(0, 99), min_size=4, max_size=12), st.integers(1, 4))
@@ -128,7 +128,7 @@ def test_there_is_no_part_of_what_cannot_be_told_apart():
 
 def test_workers_that_agree_on_a_key_get_parts_of_the_chiefs_batches():
     made = [tfmulti.dataset(np.arange(23), batch_size=6, shuffle=True, seed=s) for s in (None, 4)]
-    key = recipes.of(made[0]).plan.key
+    key = builders.of(made[0]).plan.key
     left, right = (epoch(for_worker(data, index, 2, key)) for index, data in enumerate(made))
     assert [a + b for a, b in zip(left, right, strict=True)] == epoch(made[0])
 

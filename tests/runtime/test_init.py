@@ -29,7 +29,7 @@ from tests.training.programs import Lazy
 from tfmulti.compat.state import variables
 from tfmulti.partition.summary import Summary
 from tfmulti.runtime import init as init_module
-from tfmulti.training import small
+from tfmulti.training import small_models
 
 MB = 10**6
 
@@ -51,10 +51,12 @@ def splits(monkeypatch):
     """Sets the number of examples from which a step is worth splitting."""
 
     def from_batch(size):
-        monkeypatch.setattr(small, "_is_worth_splitting", lambda g, s, examples: examples >= size)
+        monkeypatch.setattr(
+            small_models, "_is_worth_splitting", lambda g, s, examples: examples >= size
+        )
 
     from_batch(0)
-    monkeypatch.setattr(small, "_LONG_SECONDS", float("inf"))
+    monkeypatch.setattr(small_models, "_LONG_SECONDS", float("inf"))
     return from_batch
 
 
@@ -116,11 +118,11 @@ def test_a_small_model_is_split_once_its_batch_is_large_enough(splits, caplog):
 
 def test_a_step_that_takes_long_is_split_whatever_was_counted(splits, monkeypatch):
     splits(99)
-    monkeypatch.setattr(small, "_LONG_SECONDS", -1)
+    monkeypatch.setattr(small_models, "_LONG_SECONDS", -1)
     init(2)
     model = built(plain)
     model.fit(X, LABELS, batch_size=2, verbose=0)
-    assert not small.trains_whole(model)
+    assert not small_models.trains_whole(model)
 
 
 def test_a_block_and_mirror_split_even_a_small_model(splits):
@@ -128,7 +130,7 @@ def test_a_block_and_mirror_split_even_a_small_model(splits):
     init(2)
     for model in (built(on(2)), tfmulti.mirror(built(plain))):
         model.train_on_batch(X, LABELS)
-        assert not small.trains_whole(model)
+        assert not small_models.trains_whole(model)
 
 
 @pytest.mark.parametrize(
@@ -142,8 +144,8 @@ def test_a_block_and_mirror_split_even_a_small_model(splits):
 )
 def test_which_steps_gain_from_two_gpus(work, collectives, gradients, favourable, typical):
     summary = Summary(collectives, reduced=gradients, split_work=work)
-    assert (small.FAVOURABLE.gain(summary, 2) > 0) == favourable
-    assert (small.TYPICAL.gain(summary, 2) > 0) == typical
+    assert (small_models.FAVOURABLE.gain(summary, 2) > 0) == favourable
+    assert (small_models.TYPICAL.gain(summary, 2) > 0) == typical
 
 
 def test_calling_it_again_is_harmless(splits, caplog):

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, assert_copies_equal, built, plain
 from tfmulti.compat.state import variables
-from tfmulti.training import small
+from tfmulti.training import small_models
 
 RATES = [0.3, 0.01]
 
@@ -85,7 +85,7 @@ def expected(tmp_path_factory):
     ],
 )
 def test_every_trial_has_the_devices_and_the_dtype(way, devices, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(small, "_is_worth_splitting", lambda *_: True)
+    monkeypatch.setattr(small_models, "_is_worth_splitting", lambda *_: True)
     with way(devices="cpu", virtual_devices=devices, dtype="fp16") as options:
         losses, seen, best = search(tmp_path, **options)
     assert set(seen) == {(devices, "mixed_float16")}

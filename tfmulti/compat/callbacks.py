@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat.patching import points
+from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
 
 # Only Keras's adapters know every kind of data that `fit` takes.
@@ -91,7 +91,7 @@ def around_fetches(around: Callable[[], contextlib.AbstractContextManager[None]]
             return usual(iterator)
 
     vars(fetch)["autograph_info__"] = None
-    with points.replaced("OwnedIterator._next_internal", fetch):
+    with patches.replaced("OwnedIterator._next_internal", fetch):
         yield
 
 

@@ -18,6 +18,9 @@ to_tensors = find("tensorflow.python.data.util.structure:to_tensor_list")
 tensor_specs = find("tensorflow.python.data.util.structure:get_flat_tensor_specs")
 from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tensor_list")
 
+# Not buffer sizes, thread counts or cache files, which may differ from machine to machine.
+_CHOOSING = ("_tensors", "_filenames", "_index", "_count", "_start", "_stop", "_step")
+
 _RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
     "prefetch": lambda old, new: new.prefetch(int(tf.get_static_value(old._buffer_size))),
     "options": lambda old, new: new.with_options(old.options()),
@@ -50,11 +53,11 @@ def reading(dataset: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Datase
     return dataset
 
 
-def links(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+def walk(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """Every link of a pipeline, from the last to the first."""
     yield dataset
     for earlier in inputs(dataset):
-        yield from links(earlier)
+        yield from walk(earlier)
 
 
 def repeats_for_ever(dataset: tf.data.Dataset) -> bool:
@@ -64,7 +67,7 @@ def repeats_for_ever(dataset: tf.data.Dataset) -> bool:
     return kind(dataset) == "repeat" and int(dataset._count) < 0
 
 
-def relink(link: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+def reapply(link: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
     """Do to `source` what `link`, which runs no function, did to its own input."""
     return _RELINK[kind(link)](link, source)
 
@@ -95,6 +98,20 @@ def keeps_order(link: tf.data.Dataset) -> bool:
     """False if the link was allowed to hand on whichever element is ready first."""
     asked = getattr(link, "_deterministic", None)
     return asked != "false" and link.options().deterministic is not False
+
+
+def given_tensors(link: tf.data.Dataset) -> list[Any]:
+    """The arrays, file names and numbers that decide which rows the link passes on."""
+    given = tf.nest.flatten([vars(link).get(name) for name in _CHOOSING])
+    # Some readers keep their file names in a dataset that they do not report as an input.
+    if isinstance(names := vars(link).get("_filenames"), tf.data.Dataset):
+        given += [tensor for inner in walk(names) for tensor in given_tensors(inner)]
+    return [value for value in given if tf.is_tensor(value)]
+
+
+def shuffle_seeds(link: tf.data.Dataset) -> list[int]:
+    """The pair of seeds of a `shuffle`, both 0 if it has none."""
+    return [int(link._seed), int(link._seed2)]
 
 
 class Reader:
@@ -142,7 +159,7 @@ class Reader:
             return tf.raw_ops.OptionalGetValue(optional=found, **self._types)
 
 
-def row_spec(spec: Any) -> Any:
+def example_spec(spec: Any) -> Any:
     """The spec of one row of a batch."""
     return tf.nest.map_structure(lambda part: part._unbatch(), spec)
 
@@ -176,4 +193,4 @@ def find_note(
     if found is None:
         return None
     earlier = found[1]
-    return found[0], lambda source: relink(dataset, earlier(source))
+    return found[0], lambda source: reapply(dataset, earlier(source))

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from tfmulti.compat import parts
-from tfmulti.compat.patching import points
+from tfmulti.compat import keras_models
+from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
 
 _state = find("keras.src.backend.common.global_state")
@@ -68,7 +68,7 @@ def printing(staged: str, path: str) -> Iterator[None]:
     def show(text: object, *args: object, **kwargs: object) -> None:
         usual(str(text).replace(staged, path), *args, **kwargs)
 
-    with points.replaced("io_utils.print_msg", show):
+    with patches.replaced("io_utils.print_msg", show):
         yield
 
 
@@ -79,7 +79,9 @@ def resumed_at(model: keras.Model) -> int | None:
 
 def seed_generators(model: keras.Model) -> list[keras.random.SeedGenerator]:
     """The random streams of the model's layers."""
-    return [generator for layer in parts.layers(model) for generator in layer._seed_generators]
+    return [
+        generator for layer in keras_models.layers(model) for generator in layer._seed_generators
+    ]
 
 
 def global_seeds(*, create: bool) -> keras.random.SeedGenerator | None:

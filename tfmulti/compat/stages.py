@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
-from tfmulti.compat.patching import hooks, points
+from tfmulti.compat import keras_models
+from tfmulti.compat.patching import hooks, patches
 
 # Keras does not export the class behind `keras.Model(inputs, outputs)`.
 Functional = hooks.find("keras.src.models.functional:Functional")
@@ -66,7 +66,7 @@ def calls(model: Any, path: tuple[str, ...] = ()) -> Iterator[Call]:
 
 def layers_in(operation: Any) -> list[Any]:
     """`operation` and all the layers inside it. An op such as `x + y` has none."""
-    return parts.layers(operation) if isinstance(operation, keras.Layer) else []
+    return keras_models.layers(operation) if isinstance(operation, keras.Layer) else []
 
 
 def drive(model: Any, driver: Callable[[Walk, list[Any]], Any]) -> None:
@@ -101,7 +101,7 @@ def visiting(visit: Visit | None) -> Iterator[None]:
 def _install() -> None:
     # The one loop that calls a graph's layers. Leaving it to Keras keeps its rules for masks,
     # `training` and nested inputs, which differ between versions.
-    points.install({"Function._run_through_graph": _run_graph})
+    patches.install({"Function._run_through_graph": _run_graph})
 
 
 def _run_graph(original: Callable[..., Any], graph: Any, inputs: Any, *rest: Any, **kw: Any) -> Any:

@@ -108,7 +108,7 @@ def no_strategy() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fresh_ground() -> Iterator[None]:
+def plain_init_scope() -> Iterator[None]:
     """Leave any trace, strategy and variable creator, to make variables at once."""
     with tf.init_scope(), no_strategy():
         _default_graph()._variable_creator_stack = []

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.data.builders import Plan
 from tfmulti.data.maps import draws
 from tfmulti.data.order import Key
-from tfmulti.data.recipes import Plan
 from tfmulti.data.sources import arrays, images, records, streams
 from tfmulti.data.sources.base import Indexed, Streamed
 from tfmulti.data.sources.subsets import Subset

@@ -36,7 +36,7 @@ class Part:
         """How many workers get any rows."""
         return min(self.count, self.batch_size)
 
-    def rows_of(self, total: int) -> int:
+    def examples_of(self, total: int) -> int:
         """How many of an epoch's `total` rows are this worker's."""
         batches, rest = divmod(total, self.batch_size)
         return batches * self.size + min(max(rest - self.start, 0), self.size)

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.compat.state import variables
-from tfmulti.compat.strategy import fresh_ground
+from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices import group as groups
 from tfmulti.devices import shards
 from tfmulti.devices.group import Group
@@ -18,7 +18,7 @@ def create(group: Group, *args: Any, single: bool = False, **kwargs: Any) -> tf.
     """A `tf.Variable` with a copy or a shard on each device, or a `single` one on the first."""
     mirrored = group.replicas > 1 and not single
     with (
-        fresh_ground(),
+        plain_init_scope(),
         tf.device(None),
         group.strategy.scope() if mirrored else tf.device(group.devices[0]),
     ):
@@ -54,11 +54,11 @@ def adopt_variables(group: Group, held: Iterable[Any], *, single: bool = False) 
 
 def adopt_layer(group: Group, layer: keras.Layer) -> bool:
     """Adopt a layer's weights and seeds, and make the models in it the group's."""
-    for inner in parts.layers(layer):
+    for inner in keras_models.layers(layer):
         if isinstance(inner, keras.Model) and groups.owner(inner) != group:
             groups.assign(inner, group)
-            parts.forget_strategy(inner)
-    measures = {id(variable) for variable in parts.metric_variables(layer)}
+            keras_models.forget_strategy(inner)
+    measures = {id(variable) for variable in keras_models.metric_variables(layer)}
     return adopt_variables(group, (v for v in layer.variables if id(v) not in measures))
 
 
@@ -87,7 +87,7 @@ def optimizers_of(model: keras.Model) -> list[Any]:
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
     """The variables that are mirrored or sharded: weights, seeds and the optimizers'."""
-    measures = {id(variable) for variable in parts.metric_variables(model)}
+    measures = {id(variable) for variable in keras_models.metric_variables(model)}
     held = [variable for variable in model.variables if id(variable) not in measures]
     return held + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from tfmulti.compat.strategy import fresh_ground
+from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices.group import HOST, Group
 
 SMALLEST = 1 << 14  # elements. A smaller variable saves less than its transfers cost.
@@ -81,7 +81,7 @@ class Shards:
         self.sharding, self._others = sharding, others
         self.parts: list[tf.Variable] = []
         for device, part in zip(group.devices, own, strict=True):
-            with fresh_ground(), tf.device(device):
+            with plain_init_scope(), tf.device(device):
                 self.parts.append(tf.Variable(part, trainable=False, name="shard"))
 
     @property

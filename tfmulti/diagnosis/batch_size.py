@@ -10,7 +10,7 @@ import keras
 import psutil
 import tensorflow as tf
 
-from tfmulti.compat import callbacks, parts
+from tfmulti.compat import callbacks, keras_models
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.diagnosis.learning_rate import whole
@@ -155,7 +155,7 @@ def _restoring(model: keras.Model) -> Iterator[None]:
     spared = {k: v for k, v in vars(model).items() if any(v is each for each in fresh)}
     held = [*model.variables, *model.metrics_variables]
     held += [v for optimizer in mirroring.optimizers_of(model) for v in optimizer.variables]
-    for layer in parts.layers(model):
+    for layer in keras_models.layers(model):
         held += [value for value in vars(layer).values() if isinstance(value, tf.Variable)]
     values = [variable.numpy() for variable in held]
     twins = {id(each): type(each).from_config(each.get_config()) for each in fresh}

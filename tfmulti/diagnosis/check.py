@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import parts, saving
+from tfmulti.compat import keras_models, saving
 from tfmulti.compat.graph import tracing
 from tfmulti.data.maps import programs
 from tfmulti.devices import group as groups
@@ -99,7 +99,7 @@ def check(
 def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> CheckReport:
     alone = strategy.narrowed(group, group.devices[:1])
     one, many = (_built(build, each, sample[0]) for each in (alone, group))
-    half = any(inner.compute_dtype in ("float16", "bfloat16") for inner in parts.layers(one))
+    half = any(inner.compute_dtype in ("float16", "bfloat16") for inner in keras_models.layers(one))
     tolerance = HALF_TOLERANCE if half else TOLERANCE
     idle = _idle_weights(one, sample[0], 1e-2 if half else 1e-5)
     for source, copy in zip(*map(mirroring.state_of, (one, many)), strict=True):
@@ -151,7 +151,9 @@ def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> Check
 
 def _holder(model: keras.Model, weight: keras.Variable) -> str:
     """The name of the innermost layer that has `weight`."""
-    return str([e for e in parts.layers(model) if any(w is weight for w in e.weights)][-1].name)
+    return str(
+        [e for e in keras_models.layers(model) if any(w is weight for w in e.weights)][-1].name
+    )
 
 
 def _minus(values: Any, others: Any) -> Any:
@@ -173,7 +175,7 @@ def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
         raise Error("build() must return a compiled model: call model.compile(...) before return.")
     with groups.running(group):
         mirroring.adopt_model(group, model)  # it may have opened a scope of its own
-    if not all(inner.built for inner in parts.layers(model)):
+    if not all(inner.built for inner in keras_models.layers(model)):
         _train(model, batch)
         groups.forget_functions(model)
     random.setstate(state)

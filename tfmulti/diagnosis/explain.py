@@ -18,7 +18,7 @@ from tfmulti.errors import Error
 from tfmulti.input import batches
 from tfmulti.partition.summary import Summary
 from tfmulti.tables import Table, Tabular
-from tfmulti.training import origins, trainer
+from tfmulti.training import op_sources, trainer
 from tfmulti.training.program import Program
 from tfmulti.training.step import Step
 
@@ -120,7 +120,7 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     sizes: collections.Counter[tuple[str, str, str]] = collections.Counter()
     for each in summary.gathers:
         op_type = each.op.type if each.op else ""
-        sizes[op_type, origins.layer_of(each.op), origins.line_of(each.op)] += each.size
+        sizes[op_type, op_sources.layer_of(each.op), op_sources.line_of(each.op)] += each.size
     gathers = tuple(Gather(*place, size) for place, size in sizes.most_common())
     share = 1.0 if math.isnan(summary.split_share) else summary.split_share
     share *= examples >= devices

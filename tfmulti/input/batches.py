@@ -88,7 +88,7 @@ class Batch:
         """The examples of each device of all workers."""
         return self.counts or _even(self.total, group.workers, len(group.devices))
 
-    def joined(self) -> list[Any]:
+    def concatenated(self) -> list[Any]:
         """This worker's tensors in one piece each, on the host."""
         columns = zip(zip(*self.parts, strict=True), self.divided, strict=True)
         with tf.device(HOST):
@@ -102,7 +102,9 @@ class Batch:
             return take_rows(slices.concat([rows] * -(-count // int(row_count(rows)))), 0, count)
 
         with tf.device(HOST):
-            return [first(t) if d else t for t, d in zip(self.joined(), self.divided, strict=True)]
+            return [
+                first(t) if d else t for t, d in zip(self.concatenated(), self.divided, strict=True)
+            ]
 
     def cut(self, examples: int, parts: int, index: int) -> list[Any]:
         """Part `index` of the tensors, which are in one piece and hold `examples`."""

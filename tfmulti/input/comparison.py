@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import datasets, origins
+from tfmulti.compat import datasets
 from tfmulti.errors import Error
 from tfmulti.input import batches
 from tfmulti.input.batches import Batch
@@ -18,7 +18,7 @@ from tfmulti.multiworker import fingerprints, peers
 _BYTES, _BATCHES, _SECONDS = 32 << 20, 2000, 10.0
 
 
-class Likeness(enum.Enum):
+class Similarity(enum.Enum):
     IDENTICAL = "the same rows in the same order"
     ALIKE = "built the same way, so only the batches can tell"
     REORDERED = "the same source, drawn in another way"
@@ -26,7 +26,7 @@ class Likeness(enum.Enum):
     DISTINCT = "other rows"
 
 
-def of_pipelines(dataset: tf.data.Dataset, counts: list[int | None]) -> Likeness:
+def of_pipelines(dataset: tf.data.Dataset, counts: list[int | None]) -> Similarity:
     """Compare what the pipelines are built from. `counts` are their lengths in batches."""
     line = peers.program()
     own = [*fingerprints.of_pipeline(dataset), *_shards(dataset)]
@@ -39,8 +39,8 @@ def of_pipelines(dataset: tf.data.Dataset, counts: list[int | None]) -> Likeness
             "is given shuffle=False."
         )
     if not _same(counts) or not _same(choosing):
-        return Likeness.DISTINCT
-    return Likeness.IDENTICAL if _same(exact) else Likeness.ALIKE
+        return Similarity.DISTINCT
+    return Similarity.IDENTICAL if _same(exact) else Similarity.ALIKE
 
 
 def same_examples(dataset: tf.data.Dataset) -> bool:
@@ -59,7 +59,7 @@ def start_alike(dataset: tf.data.Dataset) -> bool:
 
 def of_streams(
     source: Iterator[Batch], again: Callable[[], Iterator[Batch]]
-) -> tuple[Likeness, Iterator[Batch]]:
+) -> tuple[Similarity, Iterator[Batch]]:
     """Compare streams whose first batches differ. Also returns the stream, with nothing lost."""
     line = peers.feed()
     read, own = _read(source)
@@ -70,15 +70,15 @@ def of_streams(
         lengths = line.exchange("a dataset's length", sum(batch.total for batch in read))
         ended = [rows for rows, each in zip(lengths, contents, strict=True) if each]
         shorter = ended and min(ended) < max(lengths)
-        return Likeness.DISTINCT if shorter else Likeness.UNKNOWN, source
+        return Similarity.DISTINCT if shorter else Similarity.UNKNOWN, source
     if _same(contents):
-        return Likeness.REORDERED, source
+        return Similarity.REORDERED, source
     # What differs between two readings on one worker is random, and says nothing of shards.
     second = _read(again())[1]
     telling = 1 if _same([rows for rows, _ in contents]) else 0
     random = bool(own and second and second[0] and second[telling] != own[telling])
     is_random = any(line.exchange("a dataset's second reading", random))
-    return Likeness.UNKNOWN if is_random else Likeness.DISTINCT, source
+    return Similarity.UNKNOWN if is_random else Similarity.DISTINCT, source
 
 
 def _read(source: Iterator[Batch]) -> tuple[list[Batch], list[int] | None]:
@@ -101,10 +101,10 @@ def _size(tensor: tf.Tensor) -> int:
 
 def _shards(dataset: tf.data.Dataset) -> tuple[str, list[list[int]]]:
     """A mark of which shards a pipeline takes, and the seeds of the shuffles before them."""
-    shards = [link for link in datasets.links(dataset) if datasets.kind(link) == "shard"]
-    earlier = [link for shard in shards for link in datasets.links(shard)]
-    taken = fingerprints.exact(t for shard in shards for t in origins.tensors(shard))
-    return taken, [origins.shuffle_seeds(e) for e in earlier if datasets.kind(e) == "shuffle"]
+    shards = [link for link in datasets.walk(dataset) if datasets.kind(link) == "shard"]
+    earlier = [link for shard in shards for link in datasets.walk(shard)]
+    taken = fingerprints.exact(t for shard in shards for t in datasets.given_tensors(shard))
+    return taken, [datasets.shuffle_seeds(e) for e in earlier if datasets.kind(e) == "shuffle"]
 
 
 def _same(values: Any) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.data import recipes, sharding
+from tfmulti.data import builders, sharding
 from tfmulti.data.order import Key
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import concat, has_rows, row_count, take_rows
 from tfmulti.input import comparison, files
 from tfmulti.input.batches import Batch, spread
-from tfmulti.input.comparison import Likeness
+from tfmulti.input.comparison import Similarity
 from tfmulti.input.read_ahead import AHEAD, read_ahead
 from tfmulti.log import logger
 from tfmulti.multiworker import fingerprints, peers
@@ -81,7 +81,7 @@ def of_call(group: Group, batch: Batch, *, predicting: bool = False) -> Any:
     return _from(0, group, line, batch, seen[0])
 
 
-class Dealer:
+class Distributor:
     """The workers' agreement on how to read one dataset, over all its passes."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Dealer:
         """Whether another number of workers would get other global batches."""
         if self._deal != self._as_parts:
             return self.takes_turns
-        parts = recipes.within(self.dataset)
+        parts = builders.within(self.dataset)
         return not parts or parts[0].depends_on_workers
 
     def batches(
@@ -143,7 +143,7 @@ class Dealer:
         if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it
             return self._as_parts
         found = comparison.of_pipelines(self.dataset, self._counts)
-        if found is Likeness.IDENTICAL and self._given_as == "arrays":
+        if found is Similarity.IDENTICAL and self._given_as == "arrays":
             self.is_identical = True
             return self._cut
         if self._predicting:
@@ -154,7 +154,7 @@ class Dealer:
                 return self._compared
             _warn(self._group, _OWN_FILES % name)
             return self._in_turns
-        if found is Likeness.IDENTICAL:
+        if found is Similarity.IDENTICAL:
             self.is_identical = True
             group = self._group
             part = sharding.for_worker(self.dataset, group.worker, group.workers, key)
@@ -164,7 +164,7 @@ class Dealer:
                 self._check_unnamed_files()
                 self.dataset, self._counts = part, [n if n >= 0 else None for n in lengths]
                 return self._as_parts
-        if found is not Likeness.DISTINCT or (
+        if found is not Similarity.DISTINCT or (
             self._given_as == "dataset"
             and len(set(self._counts)) == 1
             and comparison.start_alike(self.dataset)
@@ -176,16 +176,16 @@ class Dealer:
     def _check_unnamed_files(self) -> None:
         """Each worker will read only its part, so no later comparison can find other files."""
         if any(peers.program().exchange("a dataset's readers", files.reads_unnamed(self.dataset))):
-            first = recipes.within(self.dataset)[0].sample()
+            first = builders.within(self.dataset)[0].sample()
             if not comparison.start_alike(first):
                 _warn(self._group, _UNNAMED_FILES)
 
     def _share_salts(self) -> Key | None:
         """Make unseeded `tfmulti.dataset`s shuffle as the chief's do. Returns the first key."""
-        shuffled = [recipe for recipe in recipes.within(self.dataset) if recipe.order]
+        shuffled = [recipe for recipe in builders.within(self.dataset) if recipe.order]
         own = [recipe.plan.key for recipe in shuffled]
         keys = [Key(*each) for each in peers.chiefs(self._group, "a dataset's seeds", own)]
-        for order, key in zip(recipes.orders(self.dataset), keys, strict=False):
+        for order, key in zip(builders.orders(self.dataset), keys, strict=False):
             order.salt = key.salt
         return keys[0] if keys else None
 
@@ -218,12 +218,12 @@ class Dealer:
     ) -> Iterator[Batch]:
         again = functools.partial(iter, ()) if self._given_as == "generator" else read
         found, source = comparison.of_streams(source, again)
-        self._deal = self._in_turns if found is Likeness.DISTINCT else self._chiefs
-        if found is Likeness.DISTINCT:
+        self._deal = self._in_turns if found is Similarity.DISTINCT else self._chiefs
+        if found is Similarity.DISTINCT:
             _warn(self._group, _OWN_DATA)
-        elif found is Likeness.UNKNOWN and fingerprints.runs_python(self.dataset):
+        elif found is Similarity.UNKNOWN and fingerprints.runs_python(self.dataset):
             _warn(self._group, _CHIEFS_DATA % "batches from Python code")
-        elif found is Likeness.UNKNOWN and files.reads_unnamed(self.dataset):
+        elif found is Similarity.UNKNOWN and files.reads_unnamed(self.dataset):
             _warn(self._group, _CHIEFS_DATA % "batches, from files that could not be compared,")
         return source
 
@@ -277,9 +277,9 @@ def _joined(line: Peers, tensors: Sequence[Any], owners: Sequence[int]) -> list[
         ]
 
 
-def whole(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Any]:
+def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Any]:
     """The global batch's tensors, on every worker. Those not `chosen` stay this worker's part."""
-    tensors = batch.joined()
+    tensors = batch.concatenated()
     places = [i for i, each in enumerate(chosen or batch.divided) if each]
     if group.workers > 1 and places:
         joined = _joined(peers.program(), [tensors[i] for i in places], range(group.workers))

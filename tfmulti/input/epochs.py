@@ -12,14 +12,14 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import epochs as compat
-from tfmulti.data import recipes
+from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input import arrays, starvation
 from tfmulti.input.batches import Transform
-from tfmulti.input.distribution import Dealer
+from tfmulti.input.dataset_passes import Pass, Passes
+from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
-from tfmulti.input.passes import Pass, Passes
 from tfmulti.input.position import Position
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
@@ -62,9 +62,9 @@ class Epochs(compat.Epochs):
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
         if self._is_dataset:
             arguments["x"], transform = detach(arguments["x"])
-        self.recipes = recipes.within(arguments["x"])
+        self.recipes = builders.within(arguments["x"])
         if (fitted := of_training(model)) and fitted is not self and not group.worker:
-            recipes.warn_of_overlap(fitted.recipes, self.recipes)
+            builders.warn_of_overlap(fitted.recipes, self.recipes)
         is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
         if (transform or is_distributed) and arguments.get("class_weight"):
             weights = arguments.pop("class_weight").items()
@@ -81,7 +81,7 @@ class Epochs(compat.Epochs):
         dealer = None
         if group.workers > 1:
             predicting = "y" not in arguments
-            dealer = Dealer(
+            dealer = Distributor(
                 group, self._dataset, count, given_as=self._given_as, predicting=predicting
             )
             self._dataset = dealer.dataset

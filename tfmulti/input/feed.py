@@ -23,7 +23,7 @@ from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide
 from tfmulti.input import batches
 from tfmulti.input.batches import Batch, Form, Transform
-from tfmulti.input.distribution import Dealer
+from tfmulti.input.distribution import Distributor
 from tfmulti.input.read_ahead import read_ahead
 from tfmulti.input.starvation import Meter
 
@@ -39,11 +39,11 @@ class Feed:
         dataset: Any,
         transform: Transform | None = None,
         meter: Meter | None = None,
-        dealer: Dealer | None = None,
+        dealer: Distributor | None = None,
         length: int | None = None,  # in batches, for a dataset that does not know its own
     ) -> None:
         self._group = group
-        self._dealer = dealer or (Dealer(group, dataset) if group.workers > 1 else None)
+        self._dealer = dealer or (Distributor(group, dataset) if group.workers > 1 else None)
         self._dataset = self._dealer.dataset if self._dealer else dataset
         self._length = None if self._dealer else length
         self.meter = meter

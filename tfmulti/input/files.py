@@ -85,7 +85,7 @@ def named_by(dataset: tf.data.Dataset) -> list[bytes]:
 
 def reads_unnamed(dataset: tf.data.Dataset) -> bool:
     """Whether a pipeline reads local files of which `named_by` finds none."""
-    kinds = {datasets.kind(link) for link in datasets.links(dataset)}
+    kinds = {datasets.kind(link) for link in datasets.walk(dataset)}
     if not (kinds & _READING_LINKS or fingerprints.op_types(dataset) & _READING_OPS):
         return False
     firsts = (column.flat[0] for column in fingerprints.texts(dataset) if column.size)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.compat import stages as compat
 from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
@@ -47,16 +47,16 @@ class Keeper:
         self._choose_xla(asked=self._group.settings.xla is True)
 
     def _place(self) -> None:
-        before = variables.replacements
+        before = variables.generation()
         state.place_layers(self._model, self._calls, self._homes)
         state.place_compiled(self._model, self._homes)
-        for layer in parts.layers(self._model):
+        for layer in keras_models.layers(self._model):
             if isinstance(layer, keras.Model):
                 groups.assign(layer, None)
-                parts.forget_strategy(layer)
-                if before != variables.replacements or self._replacements < 0:
+                keras_models.forget_strategy(layer)
+                if before != variables.generation() or self._replacements < 0:
                     groups.forget_functions(layer)
-        self._replacements = variables.replacements
+        self._replacements = variables.generation()
 
     def _choose_xla(self, asked: bool) -> None:
         model, setting = self._model, self._group.settings.xla
@@ -104,7 +104,7 @@ class Keeper:
     def _stepping(self) -> Iterator[None]:
         with self._on(self._homes[0]):
             # A mirrored model that shares these layers takes their weights along when it runs.
-            if self._replacements != variables.replacements or groups.owner(self._model):
+            if self._replacements != variables.generation() or groups.owner(self._model):
                 self._place()
             if self._spans_devices and self._model.jit_compile:  # set by hand since `compile`
                 self._choose_xla(asked=True)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfmulti.compat import stages as compat
 from tfmulti.compat.graph import stage_ops
-from tfmulti.compat.parts import get_mask
+from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.log import logger
 from tfmulti.model_parallel import placement, probe

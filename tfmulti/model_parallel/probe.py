@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import stages as compat
-from tfmulti.compat.parts import get_mask
+from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.model_parallel.route import Devices, Route, batch_norms, is_dense, with_mask
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfmulti.compat import stages as compat
 from tfmulti.compat.graph import stage_ops
-from tfmulti.compat.parts import get_mask, set_mask
+from tfmulti.compat.keras_models import get_mask, set_mask
 from tfmulti.model_parallel import placement
 
 # By the id of a layer, the device of each of its calls.

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.compat import stages as compat
 from tfmulti.compat.state import variables
 from tfmulti.devices import mirroring
@@ -47,7 +47,7 @@ def place_compiled(model: Any, homes: Sequence[str]) -> None:
         return bool(variables.strategy_of(variable)) or home(variable) not in used
 
     # Keras lists the metrics given to `compile` only after the first batch.
-    for metric in (*model.metrics, *parts.compiled_with(model)):
+    for metric in (*model.metrics, *keras_models.compiled_with(model)):
         if isinstance(metric, keras.Metric):
             move(filter(is_stray, metric.variables), homes[-1])
     for optimizer in mirroring.optimizers_of(model):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import datasets, origins
-from tfmulti.data import recipes
+from tfmulti.compat import datasets
+from tfmulti.data import builders
 from tfmulti.data.maps import op_kinds, programs
 from tfmulti.devices.group import HOST
 from tfmulti.devices.slices import has_rows, row_count
@@ -61,12 +61,12 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
     The first is of all its tensors. The second is only of those that choose its rows, in any order.
     """
     everything, choosing = [], []
-    for link in datasets.links(dataset):
-        tensors = origins.tensors(link)
+    for link in datasets.walk(dataset):
+        tensors = datasets.given_tensors(link)
         given = [of_rows(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)]
         # tf.data keeps ragged and sparse arrays encoded, so only their batches show their rows.
         everything += [of_rows(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant]
-        if recipe := recipes.of(link):
+        if recipe := builders.of(link):
             given += _of_arrays(recipe.plan.whole.hidden.arrays)
             given += [of_rows(tf.constant([repr(recipe.plan.subset)]))]
         used = [of_rows(tensor) for tensor in _used(link) if _is_data(tensor)]
@@ -77,9 +77,9 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
 
 def texts(dataset: tf.data.Dataset) -> Iterator[Marks]:
     """All the strings that a pipeline was given, among which are the names of its files."""
-    for link in datasets.links(dataset):
-        given = [*origins.tensors(link), *_used(link)]
-        if recipe := recipes.of(link):
+    for link in datasets.walk(dataset):
+        given = [*datasets.given_tensors(link), *_used(link)]
+        if recipe := builders.of(link):
             hidden = recipe.plan.whole.hidden
             given += [*hidden.arrays, np.array(hidden.files, object)]
         for each in given:
@@ -116,7 +116,7 @@ def runs_python(dataset: tf.data.Dataset) -> bool:
 
 def op_types(dataset: tf.data.Dataset) -> set[str]:
     """The ops in all of a pipeline's functions."""
-    return {op.type for link in datasets.links(dataset) for op in _operations(link)}
+    return {op.type for link in datasets.walk(dataset) for op in _operations(link)}
 
 
 def _operations(link: tf.data.Dataset) -> Iterator[tf.Operation]:

@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat.patching import points, scripts
-from tfmulti.compat.state import lag
+from tfmulti.compat.patching import patches, scripts
+from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.log import logger
@@ -58,19 +58,19 @@ def set_default(group: Group | None) -> None:
     if group and group.settings.dtype:
         keras.config.set_dtype_policy(group.settings.dtype)
     if earlier and not (group and group.strategy is earlier.strategy):
-        lag.forbid(earlier.strategy)
+        lazy_sync.forbid(earlier.strategy)
     if group and group.replicas > 1 and group.settings.shard == "none":
-        lag.allow(group.strategy)
+        lazy_sync.allow(group.strategy)
     groups.set_default(group)
 
 
 @functools.cache
 def _connect() -> None:
-    points.install({"Variable._initialize": _new_variable})
+    patches.install({"Variable._initialize": _new_variable})
     scripts.before("Layer.__new__", _keep_dtype)
     scripts.skip_device_settings(_skips)
     scripts.stand_in_for_strategies(_stand_in)
-    points.install({"tf.compat.v1.reset_default_graph": _reset_graph})
+    patches.install({"tf.compat.v1.reset_default_graph": _reset_graph})
 
 
 def _new_variable(original: Callable[..., None], variable: keras.Variable, value: Any) -> None:

@@ -15,7 +15,7 @@ from tfmulti.log import logger
 from tfmulti.model_parallel import is_split
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
-from tfmulti.training import small
+from tfmulti.training import small_models
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -93,8 +93,8 @@ def _adopt(model: Model, group: Group) -> Model:
             has,
             wanted,
         )
-    if small.is_allowed(model):
-        small.forbid(model)
+    if small_models.is_allowed(model):
+        small_models.forbid(model)
         groups.forget_functions(model)
     with groups.running(group):
         mirroring.adopt_model(group, model)

@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
-from tfmulti.compat.state import lag, variables
+from tfmulti.compat import keras_models
+from tfmulti.compat.state import lazy_sync, variables
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
@@ -21,7 +21,7 @@ from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.model_parallel.split import is_split
 from tfmulti.multiworker import agreement, peers
-from tfmulti.training import out_of_memory, small, trainer
+from tfmulti.training import out_of_memory, small_models, trainer
 
 Original = Callable[..., Any]
 
@@ -37,10 +37,10 @@ def new_model(original: Original, model: keras.Model) -> None:
     group = groups.current()
     if group and groups.is_default_current():
         groups.assign(model, group)
-        small.allow(group, model)
+        small_models.allow(group, model)
     elif group and tf.distribute.get_strategy() is group.strategy:
         groups.assign(model, group)
-        parts.forget_strategy(model)
+        keras_models.forget_strategy(model)
 
 
 def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -87,9 +87,9 @@ def _adopt(group: Group, model: keras.Model, method: str) -> None:
     """Looking at every variable takes longer than a step, so calls for one batch do it once."""
     kind, _, rest = method.partition("_")
     is_traced = rest == "on_batch" and getattr(model, f"{kind}_function") is not None
-    if not is_traced or _adopted.get(model) != variables.replacements:
+    if not is_traced or _adopted.get(model) != variables.generation():
         mirroring.adopt_model(group, model)
-        _adopted[model] = variables.replacements
+        _adopted[model] = variables.generation()
 
 
 def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -104,8 +104,8 @@ def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> An
             group.replicas,
         )
     history = loop(original, model, *args, **kwargs)
-    if small.is_allowed(model):
-        lag.catch_up(map(variables.storage, mirroring.state_of(model)))
+    if small_models.is_allowed(model):
+        lazy_sync.catch_up(map(variables.storage, mirroring.state_of(model)))
     return history
 
 
@@ -117,8 +117,8 @@ def make_function(kind: str) -> Callable[..., Any]:
         group = groups.owner(model)
         if group is None or (getattr(model, name) is not None and not force):
             return original(model, force)
-        if group.replicas > 1 and small.is_allowed(model):
-            program = functools.partial(small.SplitIfLarge, model, kind)
+        if group.replicas > 1 and small_models.is_allowed(model):
+            program = functools.partial(small_models.SplitIfLarge, model, kind)
             vars(model)[name] = trainer.Mirrored(group, model, kind, program)
         elif group.replicas > 1:
             vars(model)[name] = trainer.Mirrored(group, model, kind)
@@ -137,7 +137,7 @@ def epoch_iterator(original: Original, distribute_strategy: Any = None, **argume
     if group:
         data = Epochs(group, model, **arguments)
         kind = "train" if "class_weight" in arguments else "test" if "y" in arguments else "predict"
-        small.note_data(model, kind, data)
+        small_models.note_data(model, kind, data)
         return data
     # Keras makes tensors of whole arrays, which would take the memory of a split model's first GPU.
     with tf.device(groups.HOST) if is_split(model) else contextlib.nullcontext():
@@ -162,7 +162,7 @@ def auto_jit(original: Original, model: keras.Model) -> Any:
 def _owner(model: keras.Model) -> Group | None:
     """The model's group. One put together later from a scope's layers joins that scope."""
     if not groups.is_assigned(model):
-        inner = (groups.owner(m) for m in parts.layers(model) if isinstance(m, keras.Model))
+        inner = (groups.owner(m) for m in keras_models.layers(model) if isinstance(m, keras.Model))
         mirrored = (groups.of_strategy(variables.strategy_of(v)) for v in model.weights)
         if group := next(filter(None, (*inner, *mirrored)), None):
             mirroring.adopt_layer(group, model)
@@ -170,7 +170,7 @@ def _owner(model: keras.Model) -> Group | None:
 
 
 def _is_stray(model: keras.Model) -> bool:
-    return not groups.is_assigned(model) and parts.own_strategy(model) is None
+    return not groups.is_assigned(model) and keras_models.own_strategy(model) is None
 
 
 @contextlib.contextmanager

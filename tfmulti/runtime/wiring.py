@@ -3,7 +3,7 @@
 import functools
 
 from tfmulti.checkpoint import backup, preemption, saving, spare
-from tfmulti.compat.patching import points, table
+from tfmulti.compat.patching import patches, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import agreement
@@ -25,8 +25,8 @@ def connect(group: Group) -> None:
 
 @functools.cache
 def _connect_models() -> None:
-    points.report_strategy(models.strategy_of)
-    points.install(
+    patches.report_strategy(models.strategy_of)
+    patches.install(
         {
             "Trainer.__init__": models.new_model,
             "BaseTrainer.compile": models.compile_model,
@@ -48,7 +48,7 @@ def _connect_models() -> None:
 
 @functools.cache
 def _connect_checkpoints() -> None:
-    points.install(
+    patches.install(
         {
             "Trainer.fit": preemption.fit,
             "saving_lib.save_model": saving.save,
@@ -72,8 +72,8 @@ def _connect_checkpoints() -> None:
 
 @functools.cache
 def _connect_step() -> None:
-    points.report_replicas(trace.replicas)
-    points.install(
+    patches.report_replicas(trace.replicas)
+    patches.install(
         {
             "CallbackList.on_train_batch_end": logs.batch_end,
             "CallbackList.on_test_batch_end": logs.batch_end,
@@ -95,7 +95,7 @@ def _connect_step() -> None:
 
 @functools.cache
 def _connect_workers() -> None:
-    points.install(
+    patches.install(
         {
             "Model.export": saving.by_chief,
             "ModelCheckpoint._save_model": saving.checkpoint,
@@ -113,4 +113,4 @@ def _connect_workers() -> None:
         }
     )
     loaders = {f"{owner}.load_model": spare.load_model for owner in table.LOADERS}
-    points.install({**loaders, "Model.load_weights": spare.load_weights})
+    patches.install({**loaders, "Model.load_weights": spare.load_weights})

@@ -29,7 +29,7 @@ class Maps:
         if is_split and (mapped := self._side_by_side(self._run(batch, batch.by_device(group)))):
             return dataclasses.replace(mapped, varies=batch.varies)
         # There are too few examples, or the map gives each slice another width.
-        [whole] = self._run(batch, [distribution.whole(group, batch)])
+        [whole] = self._run(batch, [distribution.all_gather(group, batch)])
         if group.workers > 1:
             whole = whole.holding(peers.program().share_tensors("a mapped batch", whole.parts[0]))
         return dataclasses.replace(whole, varies=batch.varies).for_worker(group)

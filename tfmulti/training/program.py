@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat.graph import tracing
-from tfmulti.compat.state import lag, mirrored, sharded, variables
+from tfmulti.compat.state import lazy_sync, mirrored, sharded, variables
 from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group, is_on
@@ -23,7 +23,7 @@ from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
-from tfmulti.training import origins, sharding, signatures, trace
+from tfmulti.training import op_sources, sharding, signatures, trace
 from tfmulti.training.maps import Maps
 from tfmulti.training.signatures import Operand, Signatures
 
@@ -149,7 +149,7 @@ class Program:
         # For each kind of batch: a trace for the first shapes seen, then one for all others.
         self._traces: dict[Any, list[_Trace]] = {}
         self._calls: dict[Any, _Call] = {}  # by the shapes of a batch
-        self._replacements = variables.replacements
+        self._generation = variables.generation()
         self._has_warned = False
 
     @property
@@ -170,7 +170,7 @@ class Program:
         summary = call.partitioned.summary
         if summary.split_share < LEAST_SPLIT and not self._has_warned:
             self._warn(self.summary(batch))
-        lag.catch_up(call.trace.mirrored)
+        lazy_sync.catch_up(call.trace.mirrored)
         locks = summary.collectives and self._group.all_reduce != "one_device"
         try:
             with (
@@ -201,12 +201,12 @@ class Program:
                 self._name,
                 self._group.replicas,
             )
-        element = batch.form.fill(distribution.whole(self._group, batch))
+        element = batch.form.fill(distribution.all_gather(self._group, batch))
         with trace.on_one_device(self._group), tf.device(self._group.devices[0]):
             return self._function(element)
 
     def _prepare(self, batch: Batch) -> tuple[_Call, list[tf.Tensor]]:
-        if self._replacements != variables.replacements:
+        if self._generation != variables.generation():
             self._drop_stale_traces()
         counts = batch.device_counts(self._group)
         columns = self._columns(batch, counts)
@@ -230,7 +230,7 @@ class Program:
             for t, d in zip(batch.parts[0], batch.divided, strict=True)
         ]
         wanted = [d and not s for d, s in zip(batch.divided, stay, strict=True)]
-        whole = distribution.whole(group, batch, wanted) if any(wanted) else batch.parts[0]
+        whole = distribution.all_gather(group, batch, wanted) if any(wanted) else batch.parts[0]
         parts = batch.by_device(group) if any(stay) else ()
         return [
             [part[i] for part in parts] if stays else [whole[i]] for i, stays in enumerate(stay)
@@ -285,7 +285,7 @@ class Program:
         return known[-1]
 
     def _drop_stale_traces(self) -> None:
-        self._replacements = variables.replacements
+        self._generation = variables.generation()
         held = (v for known in self._traces.values() for each in known for v in each.held)
         if any(map(variables.is_retired, held)):
             self._traces.clear()
@@ -299,7 +299,7 @@ class Program:
             "little.%s The result is right. tfmulti.explain(model, data) tells more.",
             self._name,
             100 - math.floor(100 * summary.split_share),
-            f" {origins.describe(largest.op)} needs the whole batch." if largest else "",
+            f" {op_sources.describe(largest.op)} needs the whole batch." if largest else "",
         )
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat.patching import points
+from tfmulti.compat.patching import patches
 from tfmulti.compat.state import sharded, variables
 from tfmulti.compat.state.sharded import ShardedVariable
-from tfmulti.compat.strategy import fresh_ground
+from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices import shards
 from tfmulti.devices.group import HOST, Group
 from tfmulti.multiworker import remote_shards
@@ -28,7 +28,7 @@ def connect(group: Group) -> None:
 
 @functools.cache
 def _connect_keras() -> None:
-    points.install({"BaseVariable.assign": _assign})
+    patches.install({"BaseVariable.assign": _assign})
 
 
 def _create(group: Group, usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
@@ -37,7 +37,7 @@ def _create(group: Group, usual: Callable[..., tf.Variable], **options: Any) -> 
     value = options.get("initial_value")
     if is_metric or value is None or not (shards.is_asked(group) and tf.executing_eagerly()):
         return usual(**options)
-    with fresh_ground(), tf.device(HOST):
+    with plain_init_scope(), tf.device(HOST):
         given = value() if callable(value) else value
         whole = tf.Variable(given, **{key: options[key] for key in _OPTIONS if key in options})
         if (sharding := shards.wanted(group, whole)) is None:

@@ -17,7 +17,7 @@ from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.input.batches import Form
-from tfmulti.training import origins
+from tfmulti.training import op_sources
 
 
 @dataclasses.dataclass
@@ -83,7 +83,7 @@ def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
     """Give the devices copies of a layer that the step uses, before it reads a weight."""
     if (tracer := running()) and not tracing.is_symbolic():
         mirroring.adopt_layer(tracer.group, layer)
-        origins.note(layer)
+        op_sources.note(layer)
     original(layer)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts, saving
+from tfmulti.compat import keras_models, saving
 from tfmulti.compat.patching.hooks import is_library
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, slices
@@ -38,7 +38,7 @@ class Mirrored:
             step,
             f"The {kind}_step of {model.name}",
             eager=model.run_eagerly,
-            compiled=compiled and parts.supports_xla(model),
+            compiled=compiled and keras_models.supports_xla(model),
         )
 
     def __call__(self, data: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat.patching import points
+from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
 
 # The functions that a call, a `cond` or a loop runs have no public accessor.
@@ -97,7 +97,7 @@ def vectorizing(
         return _loop(given, *args, **kwargs)
 
     logger = tf.get_logger()  # it prints pages about a failure that the caller recovers from
-    with _pfor_lock, points.replaced("pfor._fallback_converter", loop):
+    with _pfor_lock, patches.replaced("pfor._fallback_converter", loop):
         stock, disabled = dict(_registry), logger.disabled
         _registry.update({name: _converter(rule, stock.get(name)) for name, rule in rules.items()})
         logger.disabled = True

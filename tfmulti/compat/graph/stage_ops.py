@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from tfmulti.compat.patching import hooks, points
+from tfmulti.compat.patching import hooks, patches
 
 # `tf.custom_gradient` would pass every weight through one op, and so through one device.
 _record = hooks.find("tensorflow.python.eager.record")
@@ -48,7 +48,7 @@ def _install(kind: type[Any]) -> None:
         return original(optimizer, grads_and_vars)
 
     # With no strategy this sums nothing, yet passes all gradients through one op on one device.
-    points.install({"TFOptimizer._all_reduce_sum_gradients": reduce})
+    patches.install({"TFOptimizer._all_reduce_sum_gradients": reduce})
 
 
 def set_device(op: Any, device: str) -> None:

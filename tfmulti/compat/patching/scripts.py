@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from tfmulti.compat.patching import points, table
+from tfmulti.compat.patching import patches, table
 from tfmulti.compat.patching.hooks import find
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def before(name: str, call: Callable[[], None]) -> None:
         call()
         return original(*args, **kwargs)
 
-    points.install({name: hook})
+    patches.install({name: hook})
 
 
 def before_devices_are_listed(call: Callable[[], None]) -> None:
@@ -56,11 +56,11 @@ def before_devices_are_used(call: Callable[[], None]) -> None:
         usual: Callable[..., object] = cls.__new__
         return object.__new__(cls) if usual is new else usual(cls, *args, **kwargs)
 
-    points.install({"Context.ensure_initialized": ensure_initialized})
+    patches.install({"Context.ensure_initialized": ensure_initialized})
     before("Layer.__new__", call)
     before("BaseVariable.__init__", call)
     for label in table.STRATEGIES:
-        points.replace(f"{label}.__new__", new)
+        patches.replace(f"{label}.__new__", new)
 
 
 def skip_device_settings(skips: Callable[[str], bool]) -> None:
@@ -76,9 +76,9 @@ def skip_device_settings(skips: Callable[[str], bool]) -> None:
 
         return usual.setter(set_threads)
 
-    points.install({f"Context.{name}": guard(name) for name in _SETTERS})
+    patches.install({f"Context.{name}": guard(name) for name in _SETTERS})
     for name in _THREADS:
-        points.replace(f"Context.{name}", guarded(name, points.property_of(f"Context.{name}")))
+        patches.replace(f"Context.{name}", guarded(name, patches.property_of(f"Context.{name}")))
 
 
 def stand_in_for_strategies(
@@ -88,7 +88,7 @@ def stand_in_for_strategies(
 
     Where that is None they build their own. The classes stay, so earlier imports are covered.
     """
-    classes = [points.owner(label) for label in table.STRATEGIES]
+    classes = [patches.owner(label) for label in table.STRATEGIES]
 
     def new(cls: type, *args: Devices, **kwargs: Devices) -> object:
         made = None
@@ -105,5 +105,5 @@ def stand_in_for_strategies(
             original(strategy, *args, **kwargs)
 
     for label in table.STRATEGIES:
-        points.replace(f"{label}.__new__", new)
-        points.install({f"{label}.__init__": construct})
+        patches.replace(f"{label}.__new__", new)
+        patches.install({f"{label}.__init__": construct})

@@ -117,9 +117,9 @@ class MirroredVariable(_AsOne, _values.MirroredVariable):  # type: ignore[name-d
     def _written(self) -> tuple[tf.Variable, ...]:
         one = _saving.in_save_context() and not tf.executing_eagerly()
         if not one and tracing.is_compiling():  # XLA reaches only one device
-            from tfmulti.compat.state import lag
+            from tfmulti.compat.state import lazy_sync
 
-            return lag.admit(self)
+            return lazy_sync.admit(self)
         return self._values[:1] if one else self._values
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state import mirrored
-from tfmulti.compat.strategy import fresh_ground, no_strategy
+from tfmulti.compat.strategy import no_strategy, plain_init_scope
 from tfmulti.errors import Error
 
 _Plain = find("tensorflow.python.ops.resource_variable_ops:ResourceVariable")
@@ -93,7 +93,7 @@ class ShardedVariable(_Plain):  # type: ignore[misc,valid-type]
 
     def whole(self) -> tf.Tensor:
         """The value, on the host. Nothing is kept."""
-        with fresh_ground(), _record.stop_recording(), tf.device(_HOST):
+        with plain_init_scope(), _record.stop_recording(), tf.device(_HOST):
             if self._held is None or not self.is_whole:
                 return self.shards.read()
             value = tf.raw_ops.ReadVariableOp(resource=self._held[1], dtype=self.dtype)
@@ -163,14 +163,14 @@ class ShardedVariable(_Plain):  # type: ignore[misc,valid-type]
                 "jit_compile=True. Put @tfmulti.step(jit_compile=True) on the whole step."
             )
         if self._for_xla is None:
-            with fresh_ground(), tf.device(self.device):
+            with plain_init_scope(), tf.device(self.device):
                 self._for_xla = tf.Variable(self.whole(), trainable=False)
         return self._hold(self._for_xla.handle, self.whole)
 
     def _hold(self, handle: tf.Tensor, value: Callable[[], tf.Tensor]) -> tf.Tensor:
         before, steps = self._held, self._steps
         if before is None or before[0] != steps or before[1] is not handle:
-            with fresh_ground(), _record.stop_recording():
+            with plain_init_scope(), _record.stop_recording():
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value())
             self._held = (steps, handle)
             if before is not None and before[1] is not handle:
@@ -179,7 +179,7 @@ class ShardedVariable(_Plain):  # type: ignore[misc,valid-type]
 
 
 def _empty(handle: tf.Tensor, dtype: tf.DType) -> None:
-    with fresh_ground(), tf.device(handle.device):
+    with plain_init_scope(), tf.device(handle.device):
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0], dtype))
 
 

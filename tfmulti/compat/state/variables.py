@@ -1,6 +1,7 @@
 """The `tf.Variable` behind a Keras variable, and its copies on several devices."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,21 @@ _Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
 Optimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
 
 _RETIRED = "_tfmulti_retired"
-replacements = 0  # Lets a traced step notice cheaply that it may hold a retired variable.
+
+
+@dataclasses.dataclass
+class _Replacements:
+    """Lasts as long as the process, since a variable can move from any scope to any other."""
+
+    count: int = 0
+
+
+_replacements = _Replacements()
+
+
+def generation() -> int:
+    """Rises with each `replace`, so a step notices cheaply that it may hold a retired variable."""
+    return _replacements.count
 
 
 def storage(variable: Any) -> Any:
@@ -41,7 +56,6 @@ def copies(variable: Any) -> Sequence[tf.Variable]:
 
 def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
     """Move a Keras variable's value into the new `tf.Variable` that `make` returns."""
-    global replacements
     old = variable._value
     with tf.init_scope():
         value = old.whole() if is_sharded(old) else old.read_value()
@@ -51,7 +65,7 @@ def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
     for copy in copies(old):
         setattr(copy, _RETIRED, True)
     variable._value = new
-    replacements += 1
+    _replacements.count += 1
 
 
 def is_retired(variable: tf.Variable) -> bool:

@@ -128,7 +128,7 @@ def map_on_device(
     """
     require_dataset(dataset, "map_on_device")
     try:
-        rows = datasets.row_spec(dataset.element_spec)
+        rows = datasets.example_spec(dataset.element_spec)
     except ValueError:
         raise Error(
             f"map_on_device takes a batched dataset, but its elements are {dataset.element_spec}.\n"

@@ -120,7 +120,7 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
     if not moved:
         return dataset
     for later in reversed(redo):
-        source = datasets.relink(later, source)
+        source = datasets.reapply(later, source)
     return device_maps.defer(dataset, source, moved)
 
 

@@ -51,7 +51,7 @@ class Indexed:
 
     def batches(self, part: Part, order: Order | None, skip: int = 0) -> tf.data.Dataset:
         """A worker's part of each batch of an epoch. The first `skip` are never loaded."""
-        rows = part.rows_of(self.size)
+        rows = part.examples_of(self.size)
         first = min(skip * part.size, rows)
         step = max(self.together // part.size, 1) * part.size
 

@@ -48,7 +48,7 @@ def _by_content(rows: tf.data.Dataset, part: Part) -> tf.data.Dataset:
 
 
 def _judge(rows: tf.data.Dataset) -> _Epochs:
-    links = list(datasets.links(rows))
+    links = list(datasets.walk(rows))
     kinds = {datasets.kind(link) for link in links}
     functions = [each.function for link in links for each in datasets.functions(link)]
     ops = [op for function in functions for op in programs.operations(function.graph)]

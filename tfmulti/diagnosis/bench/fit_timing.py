@@ -11,7 +11,7 @@ import psutil
 import tensorflow as tf
 
 from tfmulti.compat import callbacks
-from tfmulti.compat.patching import points
+from tfmulti.compat.patching import patches
 from tfmulti.data.maps import device_maps
 from tfmulti.devices import group as groups
 from tfmulti.devices.slices import has_rows, row_count
@@ -165,4 +165,4 @@ def measure(
 
 def _usual_fit() -> Callable[..., object]:
     """bench replaces `keras.Model.fit`, which inherits this one."""
-    return cast(Callable[..., object], points.current("Trainer.fit"))
+    return cast(Callable[..., object], patches.current("Trainer.fit"))

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.config import settings
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis.bench import fit_timing, loop_timing
@@ -25,7 +25,7 @@ from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import survey
 from tfmulti.runtime import mirror, placement, scope
-from tfmulti.training import small, watchers
+from tfmulti.training import small_models, watchers
 from tfmulti.training.step import Step
 
 _CHOICE = ("devices", "num_gpus", "max_gpus", "virtual_devices", "distribution_strategy")
@@ -140,11 +140,11 @@ def _take_over(model: keras.Model, count: int) -> None:
         return
     if not groups.owner(model):
         tell(unscoped=True)
-        parts.forget_strategy(model)
+        keras_models.forget_strategy(model)
         mirror.mirror(model)
     group = groups.owner(model)
     # `multi_gpu_model(model, 2)` leaves it on fewer, and `init` may keep it on one.
-    if group and (group.replicas < count or small.is_allowed(model)):
+    if group and (group.replicas < count or small_models.is_allowed(model)):
         mirror.mirror(model)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis.monitor import reports, timings
 from tfmulti.diagnosis.monitor.advice import Setup
@@ -15,7 +15,7 @@ from tfmulti.diagnosis.monitor.gauges import Gauges
 from tfmulti.diagnosis.monitor.ledger import Ledger, Spent
 from tfmulti.diagnosis.monitor.step_timer import Tap, Totals
 from tfmulti.hardware.gpus import GIB
-from tfmulti.training import small
+from tfmulti.training import small_models
 
 
 class Fit:
@@ -76,10 +76,12 @@ class Fit:
             return None
         setup = dataclasses.replace(
             self._setup,
-            is_half=any(e.compute_dtype in ("float16", "bfloat16") for e in parts.layers(model)),
+            is_half=any(
+                e.compute_dtype in ("float16", "bfloat16") for e in keras_models.layers(model)
+            ),
             is_eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             is_grouped=model.steps_per_execution > 1,
-            is_small=small.trains_whole(model),
+            is_small=small_models.trains_whole(model),
         )
         place, passes = reports.Place.of_model(model), functools.partial(timings.passes, model)
         gradients, timed = _dense_gradients(model), functools.partial(passes, tap.sample)
@@ -91,7 +93,9 @@ def _best(totals: dict[bool, Totals]) -> Totals:
 
 
 def _dense_gradients(model: keras.Model) -> list[tf.TensorSpec]:
-    tables = (layer for layer in parts.layers(model) if isinstance(layer, keras.layers.Embedding))
+    tables = (
+        layer for layer in keras_models.layers(model) if isinstance(layer, keras.layers.Embedding)
+    )
     sparse = {id(weight) for layer in tables for weight in layer.weights}
     return [tf.TensorSpec(w.shape, w.dtype) for w in model.trainable_weights if id(w) not in sparse]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.diagnosis.monitor import timings
@@ -19,7 +19,7 @@ from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware import survey
 from tfmulti.hardware.gpus import Gpu
 from tfmulti.log import logger
-from tfmulti.training import small
+from tfmulti.training import small_models
 
 _ENOUGH_READINGS = 6  # for the GPUs' load to tell compute from overhead
 _COMPUTING = 0.4  # of a step
@@ -44,11 +44,11 @@ class Place:
     @classmethod
     def of_model(cls, model: keras.Model) -> "Place":
         group, plan = groups.owner(model), getattr(model, "split_plan", None)
-        if group and (small.trains_whole(model) or model.run_eagerly):
+        if group and (small_models.trains_whole(model) or model.run_eagerly):
             return cls(None, group.devices[:1], 1)
         if not group and plan:
             return cls(None, [stage.device for stage in plan.stages], len(plan.stages), True)
-        if not group and (own := parts.own_strategy(model)):
+        if not group and (own := keras_models.own_strategy(model)):
             return cls(None, (), own.num_replicas_in_sync)
         return cls.of_group(group)
 

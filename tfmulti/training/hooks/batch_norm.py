@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import parts
+from tfmulti.compat import keras_models
 from tfmulti.partition.traced import SLICE_MEAN
 from tfmulti.training import trace
 
@@ -22,7 +22,7 @@ def call(
     mask: Any = None,
 ) -> Any:
     """Normalize each example by its device's statistics, and keep the batch's average of them."""
-    tracer, axes = trace.current(), parts.reduction_axes(layer)
+    tracer, axes = trace.current(), keras_models.reduction_axes(layer)
     is_local = tracer and not (tracer.group.settings.sync_batch_norm or layer.synchronized)
     if not (is_local and training and layer.trainable and 0 in axes) or getattr(
         layer, "renorm", False

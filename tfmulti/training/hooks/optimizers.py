@@ -8,8 +8,8 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat.graph import tracing
-from tfmulti.compat.state import lag, variables
-from tfmulti.compat.strategy import fresh_ground, no_strategy
+from tfmulti.compat.state import lazy_sync, variables
+from tfmulti.compat.strategy import no_strategy, plain_init_scope
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, shards
 from tfmulti.devices.group import Group
@@ -25,7 +25,7 @@ _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def build(group: Group, optimizer: Any, weights: Sequence[Any]) -> None:
     """Give the optimizer its slots, with a copy or a shard on every device."""
-    with fresh_ground(), tf.device(None), group.strategy.scope(), shards.optimizer_state():
+    with plain_init_scope(), tf.device(None), group.strategy.scope(), shards.optimizer_state():
         variables.build(optimizer, weights)
 
 
@@ -61,7 +61,7 @@ def add_slot(
     group = _group_of(reference_variable)
     if _is_in_replica() or not (group or trace.running() or _is_in_block() or _is_ours(optimizer)):
         return original(optimizer, reference_variable, *args, **kwargs)
-    with fresh_ground(), tf.device(None):
+    with plain_init_scope(), tf.device(None):
         strategy = group.strategy if group else tf.distribute.get_strategy()
         making = strategy.scope()
         if group and variables.is_sharded(reference_variable):
@@ -105,7 +105,7 @@ def _marked(gradient: Any) -> Any:
 
 
 def _say_one_device(group: Group, optimizer: Any) -> None:
-    if tracing.is_compiling() and not lag.is_allowed(group.strategy):
+    if tracing.is_compiling() and not lazy_sync.is_allowed(group.strategy):
         raise Error(
             "XLA cannot update the copies of a weight on several devices from one function. In "
             "place of @tf.function(jit_compile=True), type @tfmulti.step(jit_compile=True)."

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfmulti.compat import datasets, origins
-from tfmulti.data import recipes
+from tfmulti.compat import datasets
+from tfmulti.data import builders
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input.arrays import Arrays
 from tfmulti.input.batches import Batch
-from tfmulti.input.distribution import Dealer
+from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
 from tfmulti.input.position import Position
 from tfmulti.multiworker import fingerprints
@@ -54,16 +54,16 @@ class Passes:
         group: Group,
         dataset: Any,
         feed: Feed | None,
-        dealer: Dealer | None,
+        dealer: Distributor | None,
         arrays: Arrays | None,
         length: int | None,
     ) -> None:
         """`length` is in batches, of the data before the workers divide it."""
         self._group, self._dataset, self._feed = group, dataset, feed
         self._dealer, self._arrays = dealer, arrays
-        self._recipe = recipes.seekable(dataset)
-        self._orders = {order: len(order.drawn) for order in recipes.orders(dataset)}
-        sized = arrays or next((recipe.plan for recipe in recipes.within(dataset)), None)
+        self._recipe = builders.seekable(dataset)
+        self._orders = {order: len(order.drawn) for order in builders.orders(dataset)}
+        sized = arrays or next((recipe.plan for recipe in builders.within(dataset)), None)
         self._batching = [sized.batch_size if sized else None, length]
         self._started = self._spares = self._read = self._skip = self._earlier_pairs = 0
         self._at_step = _Count(0, 0, 0, 0)
@@ -92,7 +92,7 @@ class Passes:
                 self._arrays.choose(self._started)
                 dataset = self._arrays.batches(self._read) if self._read else dataset
             elif self._recipe and self._read:
-                dataset = recipes.rest(dataset, self._recipe, self._read)
+                dataset = builders.rest(dataset, self._recipe, self._read)
             if self._feed is None:
                 return iter(dataset)  # type: ignore[no-any-return]
         keeps = self.is_backed_up and not self.can_seek
@@ -167,9 +167,9 @@ class Passes:
         """Whether reading up to `position` again is known to have given other batches."""
         if position.mark and (mark := self._mark()):
             return mark != position.mark
-        links = datasets.links(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
+        links = datasets.walk(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
         shuffles = (link for link in links if datasets.kind(link) == "shuffle")
-        return bool(position.read) and [0, 0] in map(origins.shuffle_seeds, shuffles)
+        return bool(position.read) and [0, 0] in map(datasets.shuffle_seeds, shuffles)
 
     def _count(self) -> _Count:
         return _Count(self._started - 1, self._spares, self._read, self._earlier_pairs)
@@ -178,4 +178,4 @@ class Passes:
         return next((len(order.drawn) - first for order, first in self._orders.items()), 0)
 
     def _mark(self) -> str | None:
-        return fingerprints.exact(self.last.joined()) if self.last else None
+        return fingerprints.exact(self.last.concatenated()) if self.last else None

@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat.graph import tracing
-from tfmulti.compat.state import lag
+from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import mirroring, slices
 from tfmulti.devices.group import Group
 from tfmulti.input.batches import Batch
@@ -128,7 +128,7 @@ class SplitIfLarge(Program):
             with tf.device(self._group.devices[0]):
                 return self._unsplit(call.trace.function, call.trace.specs)(_joined(batch))
         finally:
-            mirroring.equalize(lag.fall_behind(call.trace.mirrored))
+            mirroring.equalize(lazy_sync.fall_behind(call.trace.mirrored))
             is_long = time.perf_counter() - began > _LONG_SECONDS
             self._long_steps = (self._long_steps + 1) * is_long
 

@@ -82,7 +82,7 @@ class Recipe(Divisible):
             batches = plan.source.batches(part, order, unread)
             if not (plan.parse or caches):
                 return batches.prefetch(tf.data.AUTOTUNE)
-            length = max(part.rows_of(plan.source.size) - unread * part.size, 0)
+            length = max(part.examples_of(plan.source.size) - unread * part.size, 0)
             rows = with_length(batches.unbatch(), length)
         else:
             rows = plan.source.rows(part, order, plan.subset)
@@ -108,7 +108,7 @@ class Recipe(Divisible):
         """The batches of an epoch, counted no further than `most`."""
         plan = self.plan
         if isinstance(plan.source, Indexed):
-            rows = self.part.rows_of(plan.source.size)
+            rows = self.part.examples_of(plan.source.size)
         else:
             unshuffled: tf.data.Dataset = plan.source.rows(self.part, None, plan.subset)
             first = unshuffled.take(most * self.part.size)
@@ -124,7 +124,7 @@ def of(link: tf.data.Dataset) -> Recipe | None:
 
 def within(dataset: Any) -> list[Recipe]:
     """The recipes of every `tfmulti.dataset` that a pipeline reads."""
-    links = datasets.links(dataset) if isinstance(dataset, tf.data.Dataset) else ()
+    links = datasets.walk(dataset) if isinstance(dataset, tf.data.Dataset) else ()
     return list(dict.fromkeys(filter(None, map(of, links))))
 
 
