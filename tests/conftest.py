@@ -59,7 +59,7 @@ def _device_variables():
 
 @pytest.fixture(scope="session", autouse=True)
 def default_settings():
-    """The settings in a developer's shell do not reach the tests. Claims and fences do."""
+    """The settings in a developer's shell do not reach the tests. Claims and masks do."""
     with pytest.MonkeyPatch.context() as patch:
         for option in OPTIONS:
             patch.delenv(option.variable, raising=False)

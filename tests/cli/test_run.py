@@ -46,7 +46,7 @@ def test_the_command_gets_its_gpus_by_uuid(driver, flags, expected):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_numbers_in_the_fence_are_cudas(driver, monkeypatch):
+def test_numbers_in_the_mask_are_cudas(driver, monkeypatch):
     driver.set(Gpu("L4", capability=89, rank=1), Gpu("A100", capability=80))
     monkeypatch.setenv("LD_LIBRARY_PATH", driver.with_cuda)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

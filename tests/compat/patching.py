@@ -17,7 +17,7 @@ from keras import callbacks, layers
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, built, mlp, on, plain
 from tfmulti.compat.patching import patches, scripts, table
-from tfmulti.runtime import init, wiring
+from tfmulti.runtime import hooks, init
 
 
 def plain_program():
@@ -88,5 +88,5 @@ if __name__ == "__main__":
     first, untouched = plain_program(), library()
     install_all()
     second = plain_program()
-    wiring._connect_workers()  # a worker is never outside its cluster
+    hooks._for_workers()  # a worker is never outside its cluster
     print(json.dumps({"before": first, "after": second, "replaced": replaced(untouched)}))

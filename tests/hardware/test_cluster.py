@@ -187,7 +187,7 @@ def test_gpus_that_do_not_divide_among_the_tasks_get_advice():
 
 
 @pytest.mark.parametrize(
-    ("fence", "devices"), [({}, None), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "all")]
+    ("mask", "devices"), [({}, None), ({"CUDA_VISIBLE_DEVICES": "2,3"}, "all")]
 )
-def test_a_worker_keeps_the_gpus_inside_its_fence(fence, devices):
-    assert cluster.with_given_gpus(found(config()), Settings(), 2, fence).devices == devices
+def test_a_worker_keeps_the_gpus_inside_its_mask(mask, devices):
+    assert cluster.with_given_gpus(found(config()), Settings(), 2, mask).devices == devices

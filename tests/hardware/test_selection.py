@@ -17,10 +17,10 @@ CLAIMED = {"holder": Process(4711, command="train.py")}
 OWN = {"own": True, **BUSY}
 
 
-def machine(*states, fence=None):
+def machine(*states, mask=None):
     idle = {"load": 0, "memory_used": 0, "memory_total": 16 * GIB}
     gpus = [Gpu(i, f"GPU-a{i}b", number=i, **{**idle, **state}) for i, state in enumerate(states)]
-    return numbering.inventory(gpus, numbering.cuda_order(gpus, by_bus=False), fence)
+    return numbering.inventory(gpus, numbering.cuda_order(gpus, by_bus=False), mask)
 
 
 def plan(inventory, cap=None, **arguments):
@@ -121,7 +121,7 @@ def test_what_waiting_cannot_mend_is_refused_with_what_exists(request_, cause):
 
 
 @pytest.mark.parametrize(
-    ("fence", "expected", "warns"),
+    ("mask", "expected", "warns"),
     [
         ("", [], False),
         ("-1", [], False),
@@ -135,14 +135,14 @@ def test_what_waiting_cannot_mend_is_refused_with_what_exists(request_, cause):
         ("GPU-a", [], True),
     ],
 )
-def test_the_fence(fence, expected, warns):
-    result = plan(machine(*[IDLE] * 4, fence=fence))
+def test_the_mask(mask, expected, warns):
+    result = plan(machine(*[IDLE] * 4, mask=mask))
     assert [gpu.index for gpu in result.gpus] == expected
     assert bool(result.warnings) == warns
 
 
-def test_numbers_count_within_the_fence_which_is_never_widened():
-    inventory = machine(*[IDLE] * 4, fence="3,1")
+def test_numbers_count_within_the_mask_which_is_never_widened():
+    inventory = machine(*[IDLE] * 4, mask="3,1")
     assert chosen(inventory, devices="0") == [3]
     for request in ({"devices": "3"}, {"devices": "GPU-a0"}, {"num_gpus": 3}):
         with pytest.raises(tfmulti.Error, match="CUDA_VISIBLE_DEVICES=3,1"):
@@ -154,7 +154,7 @@ def test_cuda_counts_the_fastest_gpu_first():
     assert [gpu.ordinal for gpu in machine(IDLE, fast, IDLE).gpus] == [1, 0, 2]
     assert chosen(machine(IDLE, fast), devices="0") == [0]
     assert chosen(machine(IDLE, fast), devices="/physical_device:GPU:0") == [1]
-    assert chosen(machine(IDLE, fast, fence="0")) == [1]
+    assert chosen(machine(IDLE, fast, mask="0")) == [1]
 
 
 def test_another_users_command_cannot_steer_the_terminal():
@@ -168,7 +168,7 @@ def test_another_users_command_cannot_steer_the_terminal():
     wanted=st.none() | st.integers(-1, 6),
 )
 def test_no_count_takes_a_claimed_or_hidden_gpu(states, inside, wanted):
-    inventory = machine(*states, fence=inside if inside is None else ",".join(map(str, inside)))
+    inventory = machine(*states, mask=inside if inside is None else ",".join(map(str, inside)))
     counted = wanted not in (None, -1)
     free = [gpu for gpu in inventory.gpus if gpu.free]
     try:

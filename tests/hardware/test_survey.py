@@ -29,8 +29,8 @@ def test_mig_instances_stand_for_their_gpu(driver_here, monkeypatch):
     instance = Gpu("A100 MIG 1g.5gb", load=None, mig_of=0)
     driver_here.set(Gpu("A100", load=None), instance, instance)
     assert [gpu.uuid for gpu in survey().gpus] == driver_here.uuids[1:]
-    for fence, expected in [(driver_here.uuids[2], 2), ("0", 1), (driver_here.uuids[0], 1)]:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", fence)
+    for mask, expected in [(driver_here.uuids[2], 2), ("0", 1), (driver_here.uuids[0], 1)]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
         assert [gpu.uuid for gpu in survey().gpus] == [driver_here.uuids[expected]]
 
 

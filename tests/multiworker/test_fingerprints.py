@@ -23,8 +23,10 @@ def kinds():
 def test_every_kind_of_tensor_has_row_marks_and_survives_packing():
     for tensor, back in zip(kinds(), transport.unpack(transport.pack(kinds())), strict=True):
         assert (type(back), back.dtype) == (type(tensor), tensor.dtype)
-        assert len(set(fingerprints.of_rows(tensor))) == 3
-        np.testing.assert_array_equal(fingerprints.of_rows(back), fingerprints.of_rows(tensor))
+        assert len(set(fingerprints.of_examples(tensor))) == 3
+        np.testing.assert_array_equal(
+            fingerprints.of_examples(back), fingerprints.of_examples(tensor)
+        )
 
 
 @pytest.mark.core

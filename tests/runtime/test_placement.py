@@ -40,12 +40,12 @@ class Machine:
             with_libcuda,
         )
 
-    def boot(self, *gpus, fence=None, nvml=True, tensorflow_sees=True):
+    def boot(self, *gpus, mask=None, nvml=True, tensorflow_sees=True):
         patch = self.patch
         self.driver.set(*gpus)
-        if fence is not None:
-            patch.setenv("CUDA_VISIBLE_DEVICES", fence)
-        patch.setattr(visibility, "_first_fence", lambda: fence)
+        if mask is not None:
+            patch.setenv("CUDA_VISIBLE_DEVICES", mask)
+        patch.setattr(visibility, "_initial_mask", lambda: mask)
         # A copy, since CUDA reads the environment once for each time that it is loaded.
         library = ctypes.CDLL(shutil.copy(self.driver.libraries / "cuda/libcuda.so.1", self.folder))
         with patch.context() as loading:
@@ -91,14 +91,14 @@ class Machine:
 
 @pytest.fixture(params=[True, False], ids=["libcuda", "no-libcuda"])
 def machine(request, driver_here, tmp_path):
-    cuda.unfenced_order.cache_clear()
+    cuda.default_order.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "")
         patch.delenv("TF_FORCE_GPU_ALLOW_GROWTH")
         yield Machine(driver_here, patch, tmp_path, request.param)
         for claim in placement._process.claims.values():
             claim.release()
-    cuda.unfenced_order.cache_clear()
+    cuda.default_order.cache_clear()
 
 
 def test_only_the_chosen_gpus_are_opened_and_claimed(machine):
@@ -114,18 +114,18 @@ def test_only_the_chosen_gpus_are_opened_and_claimed(machine):
 
 
 @pytest.mark.parametrize(
-    ("fence", "devices", "expected"),
+    ("mask", "devices", "expected"),
     [(None, "0", [0]), (None, "2,1", [2, 1]), ("0", "0", [1]), ("2,0", "1,0", [1, 2])],
 )
-def test_cuda_and_nvml_count_differently(machine, fence, devices, expected):
-    machine.boot(SLOW, FAST, SLOW, fence=fence)
+def test_cuda_and_nvml_count_differently(machine, mask, devices, expected):
+    machine.boot(SLOW, FAST, SLOW, mask=mask)
     assert machine.gpus_of(place(devices=devices)) == expected
     assert machine.claimed == sorted(expected)
 
 
-@pytest.mark.parametrize(("fence", "expected"), [(None, [0, 1]), ("0", [1])])
-def test_an_order_that_no_reading_predicts(machine, fence, expected):
-    machine.boot(Gpu("L4", capability=89, rank=1), FAST, fence=fence)
+@pytest.mark.parametrize(("mask", "expected"), [(None, [0, 1]), ("0", [1])])
+def test_an_order_that_no_reading_predicts(machine, mask, expected):
+    machine.boot(Gpu("L4", capability=89, rank=1), FAST, mask=mask)
     assert machine.gpus_of(place()) == machine.claimed == expected
 
 
@@ -183,21 +183,21 @@ def test_the_scripts_set_visible_devices_is_respected(machine):
 
 
 @pytest.mark.parametrize("nvml", [True, False])
-def test_a_fence_set_too_late_still_holds(machine, nvml):
+def test_a_mask_set_too_late_still_holds(machine, nvml):
     machine.boot(Gpu(), Gpu(), Gpu(), nvml=nvml)
     machine.patch.setenv("CUDA_VISIBLE_DEVICES", "2")
     assert machine.gpus_of(place()) == machine.opened == [2]
 
 
-def test_a_fence_widened_too_late_is_explained(machine):
-    machine.boot(Gpu(), Gpu(), fence="0")
+def test_a_mask_widened_too_late_is_explained(machine):
+    machine.boot(Gpu(), Gpu(), mask="0")
     machine.patch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(tfmulti.Error, match="set too late"):
         place(num_gpus=2)
 
 
 def test_without_nvml_tensorflows_list_is_used(machine):
-    machine.boot(Gpu(), BUSY, Gpu(), fence="2,1", nvml=False)
+    machine.boot(Gpu(), BUSY, Gpu(), mask="2,1", nvml=False)
     assert machine.gpus_of(place()) == [2, 1]
 
 
@@ -235,7 +235,7 @@ def test_a_gpu_is_cut_into_equal_parts(machine):
 
 
 def test_an_inherited_claim_is_the_scripts_own(machine, monkeypatch, caplog):
-    machine.boot(Gpu(), BUSY, fence=machine.driver.uuids[1])
+    machine.boot(Gpu(), BUSY, mask=machine.driver.uuids[1])
     with claims.ledger() as ledger:
         claim = ledger.take(machine.driver.uuids[1], "tfmulti run")
     with pytest.raises(tfmulti.Error, match="claimed by"):

@@ -140,8 +140,8 @@ def test_dense_batches_keep_their_names_when_read_flat():
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_calls_for_one_batch_look_at_the_variables_only_after_a_change(devices, monkeypatch):
-    model, looks, usual = built(on(devices)), [], mirroring.adopt_model
-    monkeypatch.setattr(mirroring, "adopt_model", lambda *a, **k: looks.append(1) or usual(*a, **k))
+    model, looks, usual = built(on(devices)), [], mirroring.move_model
+    monkeypatch.setattr(mirroring, "move_model", lambda *a, **k: looks.append(1) or usual(*a, **k))
     first = [model.predict_on_batch(X) for _ in range(3)][-1]
     assert len(looks) == 1
     built(on(3), lambda: net(*model.layers)).predict_on_batch(X)  # which takes the weights along

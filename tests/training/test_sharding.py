@@ -145,7 +145,7 @@ def test_under_xla_and_on_devices_in_another_order(shard, monkeypatch):
     with on(3, shard=shard, xla=True)():
         group = tfmulti.devices.group.current()
     turned = tfmulti.runtime.strategy.narrowed(group, (*group.devices[1:], group.devices[0]))
-    tfmulti.runtime.wiring.connect(turned)
+    tfmulti.runtime.hooks.install(turned)
     model = built(lambda: tfmulti.devices.group.entered(turned), odd, OPTIMIZERS["Adam"])
     assert_same(result(model, model.fit(TOKENS, LABELS, **FIT)), reference("Adam"), 5e-4)
     assert len(sharded(model.optimizer.variables)) == 12

@@ -83,12 +83,12 @@ def write(backup: Backup) -> None:
         compat.files.makedirs(backup.backup_dir)
     weights, metadata = compat.backup_paths(backup)
     for path in filter(compat.files.exists, (weights, metadata) * backup.double_checkpoint):
-        with saving.whole(f"{path}.bkp") as staged:
+        with saving.atomic(f"{path}.bkp") as staged:
             compat.files.copy(path, staged)
-    with saving.whole(weights) as staged:
+    with saving.atomic(weights) as staged:
         model.save_weights(staged)
         state.write(staged, now, _named(backup))
-    with saving.whole(metadata) as staged:  # for plain Keras
+    with saving.atomic(metadata) as staged:  # for plain Keras
         Path(staged).write_text(json.dumps({**compat.position(backup), "epoch": now.epoch}))
 
 
@@ -101,7 +101,9 @@ def restore(original: Original, backup: Backup, logs: Any = None) -> None:
         return
     path = compat.backup_paths(backup)[0]
     # A position without weights is what a kill leaves while Keras deletes the folder.
-    if not peers.chiefs(group, "BackupAndRestore", not group.worker and compat.files.exists(path)):
+    if not peers.from_chief(
+        group, "BackupAndRestore", not group.worker and compat.files.exists(path)
+    ):
         return
     if group.replicas > 1 and model.optimizer is not None and not model.optimizer.built:
         optimizers.build(group, model.optimizer, model.trainable_weights)
@@ -109,7 +111,7 @@ def restore(original: Original, backup: Backup, logs: Any = None) -> None:
     with tempfile.TemporaryDirectory() as passing:
         folder = progress.folder.name if progress else passing
         local = _load(group, backup, functools.partial(original, backup, logs), folder)
-        epoch = peers.chiefs(group, "BackupAndRestore", compat.resumed_at(model)) or 0
+        epoch = peers.from_chief(group, "BackupAndRestore", compat.resumed_at(model)) or 0
         found = state.read(local, _named(backup)) or State(epoch, Position(epoch))
     found.running.set_seeds(group, model)
     last = (backup.params or {}).get("epochs", 0) if found.ended else 0

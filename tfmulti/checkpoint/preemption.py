@@ -88,7 +88,7 @@ class _Watch:
 
     def _exit(self, number: int) -> NoReturn:
         # A launcher may end all workers once one has exited, so none does before the chief is done.
-        peers.chiefs(self.progress.group, "the backup before a pre-emption", None)
+        peers.from_chief(self.progress.group, "the backup before a pre-emption", None)
         self.notices.answer()
         raise SystemExit(128 + number)
 

@@ -18,7 +18,7 @@ from typing import Any
 import keras
 import psutil
 
-from tfmulti.checkpoint import spare
+from tfmulti.checkpoint import local_copy
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
 from tfmulti.hardware.clusters.cluster import is_chief
@@ -30,7 +30,7 @@ _HERE, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 
 
 @contextlib.contextmanager
-def whole(path: str, *, inside: bool = False) -> Iterator[str]:
+def atomic(path: str, *, inside: bool = False) -> Iterator[str]:
     """Yield another path to write. What is there when the block ends well replaces `path`.
 
     It is beside `path`, or `inside` it if that is a folder which cannot be renamed.
@@ -116,7 +116,7 @@ def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kw
             return
         if not kwargs.get("zipped", True):
             os.makedirs(Path(path).resolve().parent, exist_ok=True)
-        with whole(path) as staged:
+        with atomic(path) as staged:
             original(model, staged, *args, **kwargs)
 
     ours = isinstance(model, keras.Model) and groups.is_assigned(model)
@@ -124,7 +124,7 @@ def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kw
         return original(model, filepath, *args, **kwargs)
     by_chief(safely, model, os.fspath(filepath), *args, **kwargs)
     if leaves_to_chief(model):
-        spare.keep(os.fspath(filepath), lambda path: original(model, path, *args, **kwargs))
+        local_copy.keep(os.fspath(filepath), lambda path: original(model, path, *args, **kwargs))
     return None
 
 
@@ -140,7 +140,7 @@ def export(original: Original, model: keras.Model, filepath: Any, *args: Any, **
     is_apart = place.is_dir() and (
         os.path.ismount(place.resolve()) or not os.access(place.resolve().parent, os.W_OK)
     )
-    with whole(str(place), inside=is_apart) as staged, compat.printing(staged, path):
+    with atomic(str(place), inside=is_apart) as staged, compat.printing(staged, path):
         return original(model, staged, *args, **kwargs)
 
 
@@ -159,7 +159,7 @@ def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) 
 
 def checkpoint(original: Original, callback: Any, epoch: int, batch: Any, logs: Any) -> None:
     """`ModelCheckpoint` keeps its score on every worker."""
-    spare.forget()  # the chief may be about to write a newer file of that name
+    local_copy.forget()  # the chief may be about to write a newer file of that name
     act = compat.keep_score if leaves_to_chief(callback.model) else original
     act(callback, epoch, batch, logs)
 

@@ -55,7 +55,7 @@ class Running:
     def set_seeds(self, group: Group, model: keras.Model) -> None:
         streams = list(zip(compat.seed_generators(model), self.seeds, strict=False))
         if self.global_seed and (shared := compat.global_seeds(create=True)):
-            mirroring.adopt_variables(group, [shared.state])
+            mirroring.move_variables(group, [shared.state])
             streams.append((shared, self.global_seed))
         for generator, seed in streams:
             for copy in variables.copies(generator.state):

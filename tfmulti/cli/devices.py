@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         report = {
             "cards": [_record(gpu, gpu not in inventory.hidden) for gpu in gpus],
-            "cuda_visible_devices": inventory.fence,
+            "cuda_visible_devices": inventory.mask,
             "warnings": inventory.warnings,
         }
         print(json.dumps(report, indent=2))
@@ -82,8 +82,8 @@ def _print_table(gpus: list[Gpu], inventory: Inventory) -> None:
         table.add_row(*map(display.plain, cells), display.plain(state, colour))
     console = display.console()
     display.show(table, console)
-    if inventory.fence is None:
+    if inventory.mask is None:
         note = "--devices takes the numbers under GPU, which are nvidia-smi's."
     else:
-        note = f"CUDA_VISIBLE_DEVICES={inventory.fence}, so --devices takes TensorFlow's numbers."
+        note = f"CUDA_VISIBLE_DEVICES={inventory.mask}, so --devices takes TensorFlow's numbers."
     console.print(display.plain(note, "dim"))

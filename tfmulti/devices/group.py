@@ -127,7 +127,7 @@ def _opened(group: Group | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[None]:
+def outside_scope() -> Iterator[None]:
     """Set any open scope aside, except for its dtype policy."""
     pinned = _open.group is not None and _open.group.pinned
     with _opened(None), no_strategy(), tf.device(None) if pinned else contextlib.nullcontext():
@@ -138,7 +138,7 @@ def aside() -> Iterator[None]:
 def running(group: Group) -> Iterator[None]:
     """The surroundings of a group's `fit`, which are the same inside and after the block."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(aside())
+        stack.enter_context(outside_scope())
         if group.pinned:
             stack.enter_context(tf.device(group.devices[0]))
         stack.enter_context(_policy(group))

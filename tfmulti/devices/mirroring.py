@@ -34,7 +34,7 @@ def equalize(held: Iterable[Any]) -> None:
                 copy.assign(first, read_value=False)
 
 
-def adopt_variables(group: Group, held: Iterable[Any], *, single: bool = False) -> bool:
+def move_variables(group: Group, held: Iterable[Any], *, single: bool = False) -> bool:
     """Move the Keras variables that are not where `create` puts them. True if any moved."""
     wanted = group.strategy if group.replicas > 1 and not single else None
     moved = False
@@ -52,30 +52,30 @@ def adopt_variables(group: Group, held: Iterable[Any], *, single: bool = False) 
     return moved
 
 
-def adopt_layer(group: Group, layer: keras.Layer) -> bool:
+def move_layer(group: Group, layer: keras.Layer) -> bool:
     """Adopt a layer's weights and seeds, and make the models in it the group's."""
     for inner in keras_models.layers(layer):
         if isinstance(inner, keras.Model) and groups.owner(inner) != group:
             groups.assign(inner, group)
             keras_models.forget_strategy(inner)
     measures = {id(variable) for variable in keras_models.metric_variables(layer)}
-    return adopt_variables(group, (v for v in layer.variables if id(v) not in measures))
+    return move_variables(group, (v for v in layer.variables if id(v) not in measures))
 
 
-def adopt_optimizer(group: Group, optimizer: Any) -> bool:
+def move_optimizer(group: Group, optimizer: Any) -> bool:
     """Adopt an optimizer's state. Slots that it makes later follow the weights."""
     variables.bind(optimizer, group.strategy)
     with shards.optimizer_state():
-        return adopt_variables(group, optimizer.variables)
+        return move_variables(group, optimizer.variables)
 
 
-def adopt_model(group: Group, model: keras.Model, *, metrics: bool = True) -> None:
+def move_model(group: Group, model: keras.Model, *, metrics: bool = True) -> None:
     """Adopt everything that training `model` reads or writes."""
-    moved = adopt_layer(group, model)
+    moved = move_layer(group, model)
     # A metric has one copy, so that reading it never waits for another device or worker.
-    moved |= metrics and adopt_variables(group, model.metrics_variables, single=True)
+    moved |= metrics and move_variables(group, model.metrics_variables, single=True)
     for optimizer in optimizers_of(model):
-        moved |= adopt_optimizer(group, optimizer)
+        moved |= move_optimizer(group, optimizer)
     if moved and group.replicas == 1:  # our own traces notice by themselves
         groups.forget_functions(model)
 

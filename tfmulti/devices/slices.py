@@ -21,12 +21,12 @@ def counts(examples: int, parts: int) -> tuple[int, ...]:
     return tuple(divide(examples, parts, index)[1] for index in range(parts))
 
 
-def has_rows(value: Any) -> bool:
+def has_examples(value: Any) -> bool:
     """Whether `value` is a tensor of any kind with a first axis."""
     return bool(tf.is_tensor(value) and value.shape.rank != 0)
 
 
-def row_count(rows: Any) -> Number:
+def example_count(rows: Any) -> Number:
     """The length of a dense, ragged or sparse tensor."""
     if rows.shape.rank and rows.shape[0] is not None:
         return rows.shape[0]
@@ -35,7 +35,7 @@ def row_count(rows: Any) -> Number:
     return tf.shape(rows)[0]
 
 
-def take_rows(rows: Any, start: Number, count: Number) -> Any:
+def take_examples(rows: Any, start: Number, count: Number) -> Any:
     """`rows[start : start + count]`, for sparse tensors too."""
     if not isinstance(rows, tf.SparseTensor):
         return rows[start : start + count]

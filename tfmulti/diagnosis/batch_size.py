@@ -145,7 +145,7 @@ def _without_collectives(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         if group:
-            mirroring.adopt_layer(group, model)
+            mirroring.move_layer(group, model)
 
 
 @contextlib.contextmanager
@@ -168,7 +168,7 @@ def _restoring(model: keras.Model) -> Iterator[None]:
     finally:
         vars(model).update(spared)
         groups.forget_functions(model)
-        with groups.aside():
+        with groups.outside_scope():
             model.reset_metrics()
             for variable, value in zip(held, values, strict=True):
                 variable.assign(value)

@@ -174,7 +174,7 @@ def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
     if not isinstance(model, keras.Model) or not model.compiled:
         raise Error("build() must return a compiled model: call model.compile(...) before return.")
     with groups.running(group):
-        mirroring.adopt_model(group, model)  # it may have opened a scope of its own
+        mirroring.move_model(group, model)  # it may have opened a scope of its own
     if not all(inner.built for inner in keras_models.layers(model)):
         _train(model, batch)
         groups.forget_functions(model)

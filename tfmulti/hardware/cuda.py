@@ -44,7 +44,7 @@ def devices() -> tuple[Device, ...]:
 
 
 @functools.cache
-def unfenced_order() -> tuple[str, ...]:
+def default_order() -> tuple[str, ...]:
     """The UUIDs in the order that the numbers in CUDA_VISIBLE_DEVICES refer to."""
     environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-I", "-S", __file__]

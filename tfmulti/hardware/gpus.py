@@ -102,8 +102,8 @@ class Inventory:
     """The GPUs that a process may choose among."""
 
     gpus: tuple[Gpu, ...] = ()
-    fence: str | None = None  # CUDA_VISIBLE_DEVICES
-    hidden: tuple[Gpu, ...] = ()  # the GPUs outside the fence
+    mask: str | None = None  # CUDA_VISIBLE_DEVICES
+    hidden: tuple[Gpu, ...] = ()  # the GPUs outside the mask
     obstacle: str = ""  # what keeps this process from some GPUs, and what to do about it
     warnings: tuple[str, ...] = ()  # for everyone who did not ask for the CPU
 

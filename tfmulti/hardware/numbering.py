@@ -8,7 +8,7 @@ from tfmulti.hardware.gpus import Gpu, Inventory
 
 
 def cuda_order(gpus: Sequence[Gpu], by_bus: bool, known: Sequence[str] = ()) -> list[Gpu]:
-    """The GPUs as CUDA counts them with no fence: fastest first, unless told to go by bus.
+    """The GPUs as CUDA counts them with no mask: fastest first, unless told to go by bus.
 
     `known` is the driver's own answer. Without it, newer and larger GPUs are taken to be faster.
     """
@@ -38,15 +38,15 @@ def with_uuid(gpus: Sequence[Gpu], start: str) -> list[Gpu]:
     return list(found.values())
 
 
-def fenced(ordered: Sequence[Gpu], fence: str | None) -> tuple[list[Gpu], str]:
+def only_visible(ordered: Sequence[Gpu], mask: str | None) -> tuple[list[Gpu], str]:
     """The GPUs that CUDA_VISIBLE_DEVICES lets through, in its order, and what is wrong with it."""
-    if fence is None:
+    if mask is None:
         return list(ordered), ""
     whole = [
         gpu for i, gpu in enumerate(ordered) if i == 0 or gpu.index != ordered[i - 1].index
     ]  # the instances of a MIG GPU share one number
     gpus: list[Gpu] = []
-    for entry in map(str.strip, fence.split(",")):
+    for entry in map(str.strip, mask.split(",")):
         matches: Sequence[Gpu] = ()
         if digits := re.match(r"\+?[0-9]{1,9}", entry):  # CUDA ignores what follows the digits
             matches = whole[int(digits[0]) :][:1]
@@ -70,22 +70,22 @@ def _unlisted_instance(gpus: Sequence[Gpu], entry: str) -> list[Gpu]:
     return [Gpu(index, entry, f"{name} MIG instance", monitored=False)]
 
 
-def inventory(gpus: Sequence[Gpu], ordered: Sequence[Gpu], fence: str | None) -> Inventory:
-    """The GPUs inside the fence, numbered as users type them and as CUDA will."""
-    inside, fault = fenced(ordered, fence)
-    warnings = (f"CUDA_VISIBLE_DEVICES is {fence!r}, and {fault}.",) if fault and gpus else ()
-    return numbered(gpus, inside if gpus else [], fence, warnings)
+def inventory(gpus: Sequence[Gpu], ordered: Sequence[Gpu], mask: str | None) -> Inventory:
+    """The GPUs inside the mask, numbered as users type them and as CUDA will."""
+    inside, fault = only_visible(ordered, mask)
+    warnings = (f"CUDA_VISIBLE_DEVICES is {mask!r}, and {fault}.",) if fault and gpus else ()
+    return numbered(gpus, inside if gpus else [], mask, warnings)
 
 
 def numbered(
-    gpus: Sequence[Gpu], inside: Sequence[Gpu], fence: str | None, warnings: tuple[str, ...]
+    gpus: Sequence[Gpu], inside: Sequence[Gpu], mask: str | None, warnings: tuple[str, ...]
 ) -> Inventory:
-    if fence is None:
+    if mask is None:
         listed = [replace(c, ordinal=inside.index(c) if c in inside else None) for c in gpus]
         return Inventory(tuple(listed), warnings=warnings)
     listed = [replace(gpu, number=place, ordinal=place) for place, gpu in enumerate(inside)]
     hidden = tuple(gpu for gpu in gpus if gpu not in inside)
-    return Inventory(tuple(listed), fence, hidden, warnings=warnings)
+    return Inventory(tuple(listed), mask, hidden, warnings=warnings)
 
 
 def by_name(guess: Sequence[Gpu], names: Mapping[int, str], gpus: Sequence[Gpu]) -> list[Gpu]:

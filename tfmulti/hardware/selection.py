@@ -211,7 +211,7 @@ class _Selection:
         if self.inventory.gpus:
             return "no GPU can be used"
         if self.inventory.hidden:
-            return f"CUDA_VISIBLE_DEVICES={self.inventory.fence!r} hides every GPU"
+            return f"CUDA_VISIBLE_DEVICES={self.inventory.mask!r} hides every GPU"
         return "no GPU was found"
 
     def shortage(self, wanted: int, free: Sequence[Gpu]) -> Shortage:
@@ -227,12 +227,12 @@ class _Selection:
 
     def refusal(self, problem: str, remedy: str = "", asked: str = "") -> RequestError:
         """What was asked, what exists and what to type."""
-        gpus, fence = self.inventory.gpus, self.inventory.fence
+        gpus, mask = self.inventory.gpus, self.inventory.mask
         exists = f"This machine has {count(len(gpus))}: {numbers(gpus)}."
         if not gpus:
             exists = f"{self.absence()[0].upper()}{self.absence()[1:]}."
-        elif fence is not None:
-            exists = f"CUDA_VISIBLE_DEVICES={fence} leaves {count(len(gpus))}, "
+        elif mask is not None:
+            exists = f"CUDA_VISIBLE_DEVICES={mask} leaves {count(len(gpus))}, "
             exists += f"which count from 0 within it: {numbers(gpus)}."
         if not remedy and self.usable:
             example = self.spell("devices", numbers(self.usable).replace(" ", ""))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tfmulti.hardware import cuda, numbering, nvml
 from tfmulti.hardware.gpus import Gpu, Inventory
 
-FENCE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def read_gpus() -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
@@ -23,20 +23,20 @@ def in_cuda_order(gpus: Sequence[Gpu], exact: bool) -> list[Gpu]:
     """`exact` asks the driver where the GPUs differ, which can take a second."""
     by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     mixed = len({numbering.model(gpu) for gpu in gpus if gpu.uuid}) > 1
-    known = cuda.unfenced_order() if exact and mixed and not by_bus else ()
+    known = cuda.default_order() if exact and mixed and not by_bus else ()
     return numbering.cuda_order(gpus, by_bus, known)
 
 
-def has_numbers(fence: str | None) -> bool:
-    return bool(re.search(r"(^|,)\s*\+?[0-9]", fence or ""))
+def has_numbers(mask: str | None) -> bool:
+    return bool(re.search(r"(^|,)\s*\+?[0-9]", mask or ""))
 
 
 def survey(*, exact_ordinals: bool = False) -> Inventory:
     """The GPUs inside CUDA_VISIBLE_DEVICES and their readings, without their claims."""
     gpus, warnings = read_gpus()
-    fence = os.environ.get(FENCE)
-    ordered = in_cuda_order(gpus, exact=exact_ordinals or has_numbers(fence))
-    found = numbering.inventory(gpus, ordered, fence)
+    mask = os.environ.get(VISIBLE_DEVICES)
+    ordered = in_cuda_order(gpus, exact=exact_ordinals or has_numbers(mask))
+    found = numbering.inventory(gpus, ordered, mask)
     nameless = "the driver gives no UUID for it"
     listed = [c if c.uuid or c.unusable else replace(c, unusable=nameless) for c in found.gpus]
     return replace(found, gpus=tuple(listed), warnings=(*warnings, *found.warnings))

@@ -19,7 +19,7 @@ def origin(group: Group, model: keras.Model) -> Sequence[int]:
     seed = tracing.global_seed()
     _shuffled_fits[model] = fits = _shuffled_fits.get(model, 0) + 1
     own = (secrets.randbits(31) if seed is None else seed, fits << 32)
-    return list(peers.chiefs(group, "the order of the data", own))
+    return list(peers.from_chief(group, "the order of the data", own))
 
 
 class Arrays:

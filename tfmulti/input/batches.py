@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfmulti.devices import slices
 from tfmulti.devices.group import HOST, Group
-from tfmulti.devices.slices import has_rows, row_count, take_rows
+from tfmulti.devices.slices import example_count, has_examples, take_examples
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
@@ -78,7 +78,9 @@ class Batch:
 
         Its length is that of the first matrix, or else vector. No result depends on the choice.
         """
-        lengths = [int(row_count(tensor)) if has_rows(tensor) else None for tensor in tensors]
+        lengths = [
+            int(example_count(tensor)) if has_examples(tensor) else None for tensor in tensors
+        ]
         ranked = zip(tensors, lengths, strict=True)
         total = max(ranked, key=lambda pair: min(pair[0].shape.rank, 2), default=(None, 0))[1] or 0
         divided = tuple(length == total for length in lengths)
@@ -98,8 +100,10 @@ class Batch:
         """The first `count` examples, repeated if there are too few."""
 
         def first(tensor: Any) -> Any:
-            rows = take_rows(tensor, 0, min(int(row_count(tensor)), count))
-            return take_rows(slices.concat([rows] * -(-count // int(row_count(rows)))), 0, count)
+            rows = take_examples(tensor, 0, min(int(example_count(tensor)), count))
+            return take_examples(
+                slices.concat([rows] * -(-count // int(example_count(rows)))), 0, count
+            )
 
         with tf.device(HOST):
             return [
@@ -111,7 +115,9 @@ class Batch:
         span = slices.divide(examples, parts, index)
         pairs = zip(self.parts[0], self.divided, strict=True)
         with tf.device(HOST):
-            return [take_rows(tensor, *span) if divided else tensor for tensor, divided in pairs]
+            return [
+                take_examples(tensor, *span) if divided else tensor for tensor, divided in pairs
+            ]
 
     def by_device(self, group: Group) -> Sequence[Sequence[Any]]:
         """The tensors of each of this worker's devices."""

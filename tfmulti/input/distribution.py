@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfmulti.data import builders, sharding
 from tfmulti.data.order import Key
 from tfmulti.devices.group import HOST, Group
-from tfmulti.devices.slices import concat, has_rows, row_count, take_rows
+from tfmulti.devices.slices import concat, example_count, has_examples, take_examples
 from tfmulti.input import comparison, files
 from tfmulti.input.batches import Batch, spread
 from tfmulti.input.comparison import Similarity
@@ -64,7 +64,9 @@ class Turns:
         results = [run(batch) for batch in self.batches]
         if self.own is not None:
             return results[self.own]
-        return tf.nest.map_structure(lambda r: take_rows(r, 0, 0) if has_rows(r) else r, results[0])
+        return tf.nest.map_structure(
+            lambda r: take_examples(r, 0, 0) if has_examples(r) else r, results[0]
+        )
 
 
 def of_call(group: Group, batch: Batch, *, predicting: bool = False) -> Any:
@@ -184,7 +186,7 @@ class Distributor:
         """Make unseeded `tfmulti.dataset`s shuffle as the chief's do. Returns the first key."""
         shuffled = [recipe for recipe in builders.within(self.dataset) if recipe.order]
         own = [recipe.plan.key for recipe in shuffled]
-        keys = [Key(*each) for each in peers.chiefs(self._group, "a dataset's seeds", own)]
+        keys = [Key(*each) for each in peers.from_chief(self._group, "a dataset's seeds", own)]
         for order, key in zip(builders.orders(self.dataset), keys, strict=False):
             order.salt = key.salt
         return keys[0] if keys else None
@@ -261,8 +263,8 @@ class Distributor:
 
 def _shapes(batch: Batch) -> list[list[int | None]]:
     return [
-        [int(row_count(t)), *(t.shape[1:] if isinstance(t, tf.Tensor) else ())]
-        if has_rows(t)
+        [int(example_count(t)), *(t.shape[1:] if isinstance(t, tf.Tensor) else ())]
+        if has_examples(t)
         else []
         for t in batch.parts[0]
     ]
@@ -273,7 +275,7 @@ def _joined(line: Peers, tensors: Sequence[Any], owners: Sequence[int]) -> list[
     shared = [line.share_tensors("a whole batch", tensors, owner) for owner in owners]
     with tf.device(HOST):
         return [
-            concat(each) if has_rows(each[0]) else each[0] for each in zip(*shared, strict=True)
+            concat(each) if has_examples(each[0]) else each[0] for each in zip(*shared, strict=True)
         ]
 
 

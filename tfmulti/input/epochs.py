@@ -203,7 +203,7 @@ class Epochs(compat.Epochs):
             with self.catch_stop_iteration():
                 for number, (*_, iterator) in enumerate(self.steps()):
                     if reading and number % 16 == 15:
-                        reading = peers.chiefs(
+                        reading = peers.from_chief(
                             self._group, "the order of the data", time.monotonic() < deadline
                         )
                     if reading or not number:

@@ -19,4 +19,7 @@ def popen_options(reservation: Reservation) -> dict[str, Any]:
     environment = {name: value for name, value in os.environ.items() if name not in spent}
     # With the locks open in the child too, the claims last while it does, whatever befalls us.
     locks = [claim.descriptor for claim in reservation.claims.values()]
-    return {"env": {**environment, survey.FENCE: uuids, claims.INHERITED: uuids}, "pass_fds": locks}
+    return {
+        "env": {**environment, survey.VISIBLE_DEVICES: uuids, claims.INHERITED: uuids},
+        "pass_fds": locks,
+    }

@@ -46,7 +46,7 @@ def split_model(
         batch_size = _count("batch_size", batch_size)
     names = None if at is None else _names(at, len(group.devices))
 
-    with groups.aside(), tf.device(groups.HOST):
+    with groups.outside_scope(), tf.device(groups.HOST):
         model = _built(build_or_model)
         calls = list(compat.calls(model))
         _check_layers(model, calls)

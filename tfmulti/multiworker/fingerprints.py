@@ -13,9 +13,9 @@ from tfmulti.compat import datasets
 from tfmulti.data import builders
 from tfmulti.data.maps import op_kinds, programs
 from tfmulti.devices.group import HOST
-from tfmulti.devices.slices import has_rows, row_count
+from tfmulti.devices.slices import example_count, has_examples
 
-Marks = np.ndarray[Any, Any]
+Fingerprints = np.ndarray[Any, Any]
 
 MOST_BYTES = 8 << 30  # of one dataset; of more, evenly spaced parts are compared
 
@@ -25,57 +25,63 @@ _MOST_FILES = 4096  # whose sizes are looked up
 _CHUNK = 1 << 26  # bytes of an array that are copied at a time
 
 
-def of_rows(tensor: Any) -> Marks:
+def of_examples(tensor: Any) -> Fingerprints:
     """One number for each row of a dense, ragged or sparse tensor."""
     if isinstance(tensor, tf.RaggedTensor):
         rows = tensor.value_rowids().numpy()
         places = np.arange(len(rows)) - tensor.row_starts().numpy()[rows]
-        values = of_rows(tensor.values) * (2 * places + 1).astype(np.uint64)
+        values = of_examples(tensor.values) * (2 * places + 1).astype(np.uint64)
     elif isinstance(tensor, tf.SparseTensor):
         rows = tensor.indices[:, 0].numpy()
-        values = of_rows(tensor.values) * (of_rows(tensor.indices[:, 1:]) | np.uint64(1))
+        values = of_examples(tensor.values) * (of_examples(tensor.indices[:, 1:]) | np.uint64(1))
     else:
         with tf.device(HOST):
-            tensor = tensor if has_rows(tensor) else tensor[None]
+            tensor = tensor if has_examples(tensor) else tensor[None]
             if not tensor.shape.num_elements():
                 return np.zeros(tensor.shape[0], np.uint64)
             return tf.fingerprint(tensor).numpy().view(np.uint64)[:, 0]  # type: ignore[no-any-return]
-    marks = np.zeros(int(row_count(tensor)), np.uint64)
-    np.add.at(marks, rows, values)
-    return marks
+    fingerprints = np.zeros(int(example_count(tensor)), np.uint64)
+    np.add.at(fingerprints, rows, values)
+    return fingerprints
 
 
 def exact(tensors: Iterable[Any]) -> str:
     """Equal for equal tensors."""
-    return _digest(map(of_rows, tensors))
+    return _digest(map(of_examples, tensors))
 
 
 def of_contents(tensors: Sequence[Any]) -> int:
     """Adds up over batches, to a total that is the same for the same rows in any order."""
-    return sum(int(of_rows(tensor).sum()) for tensor in tensors if has_rows(tensor)) % 2**64
+    return sum(int(of_examples(tensor).sum()) for tensor in tensors if has_examples(tensor)) % 2**64
 
 
 def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
-    """Two marks of what a pipeline reads, neither of which heeds its seeds.
+    """Two fingerprints of what a pipeline reads, neither of which heeds its seeds.
 
     The first is of all its tensors. The second is only of those that choose its rows, in any order.
     """
     everything, choosing = [], []
     for link in datasets.walk(dataset):
         tensors = datasets.given_tensors(link)
-        given = [of_rows(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)]
+        given = [
+            of_examples(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)
+        ]
         # tf.data keeps ragged and sparse arrays encoded, so only their batches show their rows.
-        everything += [of_rows(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant]
+        everything += [
+            of_examples(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant
+        ]
         if recipe := builders.of(link):
             given += _of_arrays(recipe.plan.whole.hidden.arrays)
-            given += [of_rows(tf.constant([repr(recipe.plan.subset)]))]
-        used = [of_rows(tensor) for tensor in _used(link) if _is_data(tensor)]
+            given += [of_examples(tf.constant([repr(recipe.plan.subset)]))]
+        used = [of_examples(tensor) for tensor in _used(link) if _is_data(tensor)]
         everything += given + used
         choosing += given + used * (datasets.kind(link) in _CHOOSING)
-    return _digest(everything), _digest(marks.sum(keepdims=True) for marks in choosing)
+    return _digest(everything), _digest(
+        fingerprints.sum(keepdims=True) for fingerprints in choosing
+    )
 
 
-def texts(dataset: tf.data.Dataset) -> Iterator[Marks]:
+def texts(dataset: tf.data.Dataset) -> Iterator[Fingerprints]:
     """All the strings that a pipeline was given, among which are the names of its files."""
     for link in datasets.walk(dataset):
         given = [*datasets.given_tensors(link), *_used(link)]
@@ -89,23 +95,23 @@ def texts(dataset: tf.data.Dataset) -> Iterator[Marks]:
                 yield each
 
 
-def _of_arrays(arrays: Sequence[Any]) -> Iterator[Marks]:
-    """The marks of the rows of each array, with no copy of a whole one."""
+def _of_arrays(arrays: Sequence[Any]) -> Iterator[Fingerprints]:
+    """The fingerprints of the rows of each array, with no copy of a whole one."""
     size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
     for array in arrays:
         if not isinstance(array, np.ndarray):
-            yield of_rows(array)
+            yield of_examples(array)
             continue
         rows = array[:: math.ceil(size / MOST_BYTES) or 1]
         count = max(_CHUNK // max(rows[:1].nbytes, 1), 1)
         chunks = (np.ascontiguousarray(rows[at : at + count]) for at in range(0, len(rows), count))
         with tf.device(HOST):
             tensors = (tf.constant(c if c.dtype == object else _bytes(c)) for c in chunks)
-            marks = np.concatenate(list(map(of_rows, tensors)))
-        yield marks
+            fingerprints = np.concatenate(list(map(of_examples, tensors)))
+        yield fingerprints
 
 
-def _bytes(rows: Marks) -> Marks:
+def _bytes(rows: Fingerprints) -> Fingerprints:
     return rows.reshape(len(rows), -1).view(np.uint8)
 
 
@@ -144,8 +150,8 @@ def _is_data(tensor: Any) -> bool:
     return tf.is_tensor(tensor) and tensor.dtype not in (tf.resource, tf.variant)
 
 
-def _digest(marks: Iterable[Marks]) -> str:
+def _digest(fingerprints: Iterable[Fingerprints]) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for each in marks:
+    for each in fingerprints:
         digest.update(each.tobytes())
     return digest.hexdigest()

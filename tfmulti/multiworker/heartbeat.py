@@ -1,6 +1,6 @@
 """Notice a worker that has gone or keeps the others waiting, and end the wait with its name.
 
-One thread exchanges a `Beat` with all workers several times a second. Another looks at how long
+One thread exchanges a `Status` with all workers several times a second. Another looks at how long
 this worker has been waiting, and aborts its collectives when that is hopeless.
 """
 
@@ -21,10 +21,10 @@ import tensorflow as tf
 from tfmulti.compat import workers
 from tfmulti.errors import Error
 from tfmulti.log import logger
-from tfmulti.multiworker import beats, transport
-from tfmulti.multiworker.beats import Beat, Failure
+from tfmulti.multiworker import status, transport
+from tfmulti.multiworker.status import Failure, Status
 
-BEAT = 0.25  # seconds
+INTERVAL = 0.25  # seconds
 _OVERDUE = 2.0  # seconds without a beat, after which the peers' servers are asked
 _FAREWELL = 3.0  # seconds that a worker stays for the others to finish their last step
 _PATIENCE = 16  # beats in which a slower worker may yet run into the same error by itself
@@ -54,15 +54,17 @@ class Watch:
         self._worker = worker
         self._others = [each for each in range(len(addresses)) if each != worker]
         self._waits: dict[object, float] = {}
-        self._own = Beat()
+        self._own = Status()
         self._changing = threading.RLock()  # for `_own`
-        self._in_nccl = False  # whether the last meeting is a step that uses NCCL
-        self._heard = [Beat()] * len(addresses)
+        self._in_nccl = False  # whether the last barrier is a step that uses NCCL
+        self._heard = [Status()] * len(addresses)
         self._heard_at = time.monotonic()
         self._verdict: str | None = None
         self._left = threading.Event()
-        self._beats = threading.Thread(target=self._beat, name="tfmulti-beat", daemon=True)
-        self._guard = threading.Thread(target=self._look, name="tfmulti-watch", daemon=True)
+        self._heartbeats = threading.Thread(
+            target=self._send_heartbeats, name="tfmulti-beat", daemon=True
+        )
+        self._guard = threading.Thread(target=self._check_waits, name="tfmulti-watch", daemon=True)
 
     def start(self) -> None:
         """Wait until every worker's server is up."""
@@ -80,7 +82,7 @@ class Watch:
                 logger.info("Waiting up to %g s for %s.", self.timeout, self.names(missing))
                 told = True
             time.sleep(0.1)
-        self._beats.start()
+        self._heartbeats.start()
         self._guard.start()
         atexit.register(self._leave, os.getpid())
 
@@ -93,7 +95,7 @@ class Watch:
         """Whether any thread of this worker is waiting for the others."""
         return bool(self._waits)
 
-    def beat(self) -> Beat:
+    def status(self) -> Status:
         """This worker's state now."""
         with self._changing:
             return self._own._replace(waiting=self.is_waiting)
@@ -118,8 +120,8 @@ class Watch:
                 )
 
     @contextlib.contextmanager
-    def waiting(self, *, meeting: bool = True, step: str | None = None) -> Iterator[None]:
-        """Around anything that needs the others. A `meeting` is a place in the program's order.
+    def waiting(self, *, barrier: bool = True, step: str | None = None) -> Iterator[None]:
+        """Around anything that needs the others. A `barrier` is a place in the program's order.
 
         For a step, `step` is its kind of all-reduce.
         """
@@ -127,8 +129,8 @@ class Watch:
             raise Error(self._verdict)
         token = object()
         with self._changing:
-            if meeting:
-                self._change(meetings=self._own.meetings + 1, saves=0, in_step=bool(step))
+            if barrier:
+                self._change(barriers=self._own.barriers + 1, saves=0, in_step=bool(step))
                 self._in_nccl = step == "nccl"
             self._waits[token] = time.monotonic()
         try:
@@ -141,13 +143,13 @@ class Watch:
         finally:
             del self._waits[token]
 
-    def check_meeting(self, everyone: Sequence[Beat]) -> None:
-        """Raise the error of a worker that has come to this meeting from a failed call."""
-        if found := beats.abandoned([beat._replace(waiting=True) for beat in everyone]):
+    def check_barrier(self, everyone: Sequence[Status]) -> None:
+        """Raise the error of a worker that has come to this barrier from a failed call."""
+        if found := status.abandoned([beat._replace(waiting=True) for beat in everyone]):
             self._verdict = self._verdict or self._failed(*found)
             raise Error(self._verdict)
         # An error that all workers caught may have met them at different places.
-        self._change(meetings=max(beat.meetings for beat in everyone))
+        self._change(barriers=max(beat.barriers for beat in everyone))
 
     def saved(self, error: BaseException | None = None) -> None:
         """Hold a worker until the chief has made this save, or has gone past it.
@@ -156,21 +158,21 @@ class Watch:
         `error` that its save ended with, and if that came from the disk the others raise it too.
         """
         with self._changing:
-            place = (self._own.meetings, self._own.saves + 1)
+            place = (self._own.barriers, self._own.saves + 1)
             self._change(saves=place[1])
             if isinstance(error, OSError):
                 self._change(unsaved=[*self._own.unsaved, (*place, error.errno, _summary(error))])
         if not self._worker:  # after a verdict, the chief may still save what it has
             return
-        with self.waiting(meeting=False):
-            while self._beats.is_alive() and not (self._verdict or self._heard[0].leaving):
-                if (self._heard[0].meetings, self._heard[0].saves) >= place:
+        with self.waiting(barrier=False):
+            while self._heartbeats.is_alive() and not (self._verdict or self._heard[0].leaving):
+                if (self._heard[0].barriers, self._heard[0].saves) >= place:
                     break
                 time.sleep(0.02)
         if self._verdict:
             raise Error(self._verdict)
-        for meetings, saves, code, text in self._heard[0].unsaved:
-            if (meetings, saves) == place:
+        for barriers, saves, code, text in self._heard[0].unsaved:
+            if (barriers, saves) == place:
                 failure = SaveError(f"The save failed on {self.names([0])}: {text}")
                 failure.errno = code
                 raise failure
@@ -179,14 +181,14 @@ class Watch:
         with self._changing:
             self._own = self._own._replace(**fields)  # type: ignore[arg-type]
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         """All workers hear the same beats, so they come to a verdict at the same one."""
-        channel = transport.Channel(transport.BEATS, self._worker, len(self._addresses))
+        channel = transport.Channel(transport.HEARTBEATS, self._worker, len(self._addresses))
         before, streak = "", 0
         try:
             while True:
-                sent = channel.exchange(json.dumps(self.beat()).encode())
-                heard = [Beat.from_json(json.loads(each)) for each in sent]
+                sent = channel.exchange(json.dumps(self.status()).encode())
+                heard = [Status.from_json(json.loads(each)) for each in sent]
                 self._heard, self._heard_at, self.all_here = heard, time.monotonic(), True
                 suspicion, is_certain = self._hopeless(heard)
                 before, streak = suspicion, streak + 1 if suspicion == before else 0
@@ -196,15 +198,15 @@ class Watch:
                 if max(b.leaving for b in heard) > any(b.waiting for b in heard):
                     return
                 self._forget(heard)
-                time.sleep(BEAT)
+                time.sleep(INTERVAL)
         except tf.errors.OpError as error:  # else whoever waits next finds out why
             self._verdict = self._verdict or _passed_on(error)
 
-    def _hopeless(self, heard: Sequence[Beat]) -> tuple[str, bool]:
+    def _hopeless(self, heard: Sequence[Status]) -> tuple[str, bool]:
         """Why the present waits seem unable to end, if they do, and whether that is certain."""
-        if found := beats.abandoned(heard):
+        if found := status.abandoned(heard):
             return self._failed(*found), bool(heard[found[0]].leaving)
-        if pair := beats.crossed(heard):
+        if pair := status.crossed(heard):
             return (
                 f"The workers have taken different paths: {self.names(pair[:1])} is in a step "
                 f"that {self.names(pair[1:])} has skipped. Look for an exception that it caught, "
@@ -212,9 +214,9 @@ class Watch:
             ), False
         return "", False
 
-    def _forget(self, heard: Sequence[Beat]) -> None:
+    def _forget(self, heard: Sequence[Status]) -> None:
         """Drop the errors that all workers are past."""
-        slowest = min((beat.meetings, beat.saves) for beat in heard)
+        slowest = min((beat.barriers, beat.saves) for beat in heard)
         with self._changing:
             own = self._own
             self._change(
@@ -228,8 +230,8 @@ class Watch:
             f"together and must all start again. Its error was:\n{failure.error}"
         )
 
-    def _look(self) -> None:
-        while not self._left.wait(BEAT):
+    def _check_waits(self) -> None:
+        while not self._left.wait(INTERVAL):
             now = time.monotonic()
             waited = now - min(list(self._waits.values()), default=now)
             if min(waited, now - self._heard_at) > _OVERDUE:
@@ -267,8 +269,8 @@ class Watch:
         gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
         if not gone:
             return None
-        now = [self.beat() if i == self._worker else beat for i, beat in enumerate(self._heard)]
-        if found := beats.abandoned(now):
+        now = [self.status() if i == self._worker else beat for i, beat in enumerate(self._heard)]
+        if found := status.abandoned(now):
             return self._failed(*found)
         if any(self._heard[each].leaving for each in gone):
             return (
@@ -298,13 +300,13 @@ class Watch:
             return
         for leaving in (1, 2):
             self._change(leaving=leaving)
-            self._beats.join(_FAREWELL)
+            self._heartbeats.join(_FAREWELL)
         self._left.set()
-        if self._beats.is_alive():
+        if self._heartbeats.is_alive():
             workers.abort("This worker has ended.")
-        self._beats.join(_FAREWELL)
+        self._heartbeats.join(_FAREWELL)
         self._guard.join(_FAREWELL)
-        time.sleep(BEAT)  # for our last answers to go out
+        time.sleep(INTERVAL)  # for our last answers to go out
 
 
 def _passed_on(error: tf.errors.OpError) -> str | None:

@@ -9,8 +9,8 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.multiworker import transport
-from tfmulti.multiworker.beats import Beat
 from tfmulti.multiworker.heartbeat import Watch
+from tfmulti.multiworker.status import Status
 
 
 class Peers:
@@ -25,11 +25,13 @@ class Peers:
 
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         """Every worker's `value`, as JSON gives it back."""
-        with self.watch.waiting(meeting=self._in_order):
-            sent = self._channel.exchange(json.dumps([purpose, value, self.watch.beat()]).encode())
+        with self.watch.waiting(barrier=self._in_order):
+            sent = self._channel.exchange(
+                json.dumps([purpose, value, self.watch.status()]).encode()
+            )
         purposes, values, states = zip(*map(json.loads, sent), strict=True)
         if self._in_order:
-            self.watch.check_meeting([Beat.from_json(state) for state in states])
+            self.watch.check_barrier([Status.from_json(state) for state in states])
         if other := next((i for i, each in enumerate(purposes) if each != purposes[0]), None):
             raise Error(
                 f"The workers have taken different paths: {self.watch.names([0])} reached "
@@ -42,7 +44,7 @@ class Peers:
     def share(self, purpose: str, data: bytes, source: int = 0) -> bytes:
         """The bytes of `source`, on every worker."""
         length = self.exchange(purpose, len(data))[source]
-        with self.watch.waiting(meeting=False):
+        with self.watch.waiting(barrier=False):
             return self._channel.send(data, length, source)
 
     def share_tensors(self, purpose: str, tensors: Sequence[Any], source: int = 0) -> list[Any]:
@@ -56,7 +58,7 @@ class Peers:
         """This worker's tensors, of the `parts` that `source` has for each worker."""
         packed = [b"" if i == source else transport.pack(part) for i, part in enumerate(parts)]
         lengths = self.exchange(purpose, [len(data) for data in packed])[source]
-        with self.watch.waiting(meeting=False):
+        with self.watch.waiting(barrier=False):
             if self.worker != source:
                 data = self._channel.send(b"", lengths[self.worker], source, self.worker)
                 return transport.unpack(data)
@@ -106,6 +108,6 @@ def call(group: Group | None, name: str) -> contextlib.AbstractContextManager[No
     return program().watch.call(name) if group and group.workers > 1 else contextlib.nullcontext()
 
 
-def chiefs(group: Group, purpose: str, value: Any) -> Any:
+def from_chief(group: Group, purpose: str, value: Any) -> Any:
     """The chief's `value`."""
     return program().exchange(purpose, value)[0] if group.workers > 1 else value

@@ -24,7 +24,7 @@ from tfmulti.errors import Error
 from tfmulti.multiworker import peers, transport
 
 _KEY = 9 << 24  # of its channel
-_PAUSE = 0.1  # seconds between two meetings, unless a variable was read in the last _BUSY seconds
+_PAUSE = 0.1  # seconds between two barriers, unless a variable was read in the last _BUSY seconds
 _BUSY = 1.0
 _PATIENCE = 3.0  # seconds that a worker stays at its end for others that only wait for it
 _NOTHING = -1
@@ -46,7 +46,7 @@ class Server:
     """This worker's shards, by the order in which all workers made their variables."""
 
     def __init__(self, line: peers.Peers) -> None:
-        self._line = line
+        self._peers = line
         self._channel = transport.Channel(_KEY, line.worker, line.count)
         self._parts: dict[int, list[tf.Variable]] = {}
         self._numbers: weakref.WeakKeyDictionary[Shards, int] = weakref.WeakKeyDictionary()
@@ -70,11 +70,11 @@ class Server:
         """Wait for all workers, and put what the chief holds whole into the shards."""
         whole = [index for index, variable in enumerate(held) if variable.is_whole]
         unused = list(self._parts.keys() - self._numbers.values())
-        everyone = self._line.exchange("a step", [whole, unused])
+        everyone = self._peers.exchange("a step", [whole, unused])
         for number in set(unused).intersection(*(each for _, each in everyone)):
             del self._parts[number]
         for variable in (held[index] for index in everyone[0][0]):
-            value = None if self._line.worker else variable.whole()
+            value = None if self._peers.worker else variable.whole()
             variable.shards.write_own(self._from_chief("a step", variable.shards.sharding, value))
         try:
             yield
@@ -82,7 +82,7 @@ class Server:
             self._changes += 1
 
     def read(self, shards: Shards) -> list[tf.Tensor]:
-        with self._reading, self._line.watch.waiting(meeting=False):
+        with self._reading, self._peers.watch.waiting(barrier=False):
             self._answer, self._wants = None, self._numbers[shards]
             while self._wants != _NOTHING and self._thread.is_alive():
                 time.sleep(0.001)
@@ -97,16 +97,18 @@ class Server:
     def _from_chief(
         self, purpose: str, sharding: Sharding, whole: tf.Tensor | None
     ) -> list[tf.Tensor]:
-        parts = [] if whole is None or self._line.worker else cut(whole, sharding)
-        each = len(sharding.counts) // self._line.count
+        parts = [] if whole is None or self._peers.worker else cut(whole, sharding)
+        each = len(sharding.counts) // self._peers.count
         by_worker = [parts[start : start + each] for start in range(0, len(parts), each)]
-        return self._line.scatter(purpose, by_worker, 0)
+        return self._peers.scatter(purpose, by_worker, 0)
 
     def _serve(self) -> None:
         served = needed = time.monotonic()
         with contextlib.suppress(tf.errors.OpError):  # whoever reads next finds out
             while True:
-                own = _State(self._wants, self._changes, self._line.watch.is_waiting, self._leaving)
+                own = _State(
+                    self._wants, self._changes, self._peers.watch.is_waiting, self._leaving
+                )
                 states = [_State(*row) for row in self._channel.gather(np.array(own)).tolist()]
                 for reader, state in enumerate(states):
                     is_current = all(each.changes >= state.changes for each in states)
@@ -123,7 +125,7 @@ class Server:
                 time.sleep(_PAUSE if time.monotonic() - served > _BUSY else 0.001)
 
     def _send(self, number: int, reader: int) -> None:
-        line, own = self._line, [part.value() for part in self._parts[number]]
+        line, own = self._peers, [part.value() for part in self._parts[number]]
         data = b"" if line.worker == reader else transport.pack(own)
         lengths = self._channel.gather(np.array([len(data)]))[:, 0].tolist()
         if line.worker != reader:

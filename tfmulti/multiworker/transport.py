@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfmulti.devices.group import HOST
 
 # Each thread that communicates has its own channel, since only one thread's order is certain.
-BEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))
+HEARTBEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))
 
 _INLINE = 47  # words of a message that travel with its length
 _CHUNK = 64 << 20  # bytes, well below what one gRPC message holds

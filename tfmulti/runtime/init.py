@@ -115,10 +115,10 @@ def _stand_in(name: str, devices: Sequence[Any] | None) -> tf.distribute.Strateg
     if group is None:
         return None
     if devices and group.workers == 1 and (named := _named(group, devices)) != group.devices:
-        from tfmulti.runtime import wiring
+        from tfmulti.runtime import hooks
 
         group = strategy.narrowed(group, named)
-        wiring.connect(group)
+        hooks.install(group)
     _say_stand_in(name, group.replicas)
     return strategy.for_user(group)
 

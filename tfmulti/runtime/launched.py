@@ -108,7 +108,7 @@ class _Launch:
 def _keep_given_gpus() -> None:
     """The GPUs that were claimed for the script win over its own CUDA_VISIBLE_DEVICES."""
     if claims.INHERITED in os.environ:
-        os.environ[survey.FENCE] = os.environ[claims.INHERITED]
+        os.environ[survey.VISIBLE_DEVICES] = os.environ[claims.INHERITED]
 
 
 def _init() -> None:

@@ -97,5 +97,5 @@ def _adopt(model: Model, group: Group) -> Model:
         small_models.forbid(model)
         groups.forget_functions(model)
     with groups.running(group):
-        mirroring.adopt_model(group, model)
+        mirroring.move_model(group, model)
     return model

@@ -60,7 +60,7 @@ def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: 
         if mixed and isinstance(scale, float | int) and model.optimizer is not None:
             model.optimizer.loss_scale_factor = scale
         # A subclass's `compile` may make its metrics after this call.
-        mirroring.adopt_model(group, model, metrics=False)
+        mirroring.move_model(group, model, metrics=False)
     return None
 
 
@@ -88,7 +88,7 @@ def _adopt(group: Group, model: keras.Model, method: str) -> None:
     kind, _, rest = method.partition("_")
     is_traced = rest == "on_batch" and getattr(model, f"{kind}_function") is not None
     if not is_traced or _adopted.get(model) != variables.generation():
-        mirroring.adopt_model(group, model)
+        mirroring.move_model(group, model)
         _adopted[model] = variables.generation()
 
 
@@ -165,7 +165,7 @@ def _owner(model: keras.Model) -> Group | None:
         inner = (groups.owner(m) for m in keras_models.layers(model) if isinstance(m, keras.Model))
         mirrored = (groups.of_strategy(variables.strategy_of(v)) for v in model.weights)
         if group := next(filter(None, (*inner, *mirrored)), None):
-            mirroring.adopt_layer(group, model)
+            mirroring.move_layer(group, model)
     return groups.owner(model)
 
 
@@ -176,7 +176,7 @@ def _is_stray(model: keras.Model) -> bool:
 @contextlib.contextmanager
 def _left_to_keras(model: keras.Model) -> Iterator[None]:
     """A model from outside stays on one device, even with an optimizer made in the block."""
-    with groups.aside() if groups.current() else contextlib.nullcontext():
+    with groups.outside_scope() if groups.current() else contextlib.nullcontext():
         for optimizer in mirroring.optimizers_of(model):
             if groups.of_strategy(variables.noted_strategy(optimizer)):
                 variables.bind(optimizer, tf.distribute.get_strategy())

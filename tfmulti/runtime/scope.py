@@ -90,17 +90,17 @@ def open_group(**arguments: Any) -> Group:
             f"tfmulti needs Keras's TensorFlow back end, and this is {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=tensorflow before Keras is imported."
         )
-    from tfmulti.runtime import wiring  # checks the hook points, which differ by back end
+    from tfmulti.runtime import hooks  # checks the hook points, which differ by back end
 
     launched.stand_down()
     settings = settings_module.resolve(**arguments)
     if settings.trial is not None:
         _say_no_trial()
-    with groups.aside():
+    with groups.outside_scope():
         cluster, settings = workers.discover(settings)
         placement = place(settings)
         group = strategy.group_for(placement, settings, cluster)
-    wiring.connect(group)
+    hooks.install(group)
     line = _describe(placement, group)
     if not overview.show(placement, line) and line != _announced:
         logger.info("%s", _announced := line)

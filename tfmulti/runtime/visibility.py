@@ -107,26 +107,26 @@ def _without_this_process(gpu: Gpu, filled: bool) -> Gpu:
 def _matched(physical: Mapping[int, tf.config.PhysicalDevice]) -> Inventory:
     """The GPUs inside CUDA_VISIBLE_DEVICES, each with the number that TensorFlow has for it."""
     gpus, warnings = survey.read_gpus()
-    fence, first_fence = os.environ.get(survey.FENCE), _first_fence()
-    ordered = survey.in_cuda_order(gpus, exact=survey.has_numbers(fence))
-    expected = numbering.inventory(gpus, ordered, fence)
-    inside = numbering.fenced(ordered, fence)[0] if gpus else []
+    mask, initial_mask = os.environ.get(survey.VISIBLE_DEVICES), _initial_mask()
+    ordered = survey.in_cuda_order(gpus, exact=survey.has_numbers(mask))
+    expected = numbering.inventory(gpus, ordered, mask)
+    inside = numbering.only_visible(ordered, mask)[0] if gpus else []
     actual = _from_driver(physical, gpus)
     if physical and not actual:
-        guesses = [inside, numbering.fenced(ordered, first_fence)[0], ordered]
+        guesses = [inside, numbering.only_visible(ordered, initial_mask)[0], ordered]
         actual = _guessed(physical, guesses)
-        if actual and (fence is None or survey.has_numbers(fence)):
+        if actual and (mask is None or survey.has_numbers(mask)):
             unchanged = actual == inside
             actual = numbering.by_name(actual, _names(physical), ordered)
             inside = actual if unchanged else inside
     if physical and not (gpus and actual):
-        return replace(_unmonitored(physical, fence, first_fence), warnings=warnings)
-    if fence is not None and fence == first_fence and actual:
+        return replace(_unmonitored(physical, mask, initial_mask), warnings=warnings)
+    if mask is not None and mask == initial_mask and actual:
         inside = actual  # CUDA's own reading of the variable beats ours
-    found = numbering.numbered(gpus, inside, fence, warnings + expected.warnings)
+    found = numbering.numbered(gpus, inside, mask, warnings + expected.warnings)
     ordinals = {(actual[ordinal].index, actual[ordinal].uuid): ordinal for ordinal in physical}
-    read = actual or not numbering.fenced(ordered, first_fence)[0]  # else CUDA never loaded
-    late = fence != first_fence and read and actual != inside
+    read = actual or not numbering.only_visible(ordered, initial_mask)[0]  # else CUDA never loaded
+    late = mask != initial_mask and read and actual != inside
     matched = []
     for gpu in found.gpus:
         ordinal = ordinals.get((gpu.index, gpu.uuid))
@@ -135,9 +135,9 @@ def _matched(physical: Mapping[int, tf.config.PhysicalDevice]) -> Inventory:
     return replace(found, gpus=tuple(matched))
 
 
-def _first_fence() -> str | None:
+def _initial_mask() -> str | None:
     """CUDA_VISIBLE_DEVICES as it was when this process started."""
-    return psutil.Process().environ().get(survey.FENCE)
+    return psutil.Process().environ().get(survey.VISIBLE_DEVICES)
 
 
 def _from_driver(
@@ -168,7 +168,7 @@ def _names(physical: Mapping[int, tf.config.PhysicalDevice]) -> dict[int, str]:
 
 
 def _unmonitored(
-    physical: Mapping[int, tf.config.PhysicalDevice], fence: str | None, first_fence: str | None
+    physical: Mapping[int, tf.config.PhysicalDevice], mask: str | None, initial_mask: str | None
 ) -> Inventory:
     """Without NVML there is only TensorFlow's list."""
     names, driver = _names(physical), cuda.devices()
@@ -183,11 +183,11 @@ def _unmonitored(
         )
         for i in physical
     ]
-    if fence is None or first_fence is not None:
-        return Inventory(tuple(gpus), fence)
-    inside, _ = numbering.fenced(gpus, fence)
-    if len(gpus) <= len([entry for entry in fence.split(",") if entry.strip() not in ("", "-1")]):
-        return Inventory(tuple(gpus), fence)
+    if mask is None or initial_mask is not None:
+        return Inventory(tuple(gpus), mask)
+    inside, _ = numbering.only_visible(gpus, mask)
+    if len(gpus) <= len([entry for entry in mask.split(",") if entry.strip() not in ("", "-1")]):
+        return Inventory(tuple(gpus), mask)
     # TensorFlow lists more GPUs than the variable names, so it was set too late to be read.
     renumbered = tuple(replace(gpu, number=place) for place, gpu in enumerate(inside))
-    return Inventory(renumbered, fence, tuple(gpu for gpu in gpus if gpu not in inside))
+    return Inventory(renumbered, mask, tuple(gpu for gpu in gpus if gpu not in inside))

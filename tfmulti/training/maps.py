@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import Group
-from tfmulti.devices.slices import has_rows
+from tfmulti.devices.slices import has_examples
 from tfmulti.input import batches, distribution
 from tfmulti.input.batches import Batch
 from tfmulti.multiworker import peers
@@ -41,7 +41,7 @@ class Maps:
             dense = [
                 t.shape[1:].as_list()
                 for t in each.parts[0]
-                if isinstance(t, tf.Tensor) and has_rows(t)
+                if isinstance(t, tf.Tensor) and has_examples(t)
             ]
             return [each.total * all(each.divided), dense]
 

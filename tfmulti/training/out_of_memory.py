@@ -121,7 +121,7 @@ def of_trace(function: Any) -> Needs:
 
 def _attempt(estimate: Callable[[], int]) -> int | None:
     """The user's code runs again here, and no error of its own may hide the full GPU."""
-    with contextlib.suppress(Exception), groups.aside(), tf.device(HOST):
+    with contextlib.suppress(Exception), groups.outside_scope(), tf.device(HOST):
         return estimate()
     return None
 

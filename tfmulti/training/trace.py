@@ -82,7 +82,7 @@ def trace(
 def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
     """Give the devices copies of a layer that the step uses, before it reads a weight."""
     if (tracer := running()) and not tracing.is_symbolic():
-        mirroring.adopt_layer(tracer.group, layer)
+        mirroring.move_layer(tracer.group, layer)
         op_sources.note(layer)
     original(layer)
 

@@ -14,7 +14,7 @@ from tfmulti.compat import callbacks
 from tfmulti.compat.patching import patches
 from tfmulti.data.maps import device_maps
 from tfmulti.devices import group as groups
-from tfmulti.devices.slices import has_rows, row_count
+from tfmulti.devices.slices import example_count, has_examples
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
 from tfmulti.input import batches
@@ -90,7 +90,7 @@ class _Input:
 
 def _full(data: tf.data.Dataset, size: int) -> tf.data.Dataset:
     def is_full(*element: Any) -> Any:
-        return tf.equal(row_count(next(filter(has_rows, tf.nest.flatten(element)))), size)
+        return tf.equal(example_count(next(filter(has_examples, tf.nest.flatten(element)))), size)
 
     return data.filter(tf.autograph.experimental.do_not_convert(is_full))
 

@@ -108,7 +108,7 @@ def _give_steps_a_scope() -> None:
 
 def _steer_scopes(asked: dict[str, Any], count: int) -> None:
     """Every scope gets the first `count` of the devices that bench or the script asks for."""
-    resolve, fence = settings.resolve, os.environ.get(survey.FENCE)
+    resolve, mask = settings.resolve, os.environ.get(survey.VISIBLE_DEVICES)
     choice = settings.combine(asked, {}, {})
     forced = {name: getattr(choice, name) for name in _CHOICE} if asked else {}
     if set(asked) == {"virtual_devices"}:  # it says how to cut, and leaves open what
@@ -117,8 +117,8 @@ def _steer_scopes(asked: dict[str, Any], count: int) -> None:
 
     def place(chosen: settings.Settings) -> placement.Placement:
         # CUDA has read the variable by now, so a script's own value could only confuse.
-        os.environ.pop(survey.FENCE, None)
-        os.environ.update({} if fence is None else {survey.FENCE: fence})
+        os.environ.pop(survey.VISIBLE_DEVICES, None)
+        os.environ.update({} if mask is None else {survey.VISIBLE_DEVICES: mask})
         found = placement.place(chosen)
         pool = {"count": len(found.devices), "shared": found.shared}
         tell(pool={**pool, "gpus": len(found.plan.gpus), "uuids": found.plan.uuids})

@@ -76,7 +76,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
             yield Finding(f"GPU {gpu.number}", "fault", f"It is {gpu.state}.", fix)
     misread = [warning for warning in found.warnings if "CUDA_VISIBLE_DEVICES" in warning]
     if found.hidden or misread:
-        detail = f"CUDA_VISIBLE_DEVICES={found.fence!r} hides {len(found.hidden)} of {len(gpus)}."
+        detail = f"CUDA_VISIBLE_DEVICES={found.mask!r} hides {len(found.hidden)} of {len(gpus)}."
         yield Finding(
             "visibility",
             "fault" if misread or not found.gpus else "warning",

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat.epochs import FETCHES_EAGERLY
-from tfmulti.devices.slices import has_rows, row_count
+from tfmulti.devices.slices import example_count, has_examples
 from tfmulti.diagnosis.monitor import clock
 from tfmulti.input.batches import Batch
 
@@ -132,6 +132,6 @@ def examples_in(batch: object) -> int:
         pieces = leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
         if isinstance(leaf, np.ndarray) and leaf.ndim:
             return len(leaf)
-        if has_rows(pieces[0]) and not isinstance(leaf, tf.Variable | keras.Variable):
-            return sum(int(row_count(piece)) for piece in pieces)
+        if has_examples(pieces[0]) and not isinstance(leaf, tf.Variable | keras.Variable):
+            return sum(int(example_count(piece)) for piece in pieces)
     return 1

@@ -78,7 +78,7 @@ def communication(group: Group, dense: Sequence[tf.TensorSpec]) -> float:
         values = on_each(group, lambda _: [tf.ones([1, *shape(w)], w.dtype) for w in dense])
         return fastest(reduction(group, values))
 
-    with groups.aside():
+    with groups.outside_scope():
         return max(seconds(lambda weight: weight.shape) - seconds(lambda _: [1]), 0.0)
 
 
@@ -91,7 +91,7 @@ def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | 
         return None
     try:
         batch = sample if isinstance(sample, Batch) else batches.of(sample)
-        with groups.aside():
+        with groups.outside_scope():
             few, many = batch.head(1 + (rows > 2)), batch.head(rows)
             specs = tuple(signatures.covering([tf.type_spec_from_value(tensor)]) for tensor in many)
             known = _passes.setdefault(model, {})

@@ -106,7 +106,7 @@ def _compared(group: Group, asked: dict[str, Any], subject: Subject) -> Verdict:
 
 def _predicts_as_the_cpu(model: keras.Model, subject: Subject, size: int) -> bool:
     x = subject.examples(size)[0]
-    with groups.aside(), tf.device(groups.HOST):
+    with groups.outside_scope(), tf.device(groups.HOST):
         twin = subject.build()
         twin.set_weights(model.get_weights())
         expected = twin(x).numpy()

@@ -42,7 +42,7 @@ def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: A
     if not is_touched or _is_in_replica():
         return original(optimizer, grads, trainable_variables)
     if group:
-        mirroring.adopt_optimizer(group, optimizer)
+        mirroring.move_optimizer(group, optimizer)
     if tracer is None and group:
         _say_one_device(group, optimizer)
     if tracer := trace.current():

@@ -2,7 +2,7 @@
 
 import functools
 
-from tfmulti.checkpoint import backup, preemption, saving, spare
+from tfmulti.checkpoint import backup, local_copy, preemption, saving
 from tfmulti.compat.patching import patches, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
@@ -12,19 +12,19 @@ from tfmulti.training import sharding, trace, trainer
 from tfmulti.training.hooks import adam, batch_norm, logs, optimizers
 
 
-def connect(group: Group) -> None:
+def install(group: Group) -> None:
     """Install the hooks that `group` needs. A scope of one device leaves the step untouched."""
-    _connect_models()
-    _connect_checkpoints()
+    _for_models()
+    _for_checkpoints()
     if group.replicas > 1:
-        _connect_step()
+        _for_step()
     if group.workers > 1:
-        _connect_workers()
+        _for_workers()
     sharding.connect(group)
 
 
 @functools.cache
-def _connect_models() -> None:
+def _for_models() -> None:
     patches.report_strategy(models.strategy_of)
     patches.install(
         {
@@ -47,7 +47,7 @@ def _connect_models() -> None:
 
 
 @functools.cache
-def _connect_checkpoints() -> None:
+def _for_checkpoints() -> None:
     patches.install(
         {
             "Trainer.fit": preemption.fit,
@@ -71,7 +71,7 @@ def _connect_checkpoints() -> None:
 
 
 @functools.cache
-def _connect_step() -> None:
+def _for_step() -> None:
     patches.report_replicas(trace.replicas)
     patches.install(
         {
@@ -94,7 +94,7 @@ def _connect_step() -> None:
 
 
 @functools.cache
-def _connect_workers() -> None:
+def _for_workers() -> None:
     patches.install(
         {
             "Model.export": saving.by_chief,
@@ -112,5 +112,5 @@ def _connect_workers() -> None:
             "CallbackList.on_train_batch_end": agreement.batch_end,
         }
     )
-    loaders = {f"{owner}.load_model": spare.load_model for owner in table.LOADERS}
-    patches.install({**loaders, "Model.load_weights": spare.load_weights})
+    loaders = {f"{owner}.load_model": local_copy.load_model for owner in table.LOADERS}
+    patches.install({**loaders, "Model.load_weights": local_copy.load_weights})

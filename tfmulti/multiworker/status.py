@@ -12,21 +12,21 @@ class Failure(NamedTuple):
     error: str
 
 
-class Beat(NamedTuple):
+class Status(NamedTuple):
     """All workers make the same calls and meet in one order, so their counts can be compared."""
 
     waiting: bool = False
     leaving: int = 0  # 1 once the others are done, 2 now
-    meetings: int = 0
-    saves: int = 0  # since the last meeting
-    in_step: bool = False  # whether the last meeting is a step, and not a message
+    barriers: int = 0
+    saves: int = 0  # since the last barrier
+    in_step: bool = False  # whether the last barrier is a step, and not a message
     calls: int = 0  # begun so far
     unfinished: Sequence[int] = ()
     failures: Sequence[Failure] = ()  # of calls that some worker has yet to leave
-    unsaved: Sequence[tuple[int, int, int, str]] = ()  # meetings, saves, errno and its text
+    unsaved: Sequence[tuple[int, int, int, str]] = ()  # barriers, saves, errno and its text
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Beat":
+    def from_json(cls, fields: list[Any]) -> "Status":
         beat = cls(*fields)
         return beat._replace(failures=[Failure(*each) for each in beat.failures])
 
@@ -34,16 +34,16 @@ class Beat(NamedTuple):
         return self.calls >= call and call not in self.unfinished
 
 
-def abandoned(beats: Sequence[Beat]) -> tuple[int, Failure] | None:
+def abandoned(beats: Sequence[Status]) -> tuple[int, Failure] | None:
     """A worker whose call has failed while another waits inside that call."""
     awaited = {call for beat in beats if beat.waiting for call in beat.unfinished}
     failed = ((worker, each) for worker, beat in enumerate(beats) for each in beat.failures)
     return next(((worker, each) for worker, each in failed if each.call in awaited), None)
 
 
-def crossed(beats: Sequence[Beat]) -> tuple[int, int] | None:
+def crossed(beats: Sequence[Status]) -> tuple[int, int] | None:
     """A worker that waits in a step, and one that waits for a message in its place."""
     waiting = [(worker, beat) for worker, beat in enumerate(beats) if beat.waiting]
-    steps = {beat.meetings: worker for worker, beat in waiting if beat.in_step}
-    others = ((w, beat) for w, beat in waiting if not beat.in_step and beat.meetings in steps)
-    return next(((steps[beat.meetings], worker) for worker, beat in others), None)
+    steps = {beat.barriers: worker for worker, beat in waiting if beat.in_step}
+    others = ((w, beat) for w, beat in waiting if not beat.in_step and beat.barriers in steps)
+    return next(((steps[beat.barriers], worker) for worker, beat in others), None)
