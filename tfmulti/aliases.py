@@ -24,6 +24,8 @@ Function: TypeAlias = "tf.types.experimental.ConcreteFunction"
 Nest: TypeAlias = Any
 # Whatever `fit` takes as `x`: a nest of arrays, a dataset, a `PyDataset` or a generator.
 Data: TypeAlias = Any
+# What the feed reads: a plain dataset, or one that the user has distributed with a strategy.
+InputDataset: TypeAlias = "tf.data.Dataset | tf.distribute.DistributedDataset"
 # The user's function from one nest to another: a step, a map or a model.
 NestFunction: TypeAlias = Callable[..., Nest]
 

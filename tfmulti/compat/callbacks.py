@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Data, Nest
 from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
 
@@ -29,19 +30,19 @@ class Timer:
     finished: Callable[[str], None]  # all have run this hook
 
 
-class _TimedList(list[Any]):
+class _TimedList(list[keras.callbacks.Callback]):
     """The callbacks of a `CallbackList`, each of whose hooks is a `for` loop over them."""
 
-    def __init__(self, callbacks: Iterable[Any]) -> None:
+    def __init__(self, callbacks: Iterable[keras.callbacks.Callback]) -> None:
         super().__init__(callbacks)
         self.timers: dict[int, Timer] = {}
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[keras.callbacks.Callback]:
         frame = inspect.currentframe()
         hook = frame.f_back.f_code.co_name.lstrip("_") if frame and frame.f_back else ""
         return self._timed(hook) if hook.startswith("on_") else super().__iter__()
 
-    def _timed(self, hook: str) -> Iterator[Any]:
+    def _timed(self, hook: str) -> Iterator[keras.callbacks.Callback]:
         timers = list(self.timers.values())
         for callback in super().__iter__():
             began = timers[0].now()
@@ -86,7 +87,7 @@ def around_fetches(around: Callable[[], contextlib.AbstractContextManager[None]]
     """For a while, enter `around()` whenever Python takes an element from a dataset."""
     usual = _Iterator._next_internal
 
-    def fetch(iterator: Any) -> Any:
+    def fetch(iterator: tf.data.Iterator) -> Nest:
         with around() if tf.executing_eagerly() else contextlib.nullcontext():
             return usual(iterator)
 
@@ -95,7 +96,9 @@ def around_fetches(around: Callable[[], contextlib.AbstractContextManager[None]]
         yield
 
 
-def as_dataset(x: Any, validation_split: float = 0.0, **arguments: Any) -> tuple[Any, bool]:
+def as_dataset(
+    x: Data, validation_split: float = 0.0, **arguments: object
+) -> tuple[tf.data.Dataset, bool]:
     """The batches that `fit` would make of its arguments, and whether those were arrays."""
     if validation_split:
         whole = (x, arguments.get("y"), arguments.get("sample_weight"))

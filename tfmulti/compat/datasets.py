@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest, NestFunction, Tensor
 from tfmulti.compat.patching.hooks import find
 
 Note = TypeVar("Note")
@@ -21,7 +22,7 @@ from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tenso
 # Not buffer sizes, thread counts or cache files, which may differ from machine to machine.
 _CHOOSING = ("_tensors", "_filenames", "_index", "_count", "_start", "_stop", "_step")
 
-_RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
+_RELINK: dict[str, Callable[[tf.data.Dataset, tf.data.Dataset], tf.data.Dataset]] = {
     "prefetch": lambda old, new: new.prefetch(int(tf.get_static_value(old._buffer_size))),
     "options": lambda old, new: new.with_options(old.options()),
     "take": lambda old, new: new.take(old._count),
@@ -34,6 +35,14 @@ _RELINK: dict[str, Callable[[Any, tf.data.Dataset], tf.data.Dataset]] = {
         old._batch_size, old._drop_remainder, getattr(old, "_num_parallel_calls", None)
     ),
 }
+
+
+class Traced(Protocol):
+    """A function of a dataset as tf.data has traced it."""
+
+    function: Function
+    output_structure: Nest  # of specs
+    _func: NestFunction
 
 
 def kind(dataset: tf.data.Dataset) -> str:
@@ -72,26 +81,28 @@ def reapply(link: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
     return _RELINK[kind(link)](link, source)
 
 
-def functions(dataset: tf.data.Dataset) -> list[Any]:
-    """The functions of the last link as they were traced, each as `trace` returns it."""
+def functions(dataset: tf.data.Dataset) -> list[Traced]:
+    """The functions of the last link as they were traced."""
     return list(dataset._functions())
 
 
-def trace(fn: Callable[..., Any], spec: Any) -> Any:
-    """Trace `fn` as `map` would on elements of `spec`: has `function` and `output_structure`."""
-    return _Wrapper(fn, "Dataset.map()", input_structure=spec)
+def trace(fn: NestFunction, spec: Nest) -> Traced:
+    """Trace `fn` as `map` would on elements of `spec`."""
+    traced: Traced = _Wrapper(fn, "Dataset.map()", input_structure=spec)
+    return traced
 
 
-def python_function(traced: Any) -> Any:
+def python_function(traced: Traced) -> NestFunction:
     """The user's function behind a traced one."""
     return traced._func
 
 
-def with_autograph(fn: Callable[..., Any]) -> Any:
+def with_autograph(fn: NestFunction) -> NestFunction:
     """`fn` as `map` calls it. The public `to_graph` refuses partials and callable objects."""
     context = find("tensorflow.python.autograph.core.ag_ctx")
     enabled = context.ControlStatusCtx(context.Status.ENABLED)
-    return find("tensorflow.python.autograph.impl.api:tf_convert")(fn, enabled)
+    converted: NestFunction = find("tensorflow.python.autograph.impl.api:tf_convert")(fn, enabled)
+    return converted
 
 
 def keeps_order(link: tf.data.Dataset) -> bool:
@@ -100,7 +111,7 @@ def keeps_order(link: tf.data.Dataset) -> bool:
     return asked != "false" and link.options().deterministic is not False
 
 
-def given_tensors(link: tf.data.Dataset) -> list[Any]:
+def given_tensors(link: tf.data.Dataset) -> list[tf.Tensor]:
     """The arrays, file names and numbers that decide which rows the link passes on."""
     given = tf.nest.flatten([vars(link).get(name) for name in _CHOOSING])
     # Some readers keep their file names in a dataset that they do not report as an input.
@@ -122,7 +133,7 @@ class Reader:
     """
 
     def __init__(
-        self, dataset: tf.data.Dataset, flatten: Callable[[Any], list[Any]], length: int
+        self, dataset: tf.data.Dataset, flatten: Callable[[Nest], list[Tensor]], length: int
     ) -> None:
         """`flatten` lists an element's tensors, and `length` is as `cardinality` gives it."""
         self._certain = math.inf if length == tf.data.INFINITE_CARDINALITY else length
@@ -139,32 +150,32 @@ class Reader:
     def __iter__(self) -> "Reader":
         return self
 
-    def __next__(self) -> list[Any]:
+    def __next__(self) -> list[Tensor]:
         self._certain -= 1
         tensors = self._next() if self._certain >= 0 else self._next_if_any()
         # Putting an element's structure together costs more than the read.
         return tensors if self._is_dense else self._flatten(from_tensors(self._spec, tensors))
 
-    def _next(self) -> Any:
+    def _next(self) -> list[tf.Tensor]:
         try:
-            return tf.raw_ops.IteratorGetNext(iterator=self._resource, **self._types)
+            return list(tf.raw_ops.IteratorGetNext(iterator=self._resource, **self._types))
         except tf.errors.OutOfRangeError:  # `repeat` calls even an empty dataset infinite
             raise StopIteration from None
 
-    def _next_if_any(self) -> Any:
+    def _next_if_any(self) -> list[tf.Tensor]:
         with tf.device(self._resource.device):
             found = tf.raw_ops.IteratorGetNextAsOptional(iterator=self._resource, **self._types)
             if not tf.raw_ops.OptionalHasValue(optional=found):
                 raise StopIteration
-            return tf.raw_ops.OptionalGetValue(optional=found, **self._types)
+            return list(tf.raw_ops.OptionalGetValue(optional=found, **self._types))
 
 
-def example_spec(spec: Any) -> Any:
+def example_spec(spec: Nest) -> Nest:
     """The spec of one row of a batch."""
     return tf.nest.map_structure(lambda part: part._unbatch(), spec)
 
 
-def batch_spec(spec: Any) -> Any:
+def batch_spec(spec: Nest) -> Nest:
     """The spec of a batch of any number of rows."""
     return tf.nest.map_structure(lambda part: part._batch(None), spec)
 
@@ -181,7 +192,7 @@ def has_note(dataset: tf.data.Dataset) -> bool:
 
 
 def find_note(
-    dataset: Any, wanted: type[Note], through: frozenset[str]
+    dataset: object, wanted: type[Note], through: frozenset[str]
 ) -> tuple[Note, Link] | None:
     """The note behind trailing links of the kinds in `through`, and a way to redo those links."""
     note = getattr(dataset, "_tfmulti_note", None)

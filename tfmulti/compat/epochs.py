@@ -1,11 +1,12 @@
 """Keras's epoch bookkeeping and data adapters, without its distributed dataset."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, NestFunction
 from tfmulti.compat.patching.hooks import find
 
 _adapters = "keras.src.trainers.data_adapters"
@@ -14,7 +15,14 @@ _ArrayAdapter = find(f"{_adapters}.array_data_adapter:ArrayDataAdapter")
 _Plain = find("keras.src.trainers.epoch_iterator:EpochIterator")
 _Stock = find("keras.src.backend.tensorflow.trainer:TFEpochIterator")
 
-weigh_classes: Callable[..., Any] = find(f"{_adapters}.tf_dataset_adapter:make_class_weight_map_fn")
+# What Keras's loops read a pass through: ours yields `Batch`es, and TensorFlow's yields nests.
+PassIterator: TypeAlias = Iterator[Any]
+# A step's numbers, which differ between releases of Keras, and last the iterator that it reads.
+Step: TypeAlias = tuple[Any, ...]
+
+weigh_classes: Callable[[dict[int, float]], NestFunction] = find(
+    f"{_adapters}.tf_dataset_adapter:make_class_weight_map_fn"
+)
 
 # From 3.16 Keras fetches a batch before the step, and so first traces for its exact shape.
 FETCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
@@ -23,25 +31,25 @@ FETCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 class Epochs(_Stock):  # type: ignore[misc,valid-type]
     """Counts steps and epochs for Keras's loops, over the iterators of `start_pass`."""
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, **arguments: object) -> None:
         _Plain.__init__(self, **arguments)
         self._stepped = False
 
-    def epoch(self) -> Iterator[Any]:
+    def epoch(self) -> Iterator[Step]:
         """What Keras's loop gets for an epoch. It runs when the first step is asked for."""
         return self.steps()
 
-    def start_pass(self, *, spare: bool) -> Iterator[Any]:
+    def start_pass(self, *, spare: bool) -> PassIterator:
         """A new iterator over the data. Keras starts a `spare` one and never reads it."""
         raise NotImplementedError
 
-    def _get_iterator(self) -> Any:
+    def _get_iterator(self) -> PassIterator:
         return self.start_pass(spare=self._stepped and self.steps_per_epoch is None)
 
-    def _enumerate_iterator(self) -> Iterator[Any]:
+    def _enumerate_iterator(self) -> Iterator[Step]:
         yield from self.epoch()
 
-    def steps(self) -> Iterator[Any]:
+    def steps(self) -> Iterator[Step]:
         """One epoch's steps, each of which ends with the iterator that it reads."""
         self._stepped = False
         for step in super()._enumerate_iterator():
@@ -49,13 +57,19 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
             yield step
 
 
+class _Adapter(Protocol):
+    def on_epoch_begin(self) -> None: ...
+
+
 class _Recounted:
     """A data adapter with another length."""
 
-    def __init__(self, adapter: Any, count: Callable[[], int | None], begin: Any) -> None:
+    def __init__(
+        self, adapter: _Adapter, count: Callable[[], int | None], begin: Callable[[], None] | None
+    ) -> None:
         self._adapter, self._count, self._begin = adapter, count, begin
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return self._count() if name == "num_batches" else getattr(self._adapter, name)
 
     def on_epoch_begin(self) -> None:
@@ -81,7 +95,7 @@ def carries_on(epochs: Epochs) -> bool:
     return bool(epochs.steps_per_epoch) and epochs._current_iterator is not None
 
 
-def carry_on(epochs: Epochs, iterator: Iterator[Any], used: int) -> None:
+def carry_on(epochs: Epochs, iterator: PassIterator, used: int) -> None:
     """Make it go on with this pass, of which earlier epochs have `used` so many batches."""
     epochs._current_iterator, epochs._steps_seen = iterator, used
 
@@ -106,8 +120,8 @@ def arrays(epochs: Epochs) -> tuple[int, int, Callable[[tf.data.Dataset], tf.dat
     inputs = _slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
     inputs = keras.tree.lists_to_tuples(inputs)
 
-    def gather(rows: tf.Tensor, data: Any) -> Any:
-        def one(part: Any) -> Any:
+    def gather(rows: tf.Tensor, data: Nest) -> Nest:
+        def one(part: Nest) -> Nest:
             if isinstance(part, _slicing.TensorflowSparseWrapper):
                 return _slicing.slice_tensorflow_sparse_wrapper(part, rows)
             return tf.gather(part, rows) if tf.is_tensor(part) else None

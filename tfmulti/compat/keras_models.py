@@ -1,15 +1,19 @@
 """What the step needs to know about Keras's layers and models."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Tensor
 from tfmulti.compat.patching.hooks import find
 
-get_mask: Callable[[Any], Any] = find("keras.src.backend.common.masking:get_keras_mask")
-set_mask: Callable[[Any, Any], None] = find("keras.src.backend.common.masking:set_keras_mask")
+get_mask: Callable[[Tensor], tf.Tensor | None] = find(
+    "keras.src.backend.common.masking:get_keras_mask"
+)
+set_mask: Callable[[Tensor, tf.Tensor | None], None] = find(
+    "keras.src.backend.common.masking:set_keras_mask"
+)
 
 
 def reduction_axes(layer: keras.layers.BatchNormalization) -> list[int]:
@@ -27,7 +31,7 @@ def metric_variables(model: keras.Layer) -> list[keras.Variable]:
     return [v for layer in layers(model) for metric in layer._metrics for v in metric.variables]
 
 
-def compiled_with(model: keras.Model) -> list[Any]:
+def compiled_with(model: keras.Model) -> list[object]:
     """The losses and metrics given to `compile`: names, functions and objects."""
     given = []
     if loss := model._compile_loss:
@@ -43,7 +47,7 @@ def forget_strategy(model: keras.Model) -> None:
 
 
 # False if a layer has no XLA kernels, or if op determinism is on.
-supports_xla: Callable[[Any], bool] = find("keras.src.trainers.trainer:model_supports_jit")
+supports_xla: Callable[[keras.Model], bool] = find("keras.src.trainers.trainer:model_supports_jit")
 
 
 def own_strategy(model: keras.Model) -> tf.distribute.Strategy | None:

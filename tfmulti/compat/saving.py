@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 
+from tfmulti.aliases import Logs
 from tfmulti.compat import keras_models
 from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
@@ -21,14 +21,16 @@ BATCH_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 plain_logs = find("keras.src.utils.python_utils:pythonify_logs")
 
 
-def model_of(callback: Any) -> keras.Model | None:
+def model_of(
+    callback: keras.callbacks.Callback | keras.callbacks.CallbackList,
+) -> keras.Model | None:
     """A callback's model. A `CallbackList` that was given none lacks the attribute."""
     model = getattr(callback, "_model", None)
     return model if isinstance(model, keras.Model) else None
 
 
 def keep_score(
-    checkpoint: keras.callbacks.ModelCheckpoint, epoch: int, batch: Any, logs: Any
+    checkpoint: keras.callbacks.ModelCheckpoint, epoch: int, batch: int | None, logs: Logs
 ) -> None:
     """Update a `ModelCheckpoint`'s `best`, and write nothing."""
     checkpoint._should_save_model(epoch, batch, logs, checkpoint.filepath)

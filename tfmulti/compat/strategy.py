@@ -5,7 +5,6 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -54,11 +53,15 @@ def quiet() -> Iterator[None]:
 class _Both(contextlib.ExitStack):
     """A strategy's scope and ours. Entering it by hand works without keeping a reference."""
 
-    def __init__(self, scope: Any, ours: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        scope: contextlib.AbstractContextManager[tf.distribute.Strategy],
+        ours: Callable[[], contextlib.AbstractContextManager[object]],
+    ) -> None:
         super().__init__()
         self._scope, self._ours = scope, ours
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> tf.distribute.Strategy:
         _entered.append(self)
         self.callback(_entered.remove, self)
         strategy = self.enter_context(self._scope)
@@ -69,13 +72,17 @@ class _Both(contextlib.ExitStack):
 _entered: list[_Both] = []
 
 
-def extend_scope(strategy: tf.distribute.Strategy, ours: Callable[[], Any]) -> None:
+def extend_scope(
+    strategy: tf.distribute.Strategy, ours: Callable[[], contextlib.AbstractContextManager[object]]
+) -> None:
     """Let `strategy.scope()` also enter the context manager `ours()`."""
     usual = strategy.scope
     strategy.scope = lambda: _Both(usual(), ours)
 
 
-def default_with_scope(ours: Callable[[], Any]) -> tf.distribute.Strategy:
+def default_with_scope(
+    ours: Callable[[], contextlib.AbstractContextManager[object]],
+) -> tf.distribute.Strategy:
     """A twin of the default strategy, whose `scope()` enters `ours()` and nothing else."""
     with no_strategy():
         default = tf.distribute.get_strategy()
@@ -116,7 +123,7 @@ def plain_init_scope() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def creating_variables(create: Callable[..., Any]) -> Iterator[None]:
+def creating_variables(create: Callable[..., tf.Variable]) -> Iterator[None]:
     """Send new variables to `create`, including those that Keras makes in an `init_scope`."""
     with tf.init_scope():
         outer = _default_graph()

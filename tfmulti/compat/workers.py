@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -20,6 +20,8 @@ _DistributedValues, _PerReplica, _Mirrored = (
     find(f"tensorflow.python.distribute.values:{name}")
     for name in ("DistributedValues", "PerReplica", "Mirrored")
 )
+
+_Value: TypeAlias = "tf.Tensor | tf.distribute.DistributedValues"
 
 # Collectives rank the workers by name: 0, 1, 10, 11, 2. Up to this many, that is their order.
 _SORTED_AS_TEXT = 10
@@ -46,12 +48,12 @@ def strategy(
         _enable_check_health = False
         _std_server_started = started
 
-        def _initialize_local_devices(self, _: Any, task: str) -> tuple[tuple[str, ...], str]:
+        def _initialize_local_devices(self, _: object, task: str) -> tuple[tuple[str, ...], str]:
             # It would take every visible GPU, or one CPU.
             kind = tf.DeviceSpec.from_string(devices[0]).device_type
             return tuple(task + device for device in devices), kind
 
-        def _get_variable_creator_initial_value(self, replica_id: int, **options: Any) -> Any:
+        def _get_variable_creator_initial_value(self, replica_id: int, **options: Any) -> object:
             # Its own broadcast takes few dtypes, and cannot tell who keeps it waiting.
             if replica_id or not tf.executing_eagerly():
                 return super()._get_variable_creator_initial_value(replica_id, **options)
@@ -67,8 +69,8 @@ def strategy(
             return value
 
         def _gather_to_implementation(
-            self, value: Any, destinations: Any, axis: int, options: Any
-        ) -> Any:
+            self, value: _Value, destinations: object, axis: int, options: object
+        ) -> _Value:
             # For a user's own `gather` and `all_gather`.
             gather = functools.partial(super()._gather_to_implementation, options=options)
             gathered = gather(value, destinations, axis)
@@ -98,7 +100,7 @@ def strategy(
     return made
 
 
-def _each(value: Any, function: Callable[[tf.Tensor], tf.Tensor], kind: type) -> Any:
+def _each(value: _Value, function: Callable[[tf.Tensor], tf.Tensor], kind: type) -> _Value:
     """`function` of a tensor, or of each device's part of a distributed value."""
     if not isinstance(value, _DistributedValues):
         return function(value)

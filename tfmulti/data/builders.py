@@ -4,11 +4,11 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfmulti.aliases import NestFunction
 from tfmulti.compat import datasets
 from tfmulti.data.order import Key, Order, shuffled, with_length
 from tfmulti.data.sharding import Divisible, Part
@@ -27,7 +27,7 @@ class Plan:
         whole: Indexed | Streamed,
         batch_size: int,
         key: Key | None,
-        parse: Callable[..., Any] | None,
+        parse: NestFunction | None,
         cache: bool,
         subset: Subset | None,
     ) -> None:
@@ -37,7 +37,7 @@ class Plan:
         # One pipeline for each worker, so its count of epochs carries over from `fit` to `fit`.
         self.build = functools.cache(self._build)
 
-    def _build(self, index: int = 0, count: int = 1, agreed: Key | None = None) -> Any:
+    def _build(self, index: int = 0, count: int = 1, agreed: Key | None = None) -> tf.data.Dataset:
         part = Part(self.batch_size, index, count)
         key = self.key and (agreed or self.key)
         with tf.init_scope(), tf.device("CPU:0"):
@@ -122,13 +122,13 @@ def of(link: tf.data.Dataset) -> Recipe | None:
     return found[0] if found else None
 
 
-def within(dataset: Any) -> list[Recipe]:
+def within(dataset: object) -> list[Recipe]:
     """The recipes of every `tfmulti.dataset` that a pipeline reads."""
     links = datasets.walk(dataset) if isinstance(dataset, tf.data.Dataset) else ()
     return list(dict.fromkeys(filter(None, map(of, links))))
 
 
-def orders(dataset: Any) -> list[Order]:
+def orders(dataset: object) -> list[Order]:
     """The orders of those that shuffle."""
     return [recipe.order for recipe in within(dataset) if recipe.order]
 
@@ -148,7 +148,7 @@ def warn_of_overlap(training: Sequence[Recipe], validation: Sequence[Recipe]) ->
             )
 
 
-def seekable(dataset: Any) -> Recipe | None:
+def seekable(dataset: object) -> Recipe | None:
     """The recipe, if `rest` can enter this dataset at any batch."""
     endless = isinstance(dataset, tf.data.Dataset) and datasets.repeats_for_ever(dataset)
     found = datasets.find_note(dataset, Recipe, _UNCHANGING | ({"repeat"} if endless else set()))

@@ -7,12 +7,13 @@ seed, which workers need not share.
 import collections
 import random
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tfmulti.aliases import Nest
 from tfmulti.compat import datasets
 from tfmulti.data.maps import draws
 
@@ -72,7 +73,7 @@ class Order:
         return np.array(self.drawn[-1], np.int64)
 
 
-def _seeded(op: Callable[..., Any], spec: Any, **arguments: Any) -> tf.data.Dataset:
+def _seeded(op: Callable[..., tf.Tensor], spec: Nest, **arguments: object) -> tf.data.Dataset:
     flat = datasets.tensor_specs(spec)
     variant = op(
         seed_generator=tf.raw_ops.DummySeedGenerator(),

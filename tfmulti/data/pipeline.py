@@ -2,11 +2,10 @@
 
 import numbers
 import os
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import Data, NestFunction
 from tfmulti.data.builders import Plan
 from tfmulti.data.maps import draws
 from tfmulti.data.order import Key
@@ -18,12 +17,13 @@ from tfmulti.errors import Error
 _SIDES = {"training": [False], "validation": [True], "both": [False, True]}
 
 
-def _is_whole(value: Any, least: int | None = None) -> bool:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return whole and (least is None or value >= least)
+def _is_whole(value: object, least: int | None = None) -> bool:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        return False
+    return least is None or int(value) >= least
 
 
-def _image_size(value: Any) -> tuple[int, int]:
+def _image_size(value: object) -> tuple[int, int]:
     pair = (value, value) if _is_whole(value) else value
     if (
         not isinstance(pair, list | tuple)
@@ -34,7 +34,7 @@ def _image_size(value: Any) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
-def _paths(source: Any) -> list[str] | None:
+def _paths(source: Data) -> list[str] | None:
     """The paths or globs that `source` is, if it is any."""
     given = source if isinstance(source, list | tuple) else [source]
     if given and all(isinstance(each, str | bytes | os.PathLike) for each in given):
@@ -42,7 +42,7 @@ def _paths(source: Any) -> list[str] | None:
     return None
 
 
-def _open(source: Any, image_size: Any) -> tuple[Indexed | Streamed, list[str] | None]:
+def _open(source: Data, image_size: object) -> tuple[Indexed | Streamed, list[str] | None]:
     """The source, and its class names if it has any."""
     paths = _paths(source)
     if image_size is not None:
@@ -73,12 +73,12 @@ def _subsets(share: float | None, subset: str | None, seed: int | None) -> list[
 
 
 def dataset(
-    source: Any,
+    source: Data,
     *,
     batch_size: int,
     shuffle: bool = False,
     seed: int | None = None,
-    parse: Callable[..., Any] | None = None,
+    parse: NestFunction | None = None,
     cache: bool = False,
     image_size: int | tuple[int, int] | None = None,
     validation_split: float | None = None,

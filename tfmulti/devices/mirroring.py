@@ -82,7 +82,7 @@ def move_model(group: Group, model: keras.Model, *, metrics: bool = True) -> Non
 
 def optimizers_of(model: keras.Model) -> list[Any]:
     """The compiled optimizer, and others kept as attributes, as a GAN does."""
-    return [value for value in vars(model).values() if isinstance(value, variables.Optimizer)]
+    return [value for value in vars(model).values() if isinstance(value, variables.BaseOptimizer)]
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:

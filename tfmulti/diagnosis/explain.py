@@ -110,7 +110,7 @@ def explain(model: keras.Model | Step, data: Any, *, batch_size: int = 32) -> Ex
 
 def _program(model: keras.Model | Step, group: Group) -> Program:
     if isinstance(model, Step):
-        return model.runner(group, keywords=False)  # type: ignore[no-any-return]
+        return model.program(group)
     mirroring.move_model(group, model)
     trains = model.compiled and model.optimizer is not None
     return trainer.Mirrored(group, model, "train" if trains else "predict").program

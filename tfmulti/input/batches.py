@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, Tensor
 from tfmulti.devices import slices
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import example_count, has_examples, take_examples
@@ -17,13 +17,13 @@ from tfmulti.devices.slices import example_count, has_examples, take_examples
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 # Called with a device's slice of a batch and the device's number.
-Transform = Callable[[Any, int], Any]
+Transform = Callable[[Nest, int], Nest]
 
 
 class Form:
     """A batch without its tensors: the nesting, and any Python values in it."""
 
-    def __init__(self, element: Any, is_tensor: Callable[[Any], bool]) -> None:
+    def __init__(self, element: Nest, is_tensor: Callable[[object], bool]) -> None:
         flat = tf.nest.flatten(element)
         self._places = [i for i, leaf in enumerate(flat) if is_tensor(leaf)]
         self._flat = [... if i in self._places else leaf for i, leaf in enumerate(flat)]
@@ -31,12 +31,12 @@ class Form:
         nesting = repr(tf.nest.pack_sequence_as(element, [None] * len(flat)))
         self.key = (nesting, *map(_key, self._flat))
 
-    def tensors(self, element: Any) -> list[Any]:
+    def tensors(self, element: Nest) -> list[Tensor]:
         """The tensors of an element that has this form."""
         flat = tf.nest.flatten(element)
         return [flat[i] for i in self._places]
 
-    def fill(self, tensors: Sequence[Any]) -> Any:
+    def fill(self, tensors: Sequence[Tensor]) -> Nest:
         """The element with these tensors."""
         flat = list(self._flat)
         for place, tensor in zip(self._places, tensors, strict=True):
@@ -44,7 +44,7 @@ class Form:
         return tf.nest.pack_sequence_as(self._structure, flat)
 
 
-def _key(leaf: Any) -> Hashable:
+def _key(leaf: object) -> Hashable:
     """Equal for equal Python values, even if one is a later state of the same object."""
     if isinstance(leaf, float):
         return repr(leaf)  # NaN differs from itself, and 0.0 equals -0.0
@@ -65,7 +65,7 @@ class Batch:
     """This worker's examples of one global batch."""
 
     form: Form
-    parts: Sequence[Sequence[Any]]  # the tensors: in one piece, or cut for each of its devices
+    parts: Sequence[Sequence[Tensor]]  # the tensors: in one piece, or cut for each of its devices
     total: int = 0  # examples in the global batch
     divided: tuple[bool, ...] = ()  # which tensors hold examples; all workers have the rest whole
     counts: tuple[int, ...] = ()  # the examples of each device of all workers, if not even
@@ -73,7 +73,7 @@ class Batch:
     varies: bool = False  # trace for any batch size from the start
     zipped: bool = False  # tensors of other lengths are batches too, as they are in a dataset
 
-    def holding(self, tensors: Sequence[Any]) -> "Batch":
+    def holding(self, tensors: Sequence[Tensor]) -> "Batch":
         """A batch like this one, of which these are all the tensors, whole.
 
         Its length is that of the first matrix, or else vector. No result depends on the choice.
@@ -90,16 +90,16 @@ class Batch:
         """The examples of each device of all workers."""
         return self.counts or _even(self.total, group.workers, len(group.devices))
 
-    def concatenated(self) -> list[Any]:
+    def concatenated(self) -> list[Tensor]:
         """This worker's tensors in one piece each, on the host."""
         columns = zip(zip(*self.parts, strict=True), self.divided, strict=True)
         with tf.device(HOST):
             return [slices.concat(column) if divided else column[0] for column, divided in columns]
 
-    def head(self, count: int) -> list[Any]:
+    def head(self, count: int) -> list[Tensor]:
         """The first `count` examples, repeated if there are too few."""
 
-        def first(tensor: Any) -> Any:
+        def first(tensor: Tensor) -> Tensor:
             rows = take_examples(tensor, 0, min(int(example_count(tensor)), count))
             return take_examples(
                 slices.concat([rows] * -(-count // int(example_count(rows)))), 0, count
@@ -110,7 +110,7 @@ class Batch:
                 first(t) if d else t for t, d in zip(self.concatenated(), self.divided, strict=True)
             ]
 
-    def cut(self, examples: int, parts: int, index: int) -> list[Any]:
+    def cut(self, examples: int, parts: int, index: int) -> list[Tensor]:
         """Part `index` of the tensors, which are in one piece and hold `examples`."""
         span = slices.divide(examples, parts, index)
         pairs = zip(self.parts[0], self.divided, strict=True)
@@ -119,7 +119,7 @@ class Batch:
                 take_examples(tensor, *span) if divided else tensor for tensor, divided in pairs
             ]
 
-    def by_device(self, group: Group) -> Sequence[Sequence[Any]]:
+    def by_device(self, group: Group) -> Sequence[Sequence[Tensor]]:
         """The tensors of each of this worker's devices."""
         own = len(group.devices)
         if len(self.parts) == own:
@@ -144,7 +144,7 @@ def spread(by_worker: Sequence[int], devices: int) -> tuple[int, ...]:
     return tuple(count for own in by_worker for count in slices.counts(own, devices))
 
 
-def of(element: Any, transform: Transform | None = None) -> Batch:
+def of(element: Nest, transform: Transform | None = None) -> Batch:
     """The batch for a nest of tensors or arrays that holds all its examples."""
     with tf.device(HOST):
         element = tf.nest.map_structure(_as_tensor, element)
@@ -152,7 +152,7 @@ def of(element: Any, transform: Transform | None = None) -> Batch:
     return Batch(form, (), transform=transform).holding(form.tensors(element))
 
 
-def _as_tensor(leaf: Any) -> Any:
+def _as_tensor(leaf: object) -> object:
     if isinstance(leaf, _TENSORS):
         return leaf
     if isinstance(leaf, tf.experimental.Optional):  # how Keras's generators carry a None

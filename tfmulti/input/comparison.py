@@ -3,8 +3,7 @@
 import enum
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -107,5 +106,5 @@ def _shards(dataset: tf.data.Dataset) -> tuple[str, list[list[int]]]:
     return taken, [datasets.shuffle_seeds(e) for e in earlier if datasets.kind(e) == "shuffle"]
 
 
-def _same(values: Any) -> bool:
+def _same(values: Sequence[object]) -> bool:
     return all(value == values[0] for value in values)

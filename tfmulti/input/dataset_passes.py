@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfmulti.aliases import InputDataset, Nest
 from tfmulti.compat import datasets
+from tfmulti.compat.epochs import PassIterator
 from tfmulti.data import builders
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input.arrays import Arrays
@@ -52,7 +54,7 @@ class Passes:
     def __init__(
         self,
         group: Group,
-        dataset: Any,
+        dataset: InputDataset,
         feed: Feed | None,
         dealer: Distributor | None,
         arrays: Arrays | None,
@@ -81,7 +83,7 @@ class Passes:
         """Whether it then reads nothing of the batches before."""
         return self._recipe is None or self._recipe.skips_unread
 
-    def start(self) -> Iterator[Any]:
+    def start(self) -> PassIterator:
         """The next pass."""
         self._started += 1
         self._earlier_pairs = self._pairs_drawn()
@@ -99,7 +101,7 @@ class Passes:
         self._current = Pass(self._feed.over(dataset, whole=not self._read), keeps=keeps)
         return self._current
 
-    def start_spare(self) -> Iterator[Any]:
+    def start_spare(self) -> PassIterator:
         """Starting an iterator moves a seeded `shuffle` on, so this starts one as Keras does."""
         self._spares += 1
         with tf.device(HOST):
@@ -110,7 +112,7 @@ class Passes:
         """The batch that was read last, of data that is replayed."""
         return self._current.last if self._current else None
 
-    def sample(self) -> Any:
+    def sample(self) -> "Batch | Nest":
         """Some `Batch` of data that can be sought, or with no feed the spec of one."""
         if self._feed is None:
             return tf.nest.map_structure(  # Keras's generators carry a None as an optional

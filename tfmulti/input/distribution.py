@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import InputDataset, Nest, Tensor
 from tfmulti.data import builders, sharding
 from tfmulti.data.order import Key
 from tfmulti.devices.group import HOST, Group
@@ -21,7 +22,7 @@ from tfmulti.log import logger
 from tfmulti.multiworker import fingerprints, peers
 from tfmulti.multiworker.peers import Peers
 
-_NEXT = "the next batch"
+_NEXT, _ONE_BATCH = "the next batch", "a call with one batch"
 _OWN_DATA = (
     "The workers were given different rows, so their batches take turns and an epoch covers "
     "them all. If they should have the same data, seed what draws or splits it."
@@ -59,7 +60,7 @@ class Turns:
         """Rows over all workers."""
         return sum(batch.total for batch in self.batches)
 
-    def answer(self, run: Callable[[Batch], Any]) -> Any:
+    def answer(self, run: Callable[[Batch], Nest]) -> Nest:
         """Run them all. A worker whose data has ended gets an answer of no rows."""
         results = [run(batch) for batch in self.batches]
         if self.own is not None:
@@ -69,18 +70,24 @@ class Turns:
         )
 
 
-def of_call(group: Group, batch: Batch, *, predicting: bool = False) -> Any:
+def of_call(group: Group, batch: Batch) -> Batch:
     """This worker's rows of the batch that each worker passed to the same call."""
     if group.workers == 1:
         return batch
     line = peers.program()
-    seen = line.exchange("a call with one batch", _mark(batch))
-    if predicting:
-        return _to_predict(group, line, batch, batch, seen)
+    seen = line.exchange(_ONE_BATCH, _mark(batch))
     if seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     _warn(group, _CHIEFS_DATA % "batches for one call")
     return _from(0, group, line, batch, seen[0])
+
+
+def of_predict_call(group: Group, batch: Batch) -> Batch | Turns:
+    """The same for a prediction, where each worker may ask about a batch of its own."""
+    if group.workers == 1:
+        return batch
+    line = peers.program()
+    return _to_predict(group, line, batch, batch, line.exchange(_ONE_BATCH, _mark(batch)))
 
 
 class Distributor:
@@ -89,7 +96,7 @@ class Distributor:
     def __init__(
         self,
         group: Group,
-        dataset: Any,
+        dataset: InputDataset,
         count: int | None = None,
         *,
         given_as: str = "dataset",
@@ -133,7 +140,7 @@ class Distributor:
     ) -> Iterator[Any]:
         """One pass. `read` starts on this worker's data, whose batches are like `blank`."""
 
-        def deal() -> Iterator[Any]:  # only the reader's thread knows in time how to
+        def deal() -> Iterator[Batch | Turns]:  # only the reader's thread knows in time how to
             for batch in self._deal(read, blank):
                 yield send(batch) if send and isinstance(batch, Batch) else batch
 
@@ -240,7 +247,9 @@ class Distributor:
                 if each:
                     yield _from(owner, self._group, peers.feed(), batch or blank, each)
 
-    def _each_its_own(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Any]:
+    def _each_its_own(
+        self, read: Callable[[], Iterator[Batch]], blank: Batch
+    ) -> Iterator[Batch | Turns]:
         for batch, seen in _rounds(read(), _mark):
             yield _to_predict(self._group, peers.feed(), batch, blank, seen)
 
@@ -270,7 +279,7 @@ def _shapes(batch: Batch) -> list[list[int | None]]:
     ]
 
 
-def _joined(line: Peers, tensors: Sequence[Any], owners: Sequence[int]) -> list[Any]:
+def _joined(line: Peers, tensors: Sequence[Tensor], owners: Sequence[int]) -> list[Tensor]:
     """The tensors of these workers, one after another."""
     shared = [line.share_tensors("a whole batch", tensors, owner) for owner in owners]
     with tf.device(HOST):
@@ -279,7 +288,7 @@ def _joined(line: Peers, tensors: Sequence[Any], owners: Sequence[int]) -> list[
         ]
 
 
-def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Any]:
+def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Tensor]:
     """The global batch's tensors, on every worker. Those not `chosen` stay this worker's part."""
     tensors = batch.concatenated()
     places = [i for i, each in enumerate(chosen or batch.divided) if each]
@@ -291,7 +300,7 @@ def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None)
 
 
 def _rounds(
-    source: Iterator[Batch], describe: Callable[[Batch], Any]
+    source: Iterator[Batch], describe: Callable[[Batch], object]
 ) -> Iterator[tuple[Batch | None, list[Any]]]:
     """This worker's next batch and a word on everyone's, until all have run out."""
     while True:

@@ -11,12 +11,13 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Nest
 from tfmulti.compat import epochs as compat
 from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input import arrays, starvation
-from tfmulti.input.batches import Transform
+from tfmulti.input.batches import Batch, Transform
 from tfmulti.input.dataset_passes import Pass, Passes
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
@@ -42,7 +43,7 @@ class Resumer(Protocol):
     def replayed(self) -> None:
         """A step's batches were read again."""
 
-    def arrived(self, step: int, sample: Callable[[], Any]) -> None:
+    def arrived(self, step: int, sample: Callable[[], "Batch | Nest"]) -> None:
         """So many steps are done. `sample` gives some `Batch` of the data, or the spec of one."""
 
 
@@ -56,7 +57,7 @@ class Epochs(compat.Epochs):
         self._begun = self._step = 0  # epochs, and batches of the last of them
         self._resuming: tuple[Position, Resumer] | None = None
         self._peeks = True
-        self._opened: Iterator[Any] | None = None
+        self._opened: compat.PassIterator | None = None
         if training:
             _training[model] = weakref.ref(self)
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
@@ -124,7 +125,7 @@ class Epochs(compat.Epochs):
         self._passes.take_seeds(position)
         self._resuming = position, resumer
 
-    def epoch(self) -> Iterator[Any]:
+    def epoch(self) -> Iterator[compat.Step]:
         self._begun, self._step = self._begun + 1, 0
         if not self._resuming:
             return self.steps()
@@ -138,7 +139,7 @@ class Epochs(compat.Epochs):
         first = list(itertools.islice(steps, 1))
         iterator = first[0][-1] if first else None
 
-        def sample() -> Any:
+        def sample() -> "Batch | Nest":
             upcoming = iterator.peek() if isinstance(iterator, Pass) else None
             return upcoming or last or self._passes.sample()
 
@@ -146,7 +147,7 @@ class Epochs(compat.Epochs):
         self._feed.meter = timer
         return itertools.chain(first, steps)
 
-    def _seek(self, position: Position) -> Iterator[Any]:
+    def _seek(self, position: Position) -> Iterator[compat.Step]:
         """The remaining steps of the epoch, from a pass that starts at the first of them."""
         if position.read and not self._passes.seeks_unread:
             self._tell(
@@ -164,7 +165,7 @@ class Epochs(compat.Epochs):
             pass
         return steps
 
-    def _replay(self, position: Position, resumer: Resumer) -> Iterator[Any]:
+    def _replay(self, position: Position, resumer: Resumer) -> Iterator[compat.Step]:
         """The same, after going through the data as the first run did."""
         # The order of a pass over arrays depends only on how many were started.
         needed = bool(self.steps_per_epoch) or self._given_as != "arrays"
@@ -214,7 +215,7 @@ class Epochs(compat.Epochs):
                         break
         return reading
 
-    def _read(self, iterator: Iterator[Any], batches: int) -> int:
+    def _read(self, iterator: compat.PassIterator, batches: int) -> int:
         read = sum(1 for _ in itertools.islice(iterator, batches))
         self._passes.count(read)
         return read
@@ -230,7 +231,7 @@ class Epochs(compat.Epochs):
             if isinstance(self._opened, Pass):
                 self._opened.peek()
 
-    def start_pass(self, *, spare: bool) -> Iterator[Any]:
+    def start_pass(self, *, spare: bool) -> compat.PassIterator:
         opened, self._opened = self._opened, None
         if opened:
             return opened
@@ -246,6 +247,6 @@ class _ThenWeigh:
     transform: Transform | None
     weights: tuple[tuple[int, float], ...]
 
-    def __call__(self, element: Any, device: int = 0) -> Any:
+    def __call__(self, element: Nest, device: int = 0) -> Nest:
         element = self.transform(element, device) if self.transform else element
         return compat.weigh_classes(dict(self.weights))(*element)

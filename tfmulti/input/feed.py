@@ -12,10 +12,10 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import InputDataset, Tensor
 from tfmulti.compat import epochs
 from tfmulti.compat.datasets import Reader
 from tfmulti.compat.graph import tracing
@@ -36,7 +36,7 @@ class Feed:
     def __init__(
         self,
         group: Group,
-        dataset: Any,
+        dataset: InputDataset,
         transform: Transform | None = None,
         meter: Meter | None = None,
         dealer: Distributor | None = None,
@@ -63,7 +63,7 @@ class Feed:
     def __iter__(self) -> Iterator[Batch]:
         return self.over(self._dataset, whole=True)
 
-    def over(self, dataset: Any, *, whole: bool) -> Iterator[Batch]:
+    def over(self, dataset: InputDataset, *, whole: bool) -> Iterator[Batch]:
         """One pass over `dataset`: the feed's own if it is `whole`, or else a part of that."""
         read = functools.partial(self._on_host, dataset, self._length if whole else None)
         travels = self._group.prefetch and self._specs and all(map(_can_travel, self._specs))
@@ -82,7 +82,7 @@ class Feed:
             if self.meter:
                 self.meter.record(waited, began - arrived)
 
-    def _on_host(self, dataset: Any, length: int | None) -> Iterator[Batch]:
+    def _on_host(self, dataset: InputDataset, length: int | None) -> Iterator[Batch]:
         if not isinstance(dataset, tf.data.Dataset):  # the user has distributed it
             yield from (batches.of(each, self._blank.transform) for each in dataset)
             return
@@ -119,7 +119,7 @@ class Feed:
         return tracing.Call(tf.function(send, autograph=False).get_concrete_function(*specs))
 
 
-def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Iterator[list[Any]]:
+def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Iterator[list[Tensor]]:
     """The tensors of one pass, whose iterator is freed on another thread once it is spent.
 
     Freeing one often waits for tf.data's tuner to wake, for up to as long as the pass took.

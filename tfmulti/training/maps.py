@@ -1,11 +1,12 @@
 """Run a batch's on-device maps, each device on its own slice, before the step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import Group
 from tfmulti.devices.slices import has_examples
@@ -20,7 +21,7 @@ class Maps:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._calls: dict[Any, tuple[list[tf.TypeSpec], tracing.Call]] = {}
+        self._calls: dict[Hashable, tuple[list[tf.TypeSpec], tracing.Call]] = {}
 
     def __call__(self, batch: Batch) -> Batch:
         """The batch after its maps."""
@@ -37,7 +38,7 @@ class Maps:
     def _side_by_side(self, slices: Sequence[Batch]) -> Batch | None:
         """One batch of the devices' results, which may have more or fewer examples than before."""
 
-        def describe(each: Batch) -> Any:
+        def describe(each: Batch) -> list[Any]:
             dense = [
                 t.shape[1:].as_list()
                 for t in each.parts[0]
@@ -56,7 +57,7 @@ class Maps:
         parts = [each.parts[0] for each in slices]
         return dataclasses.replace(slices[0], parts=parts, total=sum(counts), counts=counts)
 
-    def _run(self, batch: Batch, parts: Sequence[Sequence[Any]]) -> list[Batch]:
+    def _run(self, batch: Batch, parts: Sequence[Sequence[Tensor]]) -> list[Batch]:
         key = (batch.form.key, batch.transform, len(parts), *(t.dtype for t in parts[0]))
         specs, call = self._calls.get(key, ([], None))
         pairs = (pair for part in parts for pair in zip(specs, part, strict=False))
@@ -72,7 +73,7 @@ class Maps:
     def _trace(self, batch: Batch, specs: Sequence[Sequence[tf.TypeSpec]]) -> tracing.Call:
         group = self._group
 
-        def apply(parts: Sequence[Sequence[Any]]) -> list[Any]:
+        def apply(parts: Sequence[Sequence[Tensor]]) -> list[Nest]:
             assert batch.transform
             results = []
             for index, (device, part) in enumerate(zip(group.devices, parts, strict=False)):

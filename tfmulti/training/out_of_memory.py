@@ -5,12 +5,12 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
 from rich.filesize import decimal
 
+from tfmulti.aliases import Data, Function, Nest, Optimizer, Variable
 from tfmulti.compat import callbacks
 from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
@@ -100,7 +100,7 @@ def _advice(needs: Needs | None, room: int, gpus: int, shard: str) -> str:
     return f'Try tfmulti.scope(shard="{setting}"){result}.'
 
 
-def of_model(model: keras.Model, call: str, arguments: Mapping[str, Any]) -> Needs:
+def of_model(model: keras.Model, call: str, arguments: Mapping[str, Data]) -> Needs:
     """For a call of Keras, such as "fit", with these arguments."""
     trains = call in ("fit", "train_on_batch")
     optimizers = mirroring.optimizers_of(model) * trains
@@ -112,7 +112,7 @@ def of_model(model: keras.Model, call: str, arguments: Mapping[str, Any]) -> Nee
     )
 
 
-def of_trace(function: Any) -> Needs:
+def of_trace(function: Function) -> Needs:
     """For the concrete function of a step."""
     weights = _size(variable for variable in function.variables if variable.trainable)
     others = _size(function.variables) - weights
@@ -126,7 +126,7 @@ def _attempt(estimate: Callable[[], int]) -> int | None:
     return None
 
 
-def _state_size(optimizer: Any, model: keras.Model) -> int:
+def _state_size(optimizer: Optimizer, model: keras.Model) -> int:
     if optimizer.built:
         return _size(optimizer.variables)
     # Its own slots may be half made, so a twin makes them for one small weight.
@@ -138,14 +138,14 @@ def _state_size(optimizer: Any, model: keras.Model) -> int:
 
 
 def _model_activations(
-    model: keras.Model, call: str, arguments: Mapping[str, Any], trains: bool
+    model: keras.Model, call: str, arguments: Mapping[str, Data], trains: bool
 ) -> int:
     x = arguments["x"]
     if not call.endswith("_on_batch"):
         dataset, _ = callbacks.as_dataset(x, batch_size=arguments.get("batch_size"))
         x = keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))[0]
 
-    def step(x: Any) -> Any:
+    def step(x: Nest) -> Nest:
         with tf.GradientTape() as tape:
             outputs = tf.nest.flatten(model(x, training=trains))
         weights = [variables.storage(weight) for weight in model.trainable_weights * trains]
@@ -170,6 +170,6 @@ def _kept(graph: tf.Graph) -> int:
     )
 
 
-def _size(tensors: Iterable[Any]) -> int:
+def _size(tensors: Iterable["tf.Tensor | Variable"]) -> int:
     known = [each for each in tensors if tf.TensorShape(each.shape).is_fully_defined()]
     return sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in known)

@@ -5,10 +5,11 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync, mirrored, sharded, variables
 from tfmulti.compat.strategy import group_key
@@ -29,6 +30,9 @@ from tfmulti.training.signatures import Operand, Signatures
 
 LEAST_SPLIT = 0.75  # of a step's work; below that it gets a warning
 _MOST_SHAPES = 1000  # that are remembered, so that ever new lengths do not fill the memory
+
+# What batches must share to share a trace: their form, and their tensors' types and ranks.
+_Kind: TypeAlias = tuple[object, ...]
 
 # Collectives of one size share a key, so two threads must not run steps that have some at once.
 _collectives = threading.Lock()
@@ -57,7 +61,7 @@ class _Trace:
     """One trace of the step, and its partitioned forms."""
 
     def __init__(
-        self, group: Group, name: str, function: Any, specs: Sequence[tf.TypeSpec]
+        self, group: Group, name: str, function: Function, specs: Sequence[tf.TypeSpec]
     ) -> None:
         self.function, self.specs = function, specs
         self.ops = traced.read(function)
@@ -137,7 +141,7 @@ class Program:
     def __init__(
         self,
         group: Group,
-        function: Callable[[Any], Any],
+        function: Callable[[Nest], Nest],
         name: str,
         *,
         eager: bool = False,
@@ -147,13 +151,13 @@ class Program:
         self._eager, self._compiled = eager, compiled
         self._maps = Maps(group)
         # For each kind of batch: a trace for the first shapes seen, then one for all others.
-        self._traces: dict[Any, list[_Trace]] = {}
-        self._calls: dict[Any, _Call] = {}  # by the shapes of a batch
+        self._traces: dict[_Kind, list[_Trace]] = {}
+        self._calls: dict[tuple[object, ...], _Call] = {}  # by the shapes of a batch
         self._generation = variables.generation()
         self._has_warned = False
 
     @property
-    def functions(self) -> list[Any]:
+    def functions(self) -> list[Function]:
         """The concrete functions traced so far."""
         return [each.function for known in self._traces.values() for each in known]
 
@@ -162,7 +166,7 @@ class Program:
         """Their forms for several devices."""
         return [p for known in self._traces.values() for t in known for p in t.partitioned.values()]
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> Nest:
         batch = self._maps(batch) if batch.transform else batch
         if self._eager or tf.config.functions_run_eagerly():
             return self._eagerly(batch)
@@ -192,7 +196,7 @@ class Program:
         batch = dataclasses.replace(batch, parts=batch.by_device(self._group))
         return self._prepare(batch)[0].partitioned.summary
 
-    def _eagerly(self, batch: Batch) -> Any:
+    def _eagerly(self, batch: Batch) -> Nest:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -217,7 +221,7 @@ class Program:
             self._calls[key] = call
         return call, tf.nest.flatten(columns, expand_composites=True)
 
-    def _columns(self, batch: Batch, counts: tuple[int, ...]) -> list[Sequence[Any]]:
+    def _columns(self, batch: Batch, counts: tuple[int, ...]) -> list[Sequence[Tensor]]:
         """Each tensor of the batch: whole, or as the slices of this worker's devices."""
         group = self._group
         if len(batch.parts) == 1 == group.workers:
@@ -237,7 +241,11 @@ class Program:
         ]
 
     def _call(
-        self, kind: Any, batch: Batch, columns: Sequence[Sequence[Any]], counts: tuple[int, ...]
+        self,
+        kind: _Kind,
+        batch: Batch,
+        columns: Sequence[Sequence[Tensor]],
+        counts: tuple[int, ...],
     ) -> _Call:
         group, operands = self._group, []
         for column, divided in zip(columns, batch.divided, strict=True):
@@ -266,7 +274,7 @@ class Program:
             return made
         raise traces.differing(self._name)
 
-    def _trace(self, kind: Any, batch: Batch, specs: Sequence[tf.TypeSpec]) -> _Trace:
+    def _trace(self, kind: _Kind, batch: Batch, specs: Sequence[tf.TypeSpec]) -> _Trace:
         known = self._traces.setdefault(kind, [])
         for each in known:
             if all(own.is_subtype_of(has) for own, has in zip(specs, each.specs, strict=True)):
@@ -308,7 +316,7 @@ def _sharded(variable: sharded.ShardedVariable) -> Argument:
     return Argument(tuple(variable.shape), by_device=True, sharding=cut, holds=variable.dtype)
 
 
-def _cut_on_its_gpu(tensor: Any, counts: Sequence[int]) -> Sequence[Any]:
+def _cut_on_its_gpu(tensor: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
     """The step cuts a whole tensor on the host, which one that is on a GPU need not visit."""
     if not isinstance(tensor, tf.Tensor) or "GPU" not in tensor.backing_device:
         return [tensor]
@@ -321,7 +329,7 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
         return tf.identity(tensor)
 
 
-def _wholes(function: Any) -> list[tf.Variable]:
+def _wholes(function: Function) -> list[tf.Variable]:
     """A function's unsharded variables, in the order of its captures, as on all workers."""
     by_handle = {id(v.handle): v for v in function.variables if not variables.is_sharded(v)}
     handles = [tensor for tensor in function.captured_inputs if id(tensor) in by_handle]

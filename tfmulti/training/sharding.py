@@ -3,11 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Original, T
 from tfmulti.compat.patching import patches
 from tfmulti.compat.state import sharded, variables
 from tfmulti.compat.state.sharded import ShardedVariable
@@ -31,7 +31,7 @@ def _connect_keras() -> None:
     patches.install({"BaseVariable.assign": _assign})
 
 
-def _create(group: Group, usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+def _create(group: Group, usual: Callable[..., tf.Variable], **options: object) -> tf.Variable:
     """The first value is made on the host, since one GPU may be too small for it."""
     is_metric = options.get("synchronization") == tf.VariableSynchronization.ON_READ
     value = options.get("initial_value")
@@ -51,7 +51,7 @@ def _create(group: Group, usual: Callable[..., tf.Variable], **options: Any) -> 
     return ShardedVariable.take_over(whole, made, group.strategy)
 
 
-def _assign(original: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+def _assign(original: Original[T], variable: keras.Variable, value: object) -> T:
     """Keras would put the whole of a loaded value on the first GPU."""
     on_host = variables.is_sharded(variable) and tf.executing_eagerly()
     with tf.device(HOST) if on_host else contextlib.nullcontext():

@@ -1,8 +1,7 @@
 """Describe a batch to the tracer and to the partitioner, as loosely as earlier batches demand."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
@@ -51,7 +50,7 @@ class Signatures:
 
     def of(self, operands: Sequence[Operand], *, exact: bool) -> Call:
         """With `exact`, no size varies. XLA compiles for each shape anyway."""
-        classes: dict[Any, int] = {}  # the number of each varying size
+        classes: dict[tuple[int, Hashable], int] = {}  # the number of each varying size
 
         def dimension(index: int, axis: int) -> Dimension | None:
             operand = operands[index]

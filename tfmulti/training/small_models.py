@@ -9,11 +9,11 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import mirroring, slices
@@ -100,15 +100,27 @@ def _is_worth_splitting(group: Group, summary: Summary, examples: int) -> bool:
 class SplitIfLarge(Program):
     """A `Program` that runs its trace as it is, until a batch comes that is worth splitting."""
 
-    def __init__(self, model: keras.Model, kind: str, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        model: keras.Model,
+        kind: str,
+        group: Group,
+        function: Callable[[Nest], Nest],
+        name: str,
+        *,
+        eager: bool,
+        compiled: bool,
+    ) -> None:
+        super().__init__(group, function, name, eager=eager, compiled=compiled)
         self._model = weakref.ref(model)
         self._kind = kind
         self._splits = self._eager
         self._long_steps = 0
-        self._whole: dict[int, Callable[[list[Any]], Any]] = {}  # by the id of a trace's function
+        self._whole: dict[
+            int, Callable[[list[Tensor]], Nest]
+        ] = {}  # by the id of a trace's function
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> Nest:
         if self._splits or tf.config.functions_run_eagerly():
             return super().__call__(batch)
         batch = self._maps(batch) if batch.transform else batch
@@ -132,7 +144,9 @@ class SplitIfLarge(Program):
             is_long = time.perf_counter() - began > _LONG_SECONDS
             self._long_steps = (self._long_steps + 1) * is_long
 
-    def _unsplit(self, function: Any, specs: Sequence[tf.TypeSpec]) -> Callable[[list[Any]], Any]:
+    def _unsplit(
+        self, function: Function, specs: Sequence[tf.TypeSpec]
+    ) -> Callable[[list[Tensor]], Nest]:
         if id(function) not in self._whole:
             if self._compiled:
                 # Not a lambda, since TensorFlow would count all models' traces as its retraces.
@@ -171,11 +185,11 @@ class SplitIfLarge(Program):
             )
 
 
-def _spread(function: Callable[..., Any], tensors: list[Any]) -> Any:
+def _spread(function: Function, tensors: list[Tensor]) -> Nest:
     return function(*tensors)
 
 
-def _joined(batch: Batch) -> list[Any]:
+def _joined(batch: Batch) -> list[Tensor]:
     if len(batch.parts) == 1:
         return list(batch.parts[0])
     columns = zip(zip(*batch.parts, strict=True), batch.divided, strict=True)

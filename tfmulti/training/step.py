@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, overload
+from collections.abc import Callable, Hashable, Iterator
+from typing import overload
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest, NestFunction, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import group as groups
@@ -23,37 +24,37 @@ from tfmulti.training.program import Program, wants_xla
 _BOUND = "_tfmulti_steps"
 
 
-class _Bound(weakref.WeakKeyDictionary[Any, Any]):
+class _Bound(weakref.WeakKeyDictionary["Step", "Step"]):
     """An object's steps. A copy of the object starts with none, and Keras does not track them."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type["_Bound"], tuple[()]]:
         return _Bound, ()
 
-    def __deepcopy__(self, memo: Any) -> "_Bound":
+    def __deepcopy__(self, memo: object) -> "_Bound":
         return _Bound()
 
 
 class Step:
     """What `step` returns."""
 
-    def __init__(self, function: Callable[..., Any], jit_compile: bool | None = None) -> None:
+    def __init__(self, function: NestFunction, jit_compile: bool | None = None) -> None:
         self._xla = tracing.wants_xla(function) if jit_compile is None else jit_compile
         self._function = getattr(function, "python_function", function)
         self._group = groups.current()
-        self._runners: dict[tuple[Group | None, bool], Any] = {}
+        self._runners: dict[tuple[Group | None, bool], Program | _OnOneDevice] = {}
         self._name = getattr(self._function, "__name__", type(self._function).__name__)
         functools.update_wrapper(self, self._function, updated=())
 
-    def __get__(self, instance: Any, owner: type | None = None) -> "Step":
+    def __get__(self, instance: object, owner: type | None = None) -> "Step":
         if instance is None:
             return self
         # Not under its own name, which `super()` would reach for the subclass's step too.
-        bound = vars(instance).setdefault(_BOUND, _Bound())
+        bound: _Bound = vars(instance).setdefault(_BOUND, _Bound())
         if self not in bound:
             bound[self] = Step(self._function.__get__(instance), self._xla)
-        return bound[self]  # type: ignore[no-any-return]
+        return bound[self]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
         """Run the step on one global batch."""
         if any(isinstance(value, tf.data.Dataset) for value in args):
             raise Error(
@@ -71,12 +72,12 @@ class Step:
         call = functools.partial(self._call, group, (args, kwargs))
         return watchers.run(self, (args, kwargs), call) if tf.executing_eagerly() else call()
 
-    def _call(self, group: Group | None, arguments: tuple[Any, Any]) -> Any:
+    def _call(self, group: Group | None, arguments: Nest) -> Nest:
         if group is None:
             return self.runner(None, keywords=True)(arguments)
         with peers.call(group, self._name), self._explained(group), groups.running(group):
             run = self.runner(group, keywords=True)
-            if group.replicas == 1:
+            if isinstance(run, _OnOneDevice):
                 return run(arguments)
             return run(distribution.of_call(group, batches.of(arguments)))
 
@@ -86,7 +87,7 @@ class Step:
 
         return out_of_memory.explained(group, f"in the step {self._name}", needs)
 
-    def over(self, dataset: tf.data.Dataset) -> Iterator[Any]:
+    def over(self, dataset: tf.data.Dataset) -> Iterator[Nest]:
         """Yield the step's result for each global batch, while later ones travel to the devices.
 
         A batch that is a tuple becomes the step's arguments, as in `Dataset.map`.
@@ -98,16 +99,16 @@ class Step:
             )
         return self._results(self.group(), dataset)
 
-    def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Any]:
+    def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Nest]:
         run = self.runner(group, keywords=False)
         if group is None:
             for element in dataset:
                 yield watchers.run(self, element, functools.partial(run, element))
             return
 
-        def on_devices(batch: batches.Batch) -> Any:
+        def on_devices(batch: batches.Batch) -> Nest:
             with self._explained(group), groups.running(group):
-                if group.replicas > 1:
+                if isinstance(run, Program):
                     return run(batch)
                 return run(batch.form.fill(batch.parts[0]), batch.transform)
 
@@ -122,7 +123,7 @@ class Step:
             yield result
 
     @property
-    def functions(self) -> list[Any]:
+    def functions(self) -> list[Function]:
         """The concrete functions traced so far."""
         return [function for runner in self._runners.values() for function in runner.functions]
 
@@ -137,14 +138,20 @@ class Step:
         self._group = self._group or groups.latest()
         return self._group
 
-    def runner(self, group: Group | None, *, keywords: bool) -> Any:
+    def runner(self, group: Group | None, *, keywords: bool) -> "Program | _OnOneDevice":
         """What runs a batch that is `(args, kwargs)`, or without `keywords` a dataset's element."""
         if (group, keywords) not in self._runners:
             self._runners[group, keywords] = self._build(group, keywords)
         return self._runners[group, keywords]
 
-    def _build(self, group: Group | None, keywords: bool) -> Any:
-        def call(element: Any) -> Any:
+    def program(self, group: Group) -> Program:
+        """What runs a dataset's elements on a group of several devices."""
+        runner = self.runner(group, keywords=False)
+        assert isinstance(runner, Program)
+        return runner
+
+    def _build(self, group: Group | None, keywords: bool) -> "Program | _OnOneDevice":
+        def call(element: Nest) -> Nest:
             if keywords:
                 args, kwargs = element
             else:
@@ -162,46 +169,49 @@ class Step:
 class _OnOneDevice:
     """A `tf.function` for each form of batch, so that Python values count as on several devices."""
 
-    def __init__(self, function: Callable[[Any], Any], compiled: bool) -> None:
+    def __init__(self, function: Callable[[Nest], Nest], compiled: bool) -> None:
         self._function, self._compiled = function, compiled
-        self._traced: dict[Any, Any] = {}
+        self._traced: dict[Hashable, NestFunction] = {}
 
     @property
-    def functions(self) -> list[Any]:
+    def functions(self) -> list[Function]:
         return [each for traced in self._traced.values() for each in tracing.traces_of(traced)]
 
-    def __call__(self, element: Any, transform: batches.Transform | None = None) -> Any:
+    def __call__(self, element: Nest, transform: batches.Transform | None = None) -> Nest:
         form = batches.Form(element, _is_tensor)
         if (form.key, transform) not in self._traced:
             self._traced[form.key, transform] = self._trace(form, transform)
         return self._traced[form.key, transform](*form.tensors(element))
 
-    def _trace(self, form: batches.Form, transform: batches.Transform | None) -> Any:
+    def _trace(self, form: batches.Form, transform: batches.Transform | None) -> NestFunction:
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
 
-        def whole(*tensors: Any) -> Any:
+        def whole(*tensors: Tensor) -> Nest:
             element = transform(form.fill(tensors), 0) if transform else form.fill(tensors)
             mapped = batches.Form(element, _is_tensor)
 
-            def step(*tensors: Any) -> Any:
+            def step(*tensors: Tensor) -> Nest:
                 return self._function(mapped.fill(tensors))
 
             run = traced(step, jit_compile=True) if self._compiled else step
             return run(*mapped.tensors(element))
 
-        return traced(whole)
+        function: NestFunction = traced(whole)
+        return function
 
 
-def _is_tensor(leaf: Any) -> bool:
+def _is_tensor(leaf: object) -> bool:
     is_array = tf.is_tensor(leaf) or hasattr(leaf, "__array__")
     return is_array and not isinstance(leaf, tf.Variable | keras.Variable)
 
 
 @overload
-def step(fn: Callable[..., Any], *, jit_compile: bool | None = None) -> Step: ...
+def step(fn: NestFunction, *, jit_compile: bool | None = None) -> Step: ...
 @overload
-def step(*, jit_compile: bool | None = None) -> Callable[[Callable[..., Any]], Step]: ...
-def step(fn: Callable[..., Any] | None = None, *, jit_compile: bool | None = None) -> Any:
+def step(*, jit_compile: bool | None = None) -> Callable[[NestFunction], Step]: ...
+def step(
+    fn: NestFunction | None = None, *, jit_compile: bool | None = None
+) -> Step | Callable[[NestFunction], Step]:
     """Run a `GradientTape` step that was written for one device on all the scope's devices.
 
     Use it in place of `@tf.function`. Call the result with a global batch, or run it over a

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest, Original, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import mirrored, variables
 from tfmulti.compat.strategy import creating_variables, no_strategy
@@ -27,7 +28,9 @@ class Tracer:
     group: Group
     again: bool = False  # something that it relied on has changed since
     refusal: Error | None = None  # kept as raised, since Keras and AutoGraph rewrite messages
-    zeros: dict[Any, tf.Tensor] = dataclasses.field(default_factory=dict)  # by shape and dtype
+    zeros: dict[tuple[tuple[int, ...], tf.DType], tf.Tensor] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 _tracer: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
@@ -61,13 +64,13 @@ def on_one_device(group: Group) -> Iterator[Tracer]:
 
 
 def trace(
-    group: Group, step: Callable[[Any], Any], form: Form, specs: Sequence[tf.TypeSpec]
-) -> Any:
+    group: Group, step: Callable[[Nest], Nest], form: Form, specs: Sequence[tf.TypeSpec]
+) -> Function:
     """The concrete function of `step`, for the tensors of a batch of this form."""
     tracers = []
 
     @tf.autograph.experimental.do_not_convert  # as in Keras's own functions
-    def traced(*tensors: Any) -> Any:
+    def traced(*tensors: Tensor) -> Nest:
         with on_one_device(group) as tracer:
             tracers.append(tracer)
             return step(form.fill(tensors))
@@ -79,7 +82,7 @@ def trace(
     return function
 
 
-def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
+def begin_call(original: Original[None], layer: keras.Layer) -> None:
     """Give the devices copies of a layer that the step uses, before it reads a weight."""
     if (tracer := running()) and not tracing.is_symbolic():
         mirroring.move_layer(tracer.group, layer)
@@ -90,7 +93,7 @@ def begin_call(original: Callable[..., Any], layer: keras.Layer) -> None:
 def creating(group: Group) -> contextlib.AbstractContextManager[None]:
     """Put new variables on the group's devices, whatever strategy is in force."""
 
-    def create(usual: Callable[..., Any], **options: Any) -> Any:
+    def create(usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         value = options["initial_value"]
         if tf.is_symbolic_tensor(value) and (value := tf.get_static_value(value)) is None:
             return usual(**options)
@@ -104,7 +107,7 @@ def creating(group: Group) -> contextlib.AbstractContextManager[None]:
 class _Replicas(int):
     """The number of replicas as a step sees it, which is 1. It may be compared and printed."""
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         error = Error(
             "The step computes with num_replicas_in_sync, as steps written for MirroredStrategy "
             "do. Under tfmulti a step is written for one device and sees the whole batch, so "
@@ -117,7 +120,7 @@ class _Replicas(int):
     __tf_tensor__ = __rtruediv__ = __rfloordiv__ = _refuse
     dtype = property(_refuse)  # what `keras.ops` ask for first
 
-    def __pow__(self, *_: Any) -> Any:
+    def __pow__(self, *_: object) -> Any:
         return self
 
 

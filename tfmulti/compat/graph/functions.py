@@ -5,12 +5,15 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy.typing as npt
 import tensorflow as tf
 
 from tfmulti.compat.graph import graphs
 from tfmulti.compat.patching.hooks import find
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
+# TensorFlow exports no name for the class of a function's definition, which `FunctionDef` makes.
+Definition: TypeAlias = Any
 FunctionDef = find("tensorflow.core.framework.function_pb2:FunctionDef")
 
 _context = find("tensorflow.python.eager.context:context")
@@ -26,7 +29,7 @@ MUST_COMPILE = "_XlaMustCompile"
 LOWERED = "_lower_using_switch_merge"
 
 
-def to_attr(op_type: str, name: str, value: Any) -> AttrValue:
+def to_attr(op_type: str, name: str, value: object) -> AttrValue:
     """The attribute `name` of an op, from a Python value."""
     kind = next(attr.type for attr in op_def(op_type).attr if attr.name == name)
     return _to_attr(value, kind, name)
@@ -56,13 +59,15 @@ def outputs(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[str], li
     return names, dtypes
 
 
-def anonymous_variable(dtype: tf.DType, shape: Any) -> dict[str, AttrValue]:
+def anonymous_variable(
+    dtype: tf.DType, shape: tf.TensorShape | Sequence[int | None] | None
+) -> dict[str, AttrValue]:
     """The attributes of a `VarHandleOp` whose variable lives only as long as its handle."""
     values = {"dtype": dtype, "shape": shape, "shared_name": _anonymous_name()}
     return {name: to_attr("VarHandleOp", name, value) for name, value in values.items()}
 
 
-def callee(graph: Any, name: str) -> tuple[Any, Any]:
+def callee(graph: tf.Graph | None, name: str) -> tuple[Definition, tf.Graph | None]:
     """The definition of a function that `graph` calls, and its own graph if that is still there."""
     function = graph._functions.get(name) if graph else None
     if function is None:
@@ -70,11 +75,11 @@ def callee(graph: Any, name: str) -> tuple[Any, Any]:
     return function.definition, getattr(function, "graph", None)  # CTC's loops keep none
 
 
-def must_compile(definition: Any) -> bool:
+def must_compile(definition: Definition) -> bool:
     return MUST_COMPILE in definition.attr and bool(definition.attr[MUST_COMPILE].b)
 
 
-def operation(graph: Any, node: Any) -> tf.Operation | None:
+def operation(graph: tf.Graph | None, node: tf.compat.v1.NodeDef) -> tf.Operation | None:
     """The op of `graph` that a node of its definition was made from."""
     try:
         found = graph.get_operation_by_name(node.name) if graph else None
@@ -84,7 +89,7 @@ def operation(graph: Any, node: Any) -> tf.Operation | None:
 
 
 def infer_shapes(
-    op_type: str, attrs: Mapping[str, AttrValue], inputs: Sequence[Any]
+    op_type: str, attrs: Mapping[str, AttrValue], inputs: Sequence[tf.TensorSpec | npt.ArrayLike]
 ) -> list[tf.TensorShape]:
     """TensorFlow's output shapes for an op whose inputs are `TensorSpec`s and constant arrays."""
     with tf.Graph().as_default():
@@ -130,7 +135,7 @@ def _load_xla() -> None:
 class Loaded:
     """Function definitions in TensorFlow's runtime. Calling it runs the last one."""
 
-    def __init__(self, definitions: Sequence[Any]) -> None:
+    def __init__(self, definitions: Sequence[Definition]) -> None:
         for definition in definitions:
             _context().add_function_def(definition)
         names = [definition.signature.name for definition in definitions]

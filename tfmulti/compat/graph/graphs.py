@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -26,7 +26,25 @@ _pfor_lock = threading.RLock()
 Rule = Callable[[tf.Operation, list[tf.Tensor], list[bool]], tf.Tensor | None]
 
 
-def subgraphs(op: tf.Operation) -> dict[str, list[Any]]:
+class Kernel(Protocol):
+    """The parts of TensorFlow's `KernelDef` that are read here."""
+
+    constraint: Sequence[Any]  # the dtypes that it takes for each attribute
+    host_memory_arg: Sequence[str]
+
+
+class _PforInput(Protocol):
+    """What `tf.vectorized_map` hands to the converter of an op."""
+
+    op: tf.Operation
+    op_type: str
+    inputs: Sequence[Any]
+
+
+_Converter = Callable[[_PforInput], object]
+
+
+def subgraphs(op: tf.Operation) -> dict[str, list[tf.Graph]]:
     """The graphs that `op` runs, by the attribute that names them."""
     found = {}
     for attr in op.op_def.attr:
@@ -38,14 +56,18 @@ def subgraphs(op: tf.Operation) -> dict[str, list[Any]]:
 
 
 def create_op(
-    op_type: str, inputs: list[Any], dtypes: list[tf.DType], attrs: dict[str, Any], name: str
+    op_type: str,
+    inputs: list[tf.Tensor],
+    dtypes: list[tf.DType],
+    attrs: dict[str, tf.compat.v1.AttrValue],
+    name: str,
 ) -> tf.Operation:
     """Add an op to the current graph. The public `create_op` is slowed by a deprecation check."""
     graph = tf.compat.v1.get_default_graph()
     return graph._create_op_internal(op_type, inputs, dtypes, name=name, attrs=attrs)
 
 
-def _subgraph(op: tf.Operation, name: str) -> Any:
+def _subgraph(op: tf.Operation, name: str) -> tf.Graph:
     known = op.graph._tfmulti_subgraphs = getattr(op.graph, "_tfmulti_subgraphs", {})
     if name not in known:
         known[name] = _get_func_graph(op, None, name)
@@ -53,12 +75,12 @@ def _subgraph(op: tf.Operation, name: str) -> Any:
 
 
 @functools.cache
-def _gpu_kernels(op_type: str) -> list[Any]:
+def _gpu_kernels(op_type: str) -> list[Kernel]:
     kernels = _kernels(op_type).kernel
     return [k for device in ("GPU", "DEFAULT") for k in kernels if k.device_type == device]
 
 
-def gpu_kernel(op_type: str, attrs: Mapping[str, Any]) -> Any:
+def gpu_kernel(op_type: str, attrs: Mapping[str, tf.compat.v1.AttrValue]) -> Kernel | None:
     """The definition of the kernel that a GPU runs for an op with these attributes, or None."""
 
     def fits(rule: Any) -> bool:
@@ -73,8 +95,8 @@ def has_gpu_kernel(op: tf.Operation) -> bool:
     return not _gpu_kernels("MatMul") or gpu_kernel(op.type, op.node_def.attr) is not None
 
 
-def _converter(rule: Rule, stock: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
-    def convert(given: Any) -> Any:
+def _converter(rule: Rule, stock: _Converter | None) -> _Converter:
+    def convert(given: _PforInput) -> object:
         parts = given.inputs
         output = rule(given.op, [part.t for part in parts], [part.is_stacked for part in parts])
         if output is not None:
@@ -92,7 +114,7 @@ def vectorizing(
 ) -> Iterator[None]:
     """Give `tf.vectorized_map` more rules, and tell `on_loop` of each op that it loops over."""
 
-    def loop(given: Any, *args: Any, **kwargs: Any) -> Any:
+    def loop(given: _PforInput, *args: object, **kwargs: object) -> object:
         on_loop(given.op)
         return _loop(given, *args, **kwargs)
 

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 from unittest import mock
 
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest, NestFunction
 from tfmulti.compat.patching.hooks import find
 
 _context = find("tensorflow.python.eager.context:context")
@@ -28,35 +28,38 @@ def seeded(seed: int) -> Iterator[None]:
 class Call:
     """Calls a concrete function without matching its signature, which costs as much as a step."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Function) -> None:
         self.function = function
 
-    def __call__(self, tensors: list[tf.Tensor]) -> Any:
+    def __call__(self, tensors: list[tf.Tensor]) -> Nest:
         return self.function._call_flat(tensors, self.function.captured_inputs)
 
 
-def has_late_captures(function: Any) -> bool:
+def has_late_captures(function: Function) -> bool:
     """Whether some of a concrete function's captures are worked out anew for each call."""
     return bool(function.graph.deferred_internal_captures)
 
 
-def pack_results(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+def pack_results(function: Function, tensors: Sequence[tf.Tensor]) -> Nest:
     """What a concrete function returns, from the tensors that its definition returns."""
     return function.function_type.pack_output(tensors)
 
 
-def converted(function: Callable[..., Any]) -> Any:
+def converted(function: NestFunction) -> NestFunction:
     """`function` under AutoGraph, as `tf.function` would trace it."""
     status = _autograph.ag_ctx.ControlStatusCtx(_autograph.ag_ctx.Status.ENABLED)
-    return _autograph.convert(recursive=True, user_requested=True, conversion_ctx=status)(function)
+    convert: Callable[[NestFunction], NestFunction] = _autograph.convert(
+        recursive=True, user_requested=True, conversion_ctx=status
+    )
+    return convert(function)
 
 
-def traces_of(function: Any) -> list[Any]:
+def traces_of(function: "tf.types.experimental.PolymorphicFunction") -> list[Function]:
     """The concrete functions that a `tf.function` has made so far."""
     return list(function._list_all_concrete_functions())
 
 
-def wants_xla(function: Any) -> bool:
+def wants_xla(function: object) -> bool:
     """Whether `function` is a `tf.function(jit_compile=True)`."""
     return bool(getattr(function, "_jit_compile", False))
 

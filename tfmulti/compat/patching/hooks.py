@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from tfmulti.errors import Error
@@ -15,7 +16,7 @@ from tfmulti.errors import Error
 SUPPORTED = "TensorFlow 2.19 to 2.22 with Keras 3.10 to 3.16"
 
 # Called as `around(original, *args, **kwargs)`.
-Around = Callable[..., Any]
+Around = Callable[..., object]
 
 
 def changed(what: str) -> Error:
@@ -40,7 +41,9 @@ def find(path: str) -> Any:
         raise changed(path) from error
 
 
-def wrap(owner: Any, name: str, around: Around, parameters: Sequence[str] = ()) -> None:
+def wrap(
+    owner: type | ModuleType, name: str, around: Around, parameters: Sequence[str] = ()
+) -> None:
     """Route calls of `owner.name` through `around`. The original must take `parameters`."""
     original = getattr(owner, name, None)
     if not callable(original) or (
@@ -51,7 +54,7 @@ def wrap(owner: Any, name: str, around: Around, parameters: Sequence[str] = ()) 
     library = is_library(original)
 
     @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: object, **kwargs: object) -> object:
         return around(original if library else as_called(original), *args, **kwargs)
 
     # AutoGraph calls a function with this mark as it is, and stays on for what that one calls.
@@ -59,12 +62,12 @@ def wrap(owner: Any, name: str, around: Around, parameters: Sequence[str] = ()) 
     setattr(owner, name, hooked)
 
 
-def is_library(code: Any) -> bool:
+def is_library(code: object) -> bool:
     """Whether a function or class is Keras's or TensorFlow's, and not the user's."""
     return str(getattr(code, "__module__", "")).startswith(("keras.", "tensorflow."))
 
 
-def as_called(function: Callable[..., Any]) -> Any:
+def as_called(function: Callable[..., object]) -> object:
     """`function` as AutoGraph would run it from here: converted only where conversion is on."""
     autograph = find("tensorflow:__internal__.autograph")
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)

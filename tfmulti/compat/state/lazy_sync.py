@@ -6,10 +6,10 @@ script's own training loop costs what it costs without tfmulti, and XLA can comp
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import Nest
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state.mirrored import MirroredVariable
 
@@ -26,7 +26,7 @@ class _Lag:
         self._create, extended._create_variable = extended._create_variable, self._new_variable
         self._run, extended.call_for_each_replica = extended.call_for_each_replica, self._replicas
 
-    def add(self, variable: Any) -> None:
+    def add(self, variable: tf.Variable) -> None:
         variable.__class__ = _Lagging
         self._variables[id(variable)] = variable
 
@@ -39,13 +39,13 @@ class _Lag:
                 del self._variables[id(variable)]
                 variable.__class__ = MirroredVariable
 
-    def _new_variable(self, *args: Any, **kwargs: Any) -> tf.Variable:
+    def _new_variable(self, *args: object, **kwargs: object) -> tf.Variable:
         variable = self._create(*args, **kwargs)
         if self.is_allowed and type(variable) is MirroredVariable:
             self.add(variable)
         return variable
 
-    def _replicas(self, *args: Any, **kwargs: Any) -> Any:
+    def _replicas(self, *args: object, **kwargs: object) -> Nest:
         """`strategy.run` reads every copy, and in a `tf.function` does so unseen from now on."""
         self.settle()
         for variable in () if tf.executing_eagerly() else self._variables.values():
@@ -85,7 +85,7 @@ def allow(strategy: tf.distribute.Strategy) -> None:
     _lag_of(strategy).is_allowed = True
 
 
-def admit(variable: Any) -> tuple[tf.Variable, ...]:
+def admit(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """Let a variable that a `tf.function` writes lag in any scope. Returns the copy to write."""
     _lag_of(variable._distribute_strategy).add(variable)
     variable.is_behind = variable.has_writer = True

@@ -3,11 +3,12 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti.aliases import Array
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.patching.hooks import find
 
@@ -58,19 +59,19 @@ class _AsOne:
     def _written(self) -> tuple[tf.Variable, ...]:
         return self._values[:1]
 
-    def _get(self) -> Any:
+    def _get(self) -> tf.Variable:
         return super()._get() if self._is_distributed() else self._values[0]  # type: ignore[misc]
 
     @property
     def handle(self) -> tf.Tensor:
         return super().handle if self._is_distributed() else self._values[0].handle  # type: ignore[misc]
 
-    def __getitem__(self, index: Any) -> tf.Tensor:
+    def __getitem__(self, index: object) -> tf.Tensor:
         if self._is_distributed():
             return super().__getitem__(index)  # type: ignore[misc]
         return _slice(self._values[0].value(), index, self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype)  # type: ignore[attr-defined]
 
     def __int__(self) -> int:
@@ -80,16 +81,16 @@ class _AsOne:
         return float(np.asarray(self))
 
 
-def _read(name: str) -> Callable[..., Any]:
-    def read(self: _AsOne, *args: Any, **kwargs: Any) -> Any:
+def _read(name: str) -> Callable[..., object]:
+    def read(self: _AsOne, *args: object, **kwargs: object) -> object:
         owner = super(_AsOne, self) if self._is_distributed() else self._values[0]
         return getattr(owner, name)(*args, **kwargs)
 
     return read
 
 
-def _write(name: str) -> Callable[..., Any]:
-    def write(self: _AsOne, *args: Any, **kwargs: Any) -> Any:
+def _write(name: str) -> Callable[..., object]:
+    def write(self: _AsOne, *args: object, **kwargs: object) -> object:
         if self._is_distributed():
             return getattr(super(_AsOne, self), name)(*args, **kwargs)
         given = [
@@ -142,7 +143,7 @@ def take_over(strategy: tf.distribute.Strategy) -> None:
         _values.SyncOnReadVariable: SyncOnReadVariable,
     }
 
-    def create(*args: Any, **kwargs: Any) -> tf.Variable:
+    def create(*args: object, **kwargs: object) -> tf.Variable:
         variable = usual(*args, **kwargs)
         variable.__class__ = classes.get(type(variable), type(variable))
         return variable
@@ -150,7 +151,7 @@ def take_over(strategy: tf.distribute.Strategy) -> None:
     strategy.extended._create_variable = create
 
 
-def owner(handle: tf.Tensor) -> Any:
+def owner(handle: tf.Tensor) -> MirroredVariable | None:
     """The variable whose copies are kept equal, if `handle` is its first copy's. Else None."""
     container = getattr(handle, "_distributed_container", lambda: None)()
     is_first = (

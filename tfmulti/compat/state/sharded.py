@@ -6,12 +6,14 @@ the host, and that copy counts until the next step takes it back.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti.aliases import Array, Nest, NestFunction
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state import mirrored
@@ -106,15 +108,20 @@ class ShardedVariable(_Plain):  # type: ignore[misc,valid-type]
             _empty(self._held[1], self.dtype)
             self._held = None
 
-    def numpy(self) -> Any:
-        return self.whole().numpy() if tf.executing_eagerly() else super().numpy()
+    def numpy(self) -> Array:
+        value: Array = self.whole().numpy() if tf.executing_eagerly() else super().numpy()
+        return value
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
     def assign(
-        self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
-    ) -> Any:
+        self,
+        value: "tf.types.experimental.TensorLike",
+        use_locking: bool | None = None,
+        name: str | None = None,
+        read_value: bool = True,
+    ) -> tf.Variable | tf.Operation | None:
         if self.is_whole or not tf.executing_eagerly():
             return super().assign(value, use_locking, name, read_value)
         with _record.stop_recording(), tf.device(_HOST):
@@ -130,7 +137,7 @@ class ShardedVariable(_Plain):  # type: ignore[misc,valid-type]
             self._hold(self.stand_in, lambda: value)
         return self if read_value else None
 
-    def _lazy_read(self, op: Any) -> Any:
+    def _lazy_read(self, op: tf.Operation | None) -> tf.Variable:
         return self if tf.executing_eagerly() else super()._lazy_read(op)
 
     def _distributed_container(self) -> "ShardedVariable":
@@ -193,7 +200,7 @@ def intercept(strategy: tf.distribute.Strategy, create: Callable[..., tf.Variabl
     extended = strategy.extended
     usual = vars(extended).setdefault("_tfmulti_unsharded", extended._create_variable)
 
-    def creator(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    def creator(next_creator: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         return create(lambda **changed: usual(next_creator, **changed), **options)
 
     extended._create_variable = creator
@@ -201,8 +208,13 @@ def intercept(strategy: tf.distribute.Strategy, create: Callable[..., tf.Variabl
 
 
 def _update(
-    extended: Any, variable: Any, function: Any, args: Any, kwargs: Any, group: bool
-) -> Any:
+    extended: tf.distribute.StrategyExtended,
+    variable: tf.Variable,
+    function: NestFunction,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    group: bool,
+) -> Nest:
     """`strategy.extended.update` runs a function for each copy, and a sharded variable has one.
 
     Keras swaps weights with their averages that way, and a second run would swap them back.

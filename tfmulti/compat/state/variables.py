@@ -3,16 +3,16 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Optimizer, Variable
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state.sharded import ShardedVariable
 
 _Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
-Optimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
+BaseOptimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
 
 _RETIRED = "_tfmulti_retired"
 
@@ -32,29 +32,29 @@ def generation() -> int:
     return _replacements.count
 
 
-def storage(variable: Any) -> Any:
+def storage(variable: Variable) -> tf.Variable:
     """The `tf.Variable` itself. Keras's `value` casts it inside a mixed-precision layer."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def strategy_of(variable: Any) -> tf.distribute.Strategy | None:
+def strategy_of(variable: Variable) -> tf.distribute.Strategy | None:
     """The strategy that keeps copies or shards of `variable`, if any does."""
     stored = storage(variable)
     is_kept = isinstance(stored, _Distributed | ShardedVariable)
     return stored.distribute_strategy if is_kept else None
 
 
-def is_sharded(variable: Any) -> bool:
+def is_sharded(variable: Variable) -> bool:
     return isinstance(storage(variable), ShardedVariable)
 
 
-def copies(variable: Any) -> Sequence[tf.Variable]:
+def copies(variable: Variable) -> Sequence[tf.Variable]:
     """A variable's copies on this machine: itself, unless it is mirrored."""
     stored = storage(variable)
     return tuple(stored._values) if isinstance(stored, _Distributed) else (stored,)
 
 
-def replace(variable: keras.Variable, make: Callable[..., Any]) -> None:
+def replace(variable: keras.Variable, make: Callable[..., tf.Variable]) -> None:
     """Move a Keras variable's value into the new `tf.Variable` that `make` returns."""
     old = variable._value
     with tf.init_scope():
@@ -73,43 +73,43 @@ def is_retired(variable: tf.Variable) -> bool:
     return any(getattr(copy, _RETIRED, False) for copy in copies(variable))
 
 
-def nested_optimizers(optimizer: Any) -> list[Any]:
+def nested_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """`optimizer` and those it wraps."""
     held = [
         inner
         for value in vars(optimizer).values()
         for inner in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(inner, Optimizer)
+        if isinstance(inner, BaseOptimizer)
     ]
     return [optimizer, *(nested for inner in held for nested in nested_optimizers(inner))]
 
 
-def bind(optimizer: Any, strategy: tf.distribute.Strategy) -> None:
+def bind(optimizer: Optimizer, strategy: tf.distribute.Strategy) -> None:
     """Change the strategy that an optimizer noted when it was made."""
     for nested in nested_optimizers(optimizer):
         vars(nested)["_distribution_strategy"] = strategy
 
 
-def build(optimizer: Any, variables: Sequence[Any]) -> None:
+def build(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
     """Make the slots under the names that `apply` would give them."""
     with keras.name_scope(optimizer.name, caller=optimizer):
         optimizer.build(list(variables))
     optimizer.built = True
 
 
-def trained_by(optimizer: Any) -> list[Any]:
+def trained_by(optimizer: Optimizer) -> list[Variable]:
     """The variables that an optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 
-def moments(adam: keras.optimizers.Adam, variable: Any) -> tuple[tf.Variable, tf.Variable]:
+def moments(adam: keras.optimizers.Adam, variable: Variable) -> tuple[tf.Variable, tf.Variable]:
     """Adam's running means of a variable's gradient and of its square."""
     index = adam._get_variable_index(variable)
     return storage(adam._momentums[index]), storage(adam._velocities[index])
 
 
 @contextlib.contextmanager
-def bound(optimizer: Any, strategy: tf.distribute.Strategy) -> Iterator[None]:
+def bound(optimizer: Optimizer, strategy: tf.distribute.Strategy) -> Iterator[None]:
     """`bind`, for a while."""
     before = [(each, noted_strategy(each)) for each in nested_optimizers(optimizer)]
     try:
@@ -120,6 +120,6 @@ def bound(optimizer: Any, strategy: tf.distribute.Strategy) -> Iterator[None]:
             vars(each)["_distribution_strategy"] = noted
 
 
-def noted_strategy(optimizer: Any) -> tf.distribute.Strategy | None:
+def noted_strategy(optimizer: Optimizer) -> tf.distribute.Strategy | None:
     """The strategy through which an optimizer updates its variables."""
     return vars(optimizer).get("_distribution_strategy")

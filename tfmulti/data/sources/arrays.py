@@ -2,22 +2,25 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Array, Nest
 from tfmulti.data.sources.base import Hidden, Indexed
 from tfmulti.errors import Error
 
+_Column: TypeAlias = "Array | tf.Tensor | tf.RaggedTensor"
 
-def _is_array(value: Any) -> bool:
+
+def _is_array(value: Nest) -> bool:
     return isinstance(value, tf.RaggedTensor) or (
         hasattr(value, "__array__") and np.ndim(value) > 0
     )
 
 
-def _nest(source: Any, name: str, found: dict[str, Any]) -> Any:
+def _nest(source: Nest, name: str, found: dict[str, _Column]) -> Nest:
     """The nest with arrays for leaves, which are also put in `found` under their names."""
     if isinstance(source, Mapping):
         return {key: _nest(part, f"{name}[{key!r}]", found) for key, part in source.items()}
@@ -28,12 +31,12 @@ def _nest(source: Any, name: str, found: dict[str, Any]) -> Any:
     return found[name]
 
 
-def _holds_inputs(source: list[Any]) -> bool:
+def _holds_inputs(source: list[Nest]) -> bool:
     """As in `fit`, a list of arrays is several inputs, and a list of anything else is one."""
     return bool(source) and all(_is_array(part) or isinstance(part, Mapping) for part in source)
 
 
-def _leaf(value: Any, name: str) -> Any:
+def _leaf(value: object, name: str) -> _Column:
     if isinstance(value, tf.RaggedTensor) or (isinstance(value, tf.Tensor) and value.shape.rank):
         return value
     try:
@@ -60,7 +63,7 @@ def _leaf(value: Any, name: str) -> Any:
     )
 
 
-def _rows(array: Any, numbers: tf.Tensor) -> Any:
+def _rows(array: _Column, numbers: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
     if not isinstance(array, np.ndarray):
         return tf.gather(array, numbers)
     # A tensor would be a second copy, and a constant could not pass 2 GB.
@@ -73,7 +76,7 @@ def _rows(array: Any, numbers: tf.Tensor) -> Any:
     # TensorFlow keeps `take` for ever, so it is the dataset that keeps the array alive.
     lent = weakref.ref(array)
 
-    def take(numbers: Any) -> Any:
+    def take(numbers: Array) -> Array:
         if (whole := lent()) is None:
             raise Error("Keep the result of tfmulti.dataset in a variable while it is being read.")
         rows = whole[numbers].astype(native, copy=False)
@@ -84,8 +87,8 @@ def _rows(array: Any, numbers: tf.Tensor) -> Any:
     return rows
 
 
-def arrays(source: Any) -> Indexed:
-    found: dict[str, Any] = {}
+def arrays(source: Nest) -> Indexed:
+    found: dict[str, _Column] = {}
     nest = _nest(source, "source", found)
     lengths: dict[int, str] = {}
     for name, array in found.items():
@@ -101,7 +104,7 @@ def arrays(source: Any) -> Indexed:
         raise Error("The source has no rows.")
 
     @tf.autograph.experimental.do_not_convert
-    def gather(numbers: tf.Tensor) -> Any:
+    def gather(numbers: tf.Tensor) -> Nest:
         return tf.nest.map_structure(lambda array: _rows(array, numbers), nest)
 
     together = 1

@@ -4,10 +4,10 @@ import collections
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import Array
 from tfmulti.data.sources import decoding
 from tfmulti.data.sources.base import Hidden, Indexed, printable
 from tfmulti.errors import Error
@@ -89,7 +89,7 @@ def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
     return [home.name for home in classes], paths, labels
 
 
-def _decode(path: Any, size: tuple[int, int]) -> tf.Tensor:
+def _decode(path: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
     image = decoding.rgb(tf.io.read_file(path))
     return tf.cast(tf.image.resize(image, size) + 0.5, tf.uint8)  # rounds, and stays below 256
 
@@ -99,7 +99,7 @@ def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
     names, paths, labels = _index(Path(folder))
     all_paths, all_labels = tf.constant([os.fsencode(path) for path in paths]), tf.constant(labels)
 
-    def explain(numbers: Any) -> None:
+    def explain(numbers: Array) -> None:
         suspects = [paths[number] for number in numbers]
         for path in suspects:
             if fault := decoding.fault(path):
@@ -109,7 +109,9 @@ def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
                 )
         raise Error(f"One of these could not be read, though all can be now: {_some(suspects)}.")
 
-    def checked(wanted: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[Any, Any]:
+    def checked(
+        wanted: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         got, pixels = batch
         fine = tf.cond(
             (tf.size(got) == tf.size(wanted)) & (got[0] == wanted[0]) & (got[-1] == wanted[-1]),

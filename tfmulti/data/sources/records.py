@@ -10,11 +10,11 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Array
 from tfmulti.data.order import Order, permutation, shuffle_rows
 from tfmulti.data.sharding import Part
 from tfmulti.data.sources import compression
@@ -87,7 +87,7 @@ def _verify(path: str, records: int, read: int) -> None:
 def _chunks(paths: Sequence[str], number: tf.Tensor) -> tf.data.Dataset:
     """The records of one file in short vectors, then an error if the file held more."""
 
-    def verify(number: Any, totals: Any) -> bool:
+    def verify(number: int, totals: Array) -> bool:
         _verify(paths[number], *totals.tolist())
         return True
 
@@ -125,7 +125,7 @@ def _read(
     return chunks.unbatch()
 
 
-def _buffer(path: str) -> Any:
+def _buffer(path: str) -> np.int64:
     """How many records to shuffle at a time, judging by the length of the file's first."""
     try:
         header = next(compression.blocks(path, compression.of(path)), b"")[:8]

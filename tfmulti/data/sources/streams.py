@@ -1,11 +1,11 @@
 """An unbatched `tf.data.Dataset` as a source."""
 
 import enum
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Nest
 from tfmulti.compat import datasets
 from tfmulti.data.maps import draws, op_kinds, programs
 from tfmulti.data.order import Order, shuffled, with_length
@@ -33,7 +33,7 @@ class _Epochs(enum.Enum):
     NOTHING = "other rows each time"
 
 
-def _content(row: Any) -> tf.Tensor:
+def _content(row: Nest) -> tf.Tensor:
     return tf.strings.join([tf.io.serialize_tensor(each) for each in tf.nest.flatten(row, True)])
 
 
@@ -41,7 +41,7 @@ def _by_content(rows: tf.data.Dataset, part: Part) -> tf.data.Dataset:
     """A worker's rows, of a stream that holds the same rows everywhere, in any order."""
 
     @tf.autograph.experimental.do_not_convert
-    def mine(*row: Any) -> tf.Tensor:
+    def mine(*row: Nest) -> tf.Tensor:
         return part.owns(tf.strings.to_hash_bucket_fast(_content(row), part.batch_size))
 
     return rows.filter(mine)
@@ -92,7 +92,7 @@ def _only(rows: tf.data.Dataset, epochs: _Epochs, subset: Subset) -> tf.data.Dat
     return with_length(kept.map(lambda _, row: row), int(chosen.sum()))
 
 
-def _buffer(spec: Any) -> int:
+def _buffer(spec: Nest) -> int:
     parts = tf.nest.flatten(spec)
     if all(isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in parts):
         sizes = [(part.shape.num_elements(), part.dtype.size) for part in parts]

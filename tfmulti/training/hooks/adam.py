@@ -5,12 +5,12 @@ formula is Keras's, and so is everything around it: clipping, decay, accumulatio
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Gradient, Original, Variable
 from tfmulti.compat.patching.hooks import is_library
 from tfmulti.compat.state import variables
 from tfmulti.training import trace
@@ -21,11 +21,11 @@ _ROUNDING = 2e-5
 
 
 def update(
-    original: Callable[..., Any],
-    optimizer: Any,
-    grads: Sequence[Any],
-    trainable_variables: Sequence[Any],
-    learning_rate: Any,
+    original: Original[None],
+    optimizer: keras.optimizers.Adam,
+    grads: Sequence[Gradient],
+    trainable_variables: Sequence[Variable],
+    learning_rate: tf.Tensor | tf.Variable,
 ) -> None:
     """Update the variables and their moments."""
     stored = [variables.storage(variable) for variable in trainable_variables]
@@ -51,7 +51,7 @@ def update(
         tf.raw_ops.ResourceApplyAdam(grad=grad, **handles, **scalars[variable.dtype])
 
 
-def _fits(optimizer: Any, dtype: tf.DType) -> bool:
+def _fits(optimizer: keras.optimizers.Adam, dtype: tf.DType) -> bool:
     plain = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
     if not plain or optimizer.amsgrad or not is_library(optimizer.update_step):
         return False
@@ -63,7 +63,9 @@ def _fits(optimizer: Any, dtype: tf.DType) -> bool:
     )
 
 
-def _scalars(optimizer: Any, learning_rate: Any, dtype: tf.DType) -> dict[str, tf.Tensor]:
+def _scalars(
+    optimizer: keras.optimizers.Adam, learning_rate: tf.Tensor | tf.Variable, dtype: tf.DType
+) -> dict[str, tf.Tensor]:
     step = tf.cast(optimizer.iterations + 1, dtype)
     return {
         "lr": tf.cast(learning_rate, dtype),

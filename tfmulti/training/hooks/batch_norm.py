@@ -4,23 +4,23 @@ Over the whole batch it needs no code: the partitioner all-reduces the layer's m
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Original
 from tfmulti.compat import keras_models
 from tfmulti.partition.traced import SLICE_MEAN
 from tfmulti.training import trace
 
 
 def call(
-    original: Callable[..., Any],
+    original: Original[tf.Tensor],
     layer: keras.layers.BatchNormalization,
-    inputs: Any,
-    training: Any = None,
-    mask: Any = None,
-) -> Any:
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
+) -> tf.Tensor:
     """Normalize each example by its device's statistics, and keep the batch's average of them."""
     tracer, axes = trace.current(), keras_models.reduction_axes(layer)
     is_local = tracer and not (tracer.group.settings.sync_batch_norm or layer.synchronized)

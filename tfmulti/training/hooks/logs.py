@@ -3,18 +3,18 @@
 Keras copies every log to the host after each batch, and the next step starts only after that.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import keras
 
+from tfmulti.aliases import Logs, Original
 from tfmulti.compat import saving
 from tfmulti.devices import group as groups
 
 _Callback = keras.callbacks.Callback
 
 
-def batch_end(original: Callable[..., Any], callbacks: Any, batch: int, logs: Any = None) -> None:
+def batch_end(
+    original: Original[None], callbacks: keras.callbacks.CallbackList, batch: int, logs: Logs = None
+) -> None:
     """Around a `CallbackList`'s `on_train_batch_end` and its two siblings."""
     model = saving.model_of(callbacks)
     ours = model is not None and groups.owner(model) is not None
@@ -22,7 +22,7 @@ def batch_end(original: Callable[..., Any], callbacks: Any, batch: int, logs: An
     original(callbacks, batch, None if unread else logs)
 
 
-def _reads(callback: Any, hook: str) -> bool:
+def _reads(callback: keras.callbacks.Callback, hook: str) -> bool:
     if type(callback) is keras.callbacks.ProgbarLogger:
         return bool(callback.verbose == 1 and hook != "on_predict_batch_end")
     return any(

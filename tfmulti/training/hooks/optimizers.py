@@ -1,12 +1,12 @@
 """Keras's optimizers run as on one device, in a step and in the user's own eager loop."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Gradient, Optimizer, Original, T, Variable
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync, variables
 from tfmulti.compat.strategy import no_strategy, plain_init_scope
@@ -18,18 +18,21 @@ from tfmulti.log import logger
 from tfmulti.partition.traced import SPARSE_GRADIENT
 from tfmulti.training import trace
 
-Original = Callable[..., Any]
-
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+_warned: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def build(group: Group, optimizer: Any, weights: Sequence[Any]) -> None:
+def build(group: Group, optimizer: Optimizer, weights: Sequence[Variable]) -> None:
     """Give the optimizer its slots, with a copy or a shard on every device."""
     with plain_init_scope(), tf.device(None), group.strategy.scope(), shards.optimizer_state():
         variables.build(optimizer, weights)
 
 
-def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+def apply(
+    original: Original[T],
+    optimizer: Optimizer,
+    grads: Sequence[Gradient],
+    trainable_variables: Sequence[Variable] | None = None,
+) -> T:
     """Update each variable once. The variable or the partitioner sees to its copies."""
     if trainable_variables is not None:
         trainable_variables = list(trainable_variables)
@@ -55,8 +58,12 @@ def apply(original: Original, optimizer: Any, grads: Any, trainable_variables: A
 
 
 def add_slot(
-    original: Original, optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Original[T],
+    optimizer: Optimizer,
+    reference_variable: Variable,
+    *args: object,
+    **kwargs: object,
+) -> T:
     """A slot has copies wherever its weight has, whenever it is made."""
     group = _group_of(reference_variable)
     if _is_in_replica() or not (group or trace.running() or _is_in_block() or _is_ours(optimizer)):
@@ -71,7 +78,7 @@ def add_slot(
             return original(optimizer, reference_variable, *args, **kwargs)
 
 
-def unscaled(original: Original, *args: Any, **kwargs: Any) -> Any:
+def unscaled(original: Original[T], *args: object, **kwargs: object) -> T:
     """Around the functions that divide a loss by the number of replicas."""
     if not _is_in_block():
         return original(*args, **kwargs)
@@ -79,11 +86,11 @@ def unscaled(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _group_of(variable: Any) -> Group | None:
+def _group_of(variable: Variable) -> Group | None:
     return groups.of_strategy(variables.strategy_of(variable))
 
 
-def _is_ours(optimizer: Any) -> bool:
+def _is_ours(optimizer: Optimizer) -> bool:
     return groups.of_strategy(variables.noted_strategy(optimizer)) is not None
 
 
@@ -97,14 +104,14 @@ def _is_in_replica() -> bool:
     return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
 
 
-def _marked(gradient: Any) -> Any:
+def _marked(gradient: Gradient) -> Gradient:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     parts = (tf.identity(each, SPARSE_GRADIENT) for each in (gradient.values, gradient.indices))
     return tf.IndexedSlices(*parts, gradient.dense_shape)
 
 
-def _say_one_device(group: Group, optimizer: Any) -> None:
+def _say_one_device(group: Group, optimizer: Optimizer) -> None:
     if tracing.is_compiling() and not lazy_sync.is_allowed(group.strategy):
         raise Error(
             "XLA cannot update the copies of a weight on several devices from one function. In "
