@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -50,8 +51,11 @@ def quiet() -> Iterator[None]:
         tf.get_logger().removeFilter(is_kept)
 
 
-class _Both(contextlib.ExitStack):
+class _JointScope(contextlib.ExitStack):
     """A strategy's scope and ours. Entering it by hand works without keeping a reference."""
+
+    # Each is kept alive from entry to exit. Collecting one would close the contexts in it.
+    _open: ClassVar[list["_JointScope"]] = []
 
     def __init__(
         self,
@@ -62,14 +66,11 @@ class _Both(contextlib.ExitStack):
         self._scope, self._ours = scope, ours
 
     def __enter__(self) -> tf.distribute.Strategy:
-        _entered.append(self)
-        self.callback(_entered.remove, self)
+        self._open.append(self)
+        self.callback(self._open.remove, self)
         strategy = self.enter_context(self._scope)
         self.enter_context(self._ours())
         return strategy
-
-
-_entered: list[_Both] = []
 
 
 def extend_scope(
@@ -77,7 +78,7 @@ def extend_scope(
 ) -> None:
     """Let `strategy.scope()` also enter the context manager `ours()`."""
     usual = strategy.scope
-    strategy.scope = lambda: _Both(usual(), ours)
+    strategy.scope = lambda: _JointScope(usual(), ours)
 
 
 def default_with_scope(
@@ -88,7 +89,7 @@ def default_with_scope(
         default = tf.distribute.get_strategy()
     twin = object.__new__(type(default))
     vars(twin).update(vars(default))
-    twin.scope = lambda: _Both(contextlib.nullcontext(twin), ours)
+    twin.scope = lambda: _JointScope(contextlib.nullcontext(twin), ours)
     return twin
 
 

@@ -1,24 +1,31 @@
 """The batches of arrays that were given to `fit`, in an order that a resumed run can find again."""
 
+import dataclasses
 import secrets
-import weakref
 from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
 
 from tfmulti.compat.graph import tracing
+from tfmulti.devices import model_state
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import peers
 
-_shuffled_fits: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _ShuffledFits:
+    """How many of a model's `fit` calls have shuffled arrays."""
+
+    count: int = 0
 
 
 def origin(group: Group, model: keras.Model) -> Sequence[int]:
     """The seed of one `fit`'s orders: new for each call, and the same for the same global seed."""
     seed = tracing.global_seed()
-    _shuffled_fits[model] = fits = _shuffled_fits.get(model, 0) + 1
-    own = (secrets.randbits(31) if seed is None else seed, fits << 32)
+    fits = model_state.of(model).part(_ShuffledFits)
+    fits.count += 1
+    own = (secrets.randbits(31) if seed is None else seed, fits.count << 32)
     return list(peers.from_chief(group, "the order of the data", own))
 
 

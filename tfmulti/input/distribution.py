@@ -43,10 +43,6 @@ _CHIEFS_DATA = (
     "arrays or files, to `fit` or to a step's `over`."
 )
 
-# One thread for all feeds, so that every worker reads ahead in the order that the program asked.
-# It is never shut down, since other workers wait for each read.
-_reader = concurrent.futures.ThreadPoolExecutor(1, "tfmulti-deal")
-
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
@@ -91,7 +87,15 @@ def of_predict_call(group: Group, batch: Batch) -> Batch | Turns:
 
 
 class Distributor:
-    """The workers' agreement on how to read one dataset, over all its passes."""
+    """The workers' agreement on how to read one dataset, over all its passes.
+
+    `_choose` picks one of the methods below it, each of which turns what this worker reads into
+    its part of the global batches.
+    """
+
+    # One thread for all datasets, so that every worker reads ahead in the order that the program
+    # asked. It is never shut down, since other workers wait for each read.
+    _reader = concurrent.futures.ThreadPoolExecutor(1, "tfmulti-input")
 
     def __init__(
         self,
@@ -146,7 +150,7 @@ class Distributor:
 
         # A PyDataset's threads stop between epochs, and tf.distribute's iterators communicate.
         eager = self._given_as != "items" and isinstance(self.dataset, tf.data.Dataset)
-        return read_ahead(deal(), _reader, AHEAD if eager else 0)
+        return read_ahead(deal(), self._reader, AHEAD if eager else 0)
 
     def _choose(self) -> Callable[..., Iterator[Any]]:
         if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it

@@ -15,6 +15,7 @@ from tfmulti.aliases import Nest
 from tfmulti.compat import epochs as compat
 from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import detach
+from tfmulti.devices import model_state
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input import arrays, starvation
 from tfmulti.input.batches import Batch, Transform
@@ -27,14 +28,18 @@ from tfmulti.multiworker import peers
 
 REPLAY_SECONDS = 60.0  # spent at most on reading the epochs that a resumed `fit` skips
 
-_training: weakref.WeakKeyDictionary[keras.Model, Callable[[], "Epochs | None"]] = (
-    weakref.WeakKeyDictionary()
-)
+
+@dataclasses.dataclass(frozen=True)
+class _TrainingData:
+    """The data of a model's latest `fit`. The reference is weak, so it ends with that call."""
+
+    epochs: "weakref.ref[Epochs]"
 
 
 def of_training(model: keras.Model) -> "Epochs | None":
     """The training data of the model's running `fit`."""
-    return _training[model]() if model in _training else None
+    found = model_state.of(model).find(_TrainingData)
+    return found.epochs() if found else None
 
 
 class Resumer(Protocol):
@@ -59,7 +64,7 @@ class Epochs(compat.Epochs):
         self._peeks = True
         self._opened: compat.PassIterator | None = None
         if training:
-            _training[model] = weakref.ref(self)
+            model_state.of(model).put(_TrainingData(weakref.ref(self)))
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
         if self._is_dataset:
             arguments["x"], transform = detach(arguments["x"])

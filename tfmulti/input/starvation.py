@@ -1,9 +1,9 @@
 """Notice when a model's training spends its time waiting for input, and say so once."""
 
-import weakref
 
 import keras
 
+from tfmulti.devices import model_state
 from tfmulti.log import logger
 
 # A stretch is judged once it has this many steps and seconds.
@@ -46,9 +46,7 @@ class Meter:
         self._waits, self._seconds = [], 0.0
 
 
-_meters: weakref.WeakKeyDictionary[keras.Model, Meter] = weakref.WeakKeyDictionary()
-
-
 def of(model: keras.Model) -> Meter:
     """The meter that `fit` feeds for `model`."""
-    return _meters.setdefault(model, Meter(model.name))
+    state = model_state.of(model)
+    return state.find(Meter) or state.put(Meter(model.name))

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync
-from tfmulti.devices import mirroring, slices
+from tfmulti.devices import mirroring, model_state, slices
 from tfmulti.devices.group import Group
 from tfmulti.input.batches import Batch
 from tfmulti.input.epochs import Epochs
@@ -54,14 +54,15 @@ class Choice:
     """Where a model of `init` trains."""
 
     is_whole: bool = False  # its training step runs on one device
-    is_told: bool = False
+    is_told: bool = False  # the user has been told that it is small
     # The data of its running loops, by the kind of step.
     data: weakref.WeakValueDictionary[str, Epochs] = dataclasses.field(
         default_factory=weakref.WeakValueDictionary
     )
 
 
-_choices: weakref.WeakKeyDictionary[keras.Model, Choice] = weakref.WeakKeyDictionary()
+def _choice(model: keras.Model) -> Choice | None:
+    return model_state.of(model).find(Choice)
 
 
 def allow(group: Group, model: keras.Model) -> None:
@@ -69,27 +70,29 @@ def allow(group: Group, model: keras.Model) -> None:
     asked = group.settings
     is_usual = asked.sync_batch_norm and asked.shard == "none" and asked.xla is not True
     if is_usual and group.workers == 1:
-        _choices[model] = Choice()
+        model_state.of(model).put(Choice())
 
 
 def forbid(model: keras.Model) -> None:
     """Split `model`'s steps whatever their size, from their next trace on."""
-    _choices.pop(model, None)
+    model_state.of(model).remove(Choice)
 
 
 def is_allowed(model: keras.Model) -> bool:
-    return model in _choices
+    """Whether `model`'s steps may run on one device."""
+    return _choice(model) is not None
 
 
 def note_data(model: keras.Model, kind: str, data: Epochs) -> None:
     """A step that runs on one device tells `data` not to send its batches to all."""
-    if model in _choices:
-        _choices[model].data[kind] = data
+    if choice := _choice(model):
+        choice.data[kind] = data
 
 
 def trains_whole(model: keras.Model) -> bool:
     """Whether the model's last training step ran on one device because it is small."""
-    return model in _choices and _choices[model].is_whole
+    choice = _choice(model)
+    return choice is not None and choice.is_whole
 
 
 def _is_worth_splitting(group: Group, summary: Summary, examples: int) -> bool:
@@ -128,11 +131,11 @@ class SplitIfLarge(Program):
         summary = call.partitioned.summary
         gains = _is_worth_splitting(self._group, summary, batch.total)
         self._splits = gains or self._long_steps >= _LONG_STEPS
-        if (model := self._model()) is not None and model in _choices:
-            if (data := _choices[model].data.get(self._kind)) is not None:
+        if (model := self._model()) is not None and (choice := _choice(model)):
+            if (data := choice.data.get(self._kind)) is not None:
                 data.keep_whole(not self._splits)
             if self._kind == "train":
-                self._note(model, summary, batch.total)
+                self._announce(model, choice, summary, batch.total)
         if self._splits:
             return super().__call__(batch)
         began = time.perf_counter()
@@ -158,8 +161,11 @@ class SplitIfLarge(Program):
                 self._whole[id(function)] = lambda ts: call(tf.nest.flatten(ts, True))
         return self._whole[id(function)]
 
-    def _note(self, model: keras.Model, summary: Summary, examples: int) -> None:
-        choice, devices = _choices[model], self._group.replicas
+    def _announce(
+        self, model: keras.Model, choice: Choice, summary: Summary, examples: int
+    ) -> None:
+        """Record where the model trains, and log that when it is news."""
+        devices = self._group.replicas
         was_whole, choice.is_whole = choice.is_whole, not self._splits
         if choice.is_whole:
             if not choice.is_told:

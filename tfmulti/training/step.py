@@ -25,7 +25,11 @@ _BOUND = "_tfmulti_steps"
 
 
 class _Bound(weakref.WeakKeyDictionary["Step", "Step"]):
-    """An object's steps. A copy of the object starts with none, and Keras does not track them."""
+    """The steps that are an object's methods, each bound to it.
+
+    They refer to the object, so they are stored on it. Kept anywhere else, they would keep it alive.
+    A copy of the object starts with none, and Keras does not track them.
+    """
 
     def __reduce__(self) -> tuple[type["_Bound"], tuple[()]]:
         return _Bound, ()

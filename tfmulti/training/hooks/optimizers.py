@@ -18,6 +18,7 @@ from tfmulti.log import logger
 from tfmulti.partition.traced import SPARSE_GRADIENT
 from tfmulti.training import trace
 
+# The optimizers whose loops were warned of. An entry ends when its optimizer does.
 _warned: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
