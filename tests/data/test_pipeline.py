@@ -188,9 +188,13 @@ def test_an_array_lives_as_long_as_its_iterator_and_no_longer():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (({"a": np.zeros(3)}, np.zeros(4)), {}, r"(?s)\[0\]\['a'\] has 3 rows.*\[1\] has 4 rows"),
-        (np.zeros((0, 2)), {}, "no rows"),
-        ([], {}, "no rows"),
+        (
+            ({"a": np.zeros(3)}, np.zeros(4)),
+            {},
+            r"(?s)\[0\]\['a'\] has 3 examples.*\[1\] has 4 examples",
+        ),
+        (np.zeros((0, 2)), {}, "no examples"),
+        ([], {}, "no examples"),
         ((np.zeros(3), None), {}, r"source\[1\] is NoneType"),
         ([[1], [1, 2]], {}, "differ in shape"),
         (np.array([1, "a"], object), {}, "dtype object"),

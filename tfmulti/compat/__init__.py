@@ -1,1 +1,1 @@
-"""Every use of a private Keras or TensorFlow name, and the hook points."""
+"""Every use of a private Keras or TensorFlow name, and the table of patches."""

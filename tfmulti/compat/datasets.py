@@ -1,4 +1,8 @@
-"""Read a tf.data pipeline backwards, and rebuild its last links on another input."""
+"""Read a tf.data pipeline backwards, and redo its last transformations on another input.
+
+A pipeline is a tree of datasets, here called nodes, each of which is one transformation of its
+inputs. A note is an object that tfmulti attaches to a node, to find it again in `fit`.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +14,7 @@ from tfmulti.aliases import Function, Nest, NestFunction, Tensor
 from tfmulti.compat.patching.hooks import find
 
 Note = TypeVar("Note")
-Link = Callable[[tf.data.Dataset], tf.data.Dataset]
+Transformation = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 # tf.data has no public way to ask what a dataset does, or to trace as `map` traces.
 _Wrapper = find("tensorflow.python.data.ops.structured_function:StructuredFunctionWrapper")
@@ -22,7 +26,7 @@ from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tenso
 # Not buffer sizes, thread counts or cache files, which may differ from machine to machine.
 _CHOOSING = ("_tensors", "_filenames", "_index", "_count", "_start", "_stop", "_step")
 
-_RELINK: dict[str, Callable[[tf.data.Dataset, tf.data.Dataset], tf.data.Dataset]] = {
+_REAPPLY: dict[str, Callable[[tf.data.Dataset, tf.data.Dataset], tf.data.Dataset]] = {
     "prefetch": lambda old, new: new.prefetch(int(tf.get_static_value(old._buffer_size))),
     "options": lambda old, new: new.with_options(old.options()),
     "take": lambda old, new: new.take(old._count),
@@ -46,13 +50,13 @@ class Traced(Protocol):
 
 
 def kind(dataset: tf.data.Dataset) -> str:
-    """The last link of a pipeline in lower case, such as "map", "batch" or "shuffle"."""
+    """The last node of a pipeline in lower case, such as "map", "batch" or "shuffle"."""
     name = type(dataset).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
     return name.removeprefix("Parallel").lower()
 
 
 def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """The datasets that the last link reads."""
+    """The datasets that the last node reads."""
     return list(dataset._inputs())
 
 
@@ -63,7 +67,7 @@ def reading(dataset: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Datase
 
 
 def walk(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """Every link of a pipeline, from the last to the first."""
+    """Every node of a pipeline, from the last to the first."""
     yield dataset
     for earlier in inputs(dataset):
         yield from walk(earlier)
@@ -76,13 +80,13 @@ def repeats_for_ever(dataset: tf.data.Dataset) -> bool:
     return kind(dataset) == "repeat" and int(dataset._count) < 0
 
 
-def reapply(link: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
-    """Do to `source` what `link`, which runs no function, did to its own input."""
-    return _RELINK[kind(link)](link, source)
+def reapply(node: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+    """Do to `source` what `node`, which runs no function, did to its own input."""
+    return _REAPPLY[kind(node)](node, source)
 
 
 def functions(dataset: tf.data.Dataset) -> list[Traced]:
-    """The functions of the last link as they were traced."""
+    """The functions of the last node as they were traced."""
     return list(dataset._functions())
 
 
@@ -105,24 +109,24 @@ def with_autograph(fn: NestFunction) -> NestFunction:
     return converted
 
 
-def keeps_order(link: tf.data.Dataset) -> bool:
-    """False if the link was allowed to hand on whichever element is ready first."""
-    asked = getattr(link, "_deterministic", None)
-    return asked != "false" and link.options().deterministic is not False
+def keeps_order(node: tf.data.Dataset) -> bool:
+    """False if the node was allowed to hand on whichever element is ready first."""
+    asked = getattr(node, "_deterministic", None)
+    return asked != "false" and node.options().deterministic is not False
 
 
-def given_tensors(link: tf.data.Dataset) -> list[tf.Tensor]:
-    """The arrays, file names and numbers that decide which rows the link passes on."""
-    given = tf.nest.flatten([vars(link).get(name) for name in _CHOOSING])
+def given_tensors(node: tf.data.Dataset) -> list[tf.Tensor]:
+    """The arrays, file names and numbers that decide which examples the node passes on."""
+    given = tf.nest.flatten([vars(node).get(name) for name in _CHOOSING])
     # Some readers keep their file names in a dataset that they do not report as an input.
-    if isinstance(names := vars(link).get("_filenames"), tf.data.Dataset):
+    if isinstance(names := vars(node).get("_filenames"), tf.data.Dataset):
         given += [tensor for inner in walk(names) for tensor in given_tensors(inner)]
     return [value for value in given if tf.is_tensor(value)]
 
 
-def shuffle_seeds(link: tf.data.Dataset) -> list[int]:
+def shuffle_seeds(node: tf.data.Dataset) -> list[int]:
     """The pair of seeds of a `shuffle`, both 0 if it has none."""
-    return [int(link._seed), int(link._seed2)]
+    return [int(node._seed), int(node._seed2)]
 
 
 class Reader:
@@ -171,12 +175,12 @@ class Reader:
 
 
 def example_spec(spec: Nest) -> Nest:
-    """The spec of one row of a batch."""
+    """The spec of one example of a batch."""
     return tf.nest.map_structure(lambda part: part._unbatch(), spec)
 
 
 def batch_spec(spec: Nest) -> Nest:
-    """The spec of a batch of any number of rows."""
+    """The spec of a batch of any number of examples."""
     return tf.nest.map_structure(lambda part: part._batch(None), spec)
 
 
@@ -193,8 +197,8 @@ def has_note(dataset: tf.data.Dataset) -> bool:
 
 def find_note(
     dataset: object, wanted: type[Note], through: frozenset[str]
-) -> tuple[Note, Link] | None:
-    """The note behind trailing links of the kinds in `through`, and a way to redo those links."""
+) -> tuple[Note, Transformation] | None:
+    """The note behind trailing nodes of the kinds in `through`, and a way to redo those nodes."""
     note = getattr(dataset, "_tfmulti_note", None)
     if isinstance(note, wanted):
         return note, lambda source: source

@@ -27,7 +27,7 @@ def layers(model: keras.Layer) -> list[keras.Layer]:
 
 
 def metric_variables(model: keras.Layer) -> list[keras.Variable]:
-    """Those of the metrics that its layers hold. The user's own `metrics` may not work yet."""
+    """The variables of its layers' metrics. The user's own `metrics` property may not work yet."""
     return [v for layer in layers(model) for metric in layer._metrics for v in metric.variables]
 
 

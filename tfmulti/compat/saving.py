@@ -42,7 +42,7 @@ def backup_paths(backup: keras.callbacks.BackupAndRestore) -> tuple[str, str]:
 
 
 def position(backup: keras.callbacks.BackupAndRestore) -> dict[str, int]:
-    """What Keras writes to the second."""
+    """What Keras writes to the file of the position."""
     return {"epoch": backup._current_epoch, "batch": backup._last_batch_seen}
 
 

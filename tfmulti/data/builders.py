@@ -1,4 +1,4 @@
-"""The pipelines of a `tfmulti.dataset`: whole, for one worker, or from some batch on."""
+"""Build the pipelines of a `tfmulti.dataset`: whole, for one worker, or from some batch on."""
 
 import copy
 import dataclasses
@@ -42,14 +42,14 @@ class Plan:
         key = self.key and (agreed or self.key)
         with tf.init_scope(), tf.device("CPU:0"):
             order = key and Order(key, shared=count == 1 or agreed is not None or not key.salt)
-            recipe = Recipe(self, part, order)
-            batches = recipe.batches()
-            return None if batches is None else datasets.with_note(batches, recipe)
+            builder = Builder(self, part, order)
+            batches = builder.batches()
+            return None if batches is None else datasets.with_note(batches, builder)
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe(Divisible):
-    """The note on one pipeline of a plan."""
+class Builder(Divisible):
+    """Builds one worker's pipeline for a plan. That pipeline carries it as a note."""
 
     plan: Plan
     part: Part
@@ -72,8 +72,8 @@ class Recipe(Divisible):
     def batches(self, skip: int = 0) -> tf.data.Dataset | None:
         """An epoch without its first `skip` batches."""
         plan, part = self.plan, self.part
-        if not part.size:  # there are more workers than rows in a batch
-            first = Recipe(plan, Part(part.batch_size, 0, part.count), None).batches()
+        if not part.size:  # there are more workers than examples in a batch
+            first = Builder(plan, Part(part.batch_size, 0, part.count), None).batches()
             return None if first is None else first.take(0)
         # A cache is filled once, by a whole epoch, and shuffled whole.
         caches = plan.cache and (self.order is not None or not skip)
@@ -83,57 +83,57 @@ class Recipe(Divisible):
             if not (plan.parse or caches):
                 return batches.prefetch(tf.data.AUTOTUNE)
             length = max(part.examples_of(plan.source.size) - unread * part.size, 0)
-            rows = with_length(batches.unbatch(), length)
+            examples = with_length(batches.unbatch(), length)
         else:
-            rows = plan.source.rows(part, order, plan.subset)
-            if rows is None:
+            examples = plan.source.examples(part, order, plan.subset)
+            if examples is None:
                 return None
-            rows = rows.skip(unread * part.size) if unread else rows
+            examples = examples.skip(unread * part.size) if unread else examples
         if plan.parse:
-            rows = rows.map(plan.parse, tf.data.AUTOTUNE)
+            examples = examples.map(plan.parse, tf.data.AUTOTUNE)
         if caches:
-            rows = rows.cache()
+            examples = examples.cache()
             if self.order:
-                rows = shuffled(rows, tf.data.UNKNOWN_CARDINALITY, self.order, part.index)
-            rows = rows.skip(skip * part.size) if skip else rows
-        return rows.batch(part.size).prefetch(tf.data.AUTOTUNE)
+                examples = shuffled(examples, tf.data.UNKNOWN_CARDINALITY, self.order, part.index)
+            examples = examples.skip(skip * part.size) if skip else examples
+        return examples.batch(part.size).prefetch(tf.data.AUTOTUNE)
 
     def sample(self) -> tf.data.Dataset:
         """A dataset of one batch, reading which moves no order on and fills no cache."""
         plan = copy.copy(self.plan)
         plan.cache = False
-        return Recipe(plan, self.part, None).batches().take(1)  # type: ignore[union-attr]
+        return Builder(plan, self.part, None).batches().take(1)  # type: ignore[union-attr]
 
     def length(self, most: int) -> int:
         """The batches of an epoch, counted no further than `most`."""
         plan = self.plan
         if isinstance(plan.source, Indexed):
-            rows = self.part.examples_of(plan.source.size)
+            examples = self.part.examples_of(plan.source.size)
         else:
-            unshuffled: tf.data.Dataset = plan.source.rows(self.part, None, plan.subset)
+            unshuffled: tf.data.Dataset = plan.source.examples(self.part, None, plan.subset)
             first = unshuffled.take(most * self.part.size)
-            rows = int(first.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1))
-        return min(-(-rows // self.part.size), most)
+            examples = int(first.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1))
+        return min(-(-examples // self.part.size), most)
 
 
-def of(link: tf.data.Dataset) -> Recipe | None:
-    """The recipe of this very dataset."""
-    found = datasets.find_note(link, Recipe, frozenset())
+def of(dataset: tf.data.Dataset) -> Builder | None:
+    """The builder of this very dataset, and not of one that it reads."""
+    found = datasets.find_note(dataset, Builder, frozenset())
     return found[0] if found else None
 
 
-def within(dataset: object) -> list[Recipe]:
-    """The recipes of every `tfmulti.dataset` that a pipeline reads."""
-    links = datasets.walk(dataset) if isinstance(dataset, tf.data.Dataset) else ()
-    return list(dict.fromkeys(filter(None, map(of, links))))
+def within(dataset: object) -> list[Builder]:
+    """The builders of every `tfmulti.dataset` that a pipeline reads."""
+    nodes = datasets.walk(dataset) if isinstance(dataset, tf.data.Dataset) else ()
+    return list(dict.fromkeys(filter(None, map(of, nodes))))
 
 
 def orders(dataset: object) -> list[Order]:
     """The orders of those that shuffle."""
-    return [recipe.order for recipe in within(dataset) if recipe.order]
+    return [builder.order for builder in within(dataset) if builder.order]
 
 
-def warn_of_overlap(training: Sequence[Recipe], validation: Sequence[Recipe]) -> None:
+def warn_of_overlap(training: Sequence[Builder], validation: Sequence[Builder]) -> None:
     """Two calls that split one source must be given the same share and seed."""
     for first, second in itertools.product(training, validation):
         kept, held = first.plan.subset, second.plan.subset
@@ -148,25 +148,25 @@ def warn_of_overlap(training: Sequence[Recipe], validation: Sequence[Recipe]) ->
             )
 
 
-def seekable(dataset: object) -> Recipe | None:
-    """The recipe, if `rest` can enter this dataset at any batch."""
+def seekable(dataset: object) -> Builder | None:
+    """The builder, if `rest` can enter this dataset at any batch."""
     endless = isinstance(dataset, tf.data.Dataset) and datasets.repeats_for_ever(dataset)
-    found = datasets.find_note(dataset, Recipe, _UNCHANGING | ({"repeat"} if endless else set()))
+    found = datasets.find_note(dataset, Builder, _UNCHANGING | ({"repeat"} if endless else set()))
     if found is None:
         return None
     source = found[0].plan.source
     return found[0] if isinstance(source, Indexed) or source.repeats else None
 
 
-def rest(dataset: tf.data.Dataset, recipe: Recipe, skip: int) -> tf.data.Dataset:
+def rest(dataset: tf.data.Dataset, builder: Builder, skip: int) -> tf.data.Dataset:
     """What `dataset.skip(skip)` would give, for a `seekable` one."""
     if 0 <= int(dataset.cardinality()) <= skip:  # nobody will read it, and so draw its order
-        if recipe.order:
-            recipe.order.pass_over(1)
+        if builder.order:
+            builder.order.pass_over(1)
         return dataset.take(0)
     if not datasets.repeats_for_ever(dataset):
-        return recipe.batches(skip).with_options(dataset.options())  # type: ignore[union-attr]
-    epochs, skip = divmod(skip, max(recipe.length(most=skip + 1), 1))
-    if recipe.order:
-        recipe.order.pass_over(epochs)
-    return recipe.batches(skip).concatenate(dataset) if skip else dataset  # type: ignore[union-attr]
+        return builder.batches(skip).with_options(dataset.options())  # type: ignore[union-attr]
+    epochs, skip = divmod(skip, max(builder.length(most=skip + 1), 1))
+    if builder.order:
+        builder.order.pass_over(epochs)
+    return builder.batches(skip).concatenate(dataset) if skip else dataset  # type: ignore[union-attr]

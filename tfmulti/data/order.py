@@ -84,24 +84,24 @@ def _seeded(op: Callable[..., tf.Tensor], spec: Nest, **arguments: object) -> tf
     return tf.data.experimental.from_variant(variant, spec)
 
 
-def shuffle_rows(
-    rows: tf.data.Dataset, buffer: int | tf.Tensor, pair: tf.Tensor, worker: int
+def shuffle_examples(
+    examples: tf.data.Dataset, buffer: int | tf.Tensor, pair: tf.Tensor, worker: int
 ) -> tf.data.Dataset:
-    """`rows.shuffle(buffer)` by an epoch's pair, in another order for each worker."""
+    """`examples.shuffle(buffer)` by an epoch's pair, in another order for each worker."""
     return _seeded(
         tf.raw_ops.ShuffleDatasetV3,
-        rows.element_spec,
-        input_dataset=tf.data.experimental.to_variant(rows),
+        examples.element_spec,
+        input_dataset=tf.data.experimental.to_variant(examples),
         buffer_size=buffer,
         seed=pair[0],
         seed2=worker + 1,
     )
 
 
-def shuffled(rows: tf.data.Dataset, buffer: int, order: Order, worker: int) -> tf.data.Dataset:
-    """`rows.shuffle(buffer)`, anew for each epoch."""
-    result = order.epochs(lambda pair: shuffle_rows(rows, buffer, pair, worker))
-    return with_length(datasets.reading(result, rows), int(rows.cardinality()))
+def shuffled(examples: tf.data.Dataset, buffer: int, order: Order, worker: int) -> tf.data.Dataset:
+    """`examples.shuffle(buffer)`, anew for each epoch."""
+    result = order.epochs(lambda pair: shuffle_examples(examples, buffer, pair, worker))
+    return with_length(datasets.reading(result, examples), int(examples.cardinality()))
 
 
 def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:

@@ -84,16 +84,17 @@ def dataset(
     validation_split: float | None = None,
     subset: str | None = None,
 ) -> tf.data.Dataset | tuple[tf.data.Dataset, tf.data.Dataset]:
-    """A parallel, prefetched dataset of global batches, in which each row comes once an epoch.
+    """A parallel, prefetched dataset of global batches, in which each example comes once an epoch.
 
     Args:
         source: Arrays or a nest of them, an unbatched `tf.data.Dataset`, TFRecord files (a path,
             a glob or a list), or a folder with a subfolder of images for each class.
-        batch_size: The rows of one step, over all devices and workers. The last batch may be short.
+        batch_size: The examples of one step, over all devices and workers. The last batch may be
+            short.
         shuffle: Whether each epoch has a new order.
         seed: Makes those orders repeat.
-        parse: Maps one row or record, in parallel on the host.
-        cache: Whether to keep the parsed rows in memory after the first epoch.
+        parse: Maps one example or record, in parallel on the host.
+        cache: Whether to keep the parsed examples in memory after the first epoch.
         image_size: The (height, width) that a folder's images are resized to.
         validation_split: The share of the examples to hold out. `seed` decides which they are.
         subset: "training", "validation", or "both" for the pair, of which only the first is
@@ -101,9 +102,20 @@ def dataset(
 
     Returns:
         The dataset. For a folder it yields uint8 images and int32 labels, and has `class_names`.
+
+    Example:
+        >>> import numpy as np
+        >>> import tfmulti
+        >>> x, y = np.zeros((10, 4), "float32"), np.arange(10)
+        >>> with tfmulti.scope():
+        ...     batches = tfmulti.dataset((x, y), batch_size=4, shuffle=True, seed=0)
+        >>> [len(labels) for _, labels in batches]
+        [4, 4, 2]
     """
     if not _is_whole(batch_size, 1):
-        raise Error(f"batch_size is {batch_size!r}. It takes a whole number of rows, at least 1.")
+        raise Error(
+            f"batch_size is {batch_size!r}. It takes a whole number of examples, at least 1."
+        )
     if seed is not None and not _is_whole(seed):
         raise Error(f"seed is {seed!r}. It takes a whole number or None.")
     if parse is not None and not callable(parse):

@@ -12,7 +12,7 @@ from tfmulti.data.order import Key
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The rows `start` to `stop` of every global batch, which worker `index` of `count` takes."""
+    """Worker `index` of `count` takes the examples `start` to `stop` of every global batch."""
 
     batch_size: int
     index: int = 0
@@ -33,24 +33,26 @@ class Part:
 
     @property
     def readers(self) -> int:
-        """How many workers get any rows."""
+        """How many workers get any examples."""
         return min(self.count, self.batch_size)
 
     def examples_of(self, total: int) -> int:
-        """How many of an epoch's `total` rows are this worker's."""
+        """How many of an epoch's `total` examples are this worker's."""
         batches, rest = divmod(total, self.batch_size)
         return batches * self.size + min(max(rest - self.start, 0), self.size)
 
     def owns(self, position: tf.Tensor) -> tf.Tensor:
-        """Whether the rows at these places in an epoch are this worker's."""
+        """Whether the examples at these places in an epoch are this worker's."""
         place = position % self.batch_size
         return (self.start <= place) & (place < self.stop)
 
-    def by_position(self, rows: tf.data.Dataset) -> tf.data.Dataset:
-        """This worker's rows, of a stream that every worker sees in the same order."""
+    def by_position(self, examples: tf.data.Dataset) -> tf.data.Dataset:
+        """This worker's examples, of a stream that every worker sees in the same order."""
         if self.count == 1:
-            return rows
-        return rows.enumerate().filter(lambda at, _: self.owns(at)).map(lambda _, row: row)
+            return examples
+        return (
+            examples.enumerate().filter(lambda at, _: self.owns(at)).map(lambda _, example: example)
+        )
 
     def files(self, sizes: Sequence[int]) -> list[int]:
         """The numbers of this worker's files: largest first, each to whoever has least."""
@@ -69,7 +71,7 @@ class Divisible(abc.ABC):
 
     @abc.abstractmethod
     def for_worker(self, index: int, count: int, key: Key | None) -> tf.data.Dataset | None:
-        """The pipeline of worker `index` of `count`, if its rows can be told."""
+        """The pipeline of worker `index` of `count`, if its examples can be told."""
 
 
 def for_worker(

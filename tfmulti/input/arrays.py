@@ -30,18 +30,18 @@ def origin(group: Group, model: keras.Model) -> Sequence[int]:
 
 
 class Arrays:
-    """`gather` makes batches of row numbers into batches of rows. `shuffle` is as for `fit`."""
+    """`gather` turns batches of indices into batches of examples. `shuffle` is as for `fit`."""
 
     def __init__(
         self,
-        rows: int,
+        examples: int,
         batch_size: int,
         gather: Callable[[tf.data.Dataset], tf.data.Dataset],
         shuffle: bool | str,
         origin: Sequence[int] | None,
     ) -> None:
         self.batch_size, self.origin = batch_size, origin
-        self._rows, self._gather, self._shuffle = rows, gather, shuffle
+        self._examples, self._gather, self._shuffle = examples, gather, shuffle
         self._key = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
 
     def choose(self, number: int) -> None:
@@ -50,19 +50,23 @@ class Arrays:
             self._key.assign([self.origin[0], self.origin[1] + number])
 
     def batches(self, skip: int = 0) -> tf.data.Dataset:
-        """A pass without its first `skip` batches, whose rows are never gathered."""
-        rows, batch_size, within_batches = self._rows, self.batch_size, self._shuffle == "batch"
+        """A pass without its first `skip` batches, whose examples are never gathered."""
+        examples, batch_size, within_batches = (
+            self._examples,
+            self.batch_size,
+            self._shuffle == "batch",
+        )
 
         def shuffled(numbers: tf.Tensor) -> tf.Tensor:
             return tf.random.experimental.stateless_shuffle(numbers, self._key.read_value())
 
         def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-            numbers = tf.range(rows, dtype=tf.int64)
+            numbers = tf.range(examples, dtype=tf.int64)
             numbers = shuffled(numbers) if self._shuffle and not within_batches else numbers
-            whole = rows - rows % batch_size
+            whole = examples - examples % batch_size
             full = tf.data.Dataset.from_tensor_slices(tf.reshape(numbers[:whole], [-1, batch_size]))
             rest = tf.data.Dataset.from_tensors(numbers[whole:])
-            return full if whole == rows else full.concatenate(rest)
+            return full if whole == examples else full.concatenate(rest)
 
         numbers = tf.data.Dataset.range(1).flat_map(one_pass)
         numbers = numbers.skip(skip) if skip else numbers

@@ -100,9 +100,9 @@ class Batch:
         """The first `count` examples, repeated if there are too few."""
 
         def first(tensor: Tensor) -> Tensor:
-            rows = take_examples(tensor, 0, min(int(example_count(tensor)), count))
+            some = take_examples(tensor, 0, min(int(example_count(tensor)), count))
             return take_examples(
-                slices.concat([rows] * -(-count // int(example_count(rows)))), 0, count
+                slices.concat([some] * -(-count // int(example_count(some)))), 0, count
             )
 
         with tf.device(HOST):

@@ -49,23 +49,23 @@ class _Count(NamedTuple):
 
 
 class Passes:
-    """Starts the iterators over `dataset`: the feed's, or with no feed TensorFlow's own."""
+    """Starts the iterators over `dataset`: the feed's, or TensorFlow's own if there is no feed."""
 
     def __init__(
         self,
         group: Group,
         dataset: InputDataset,
         feed: Feed | None,
-        dealer: Distributor | None,
+        distributor: Distributor | None,
         arrays: Arrays | None,
         length: int | None,
     ) -> None:
         """`length` is in batches, of the data before the workers divide it."""
         self._group, self._dataset, self._feed = group, dataset, feed
-        self._dealer, self._arrays = dealer, arrays
-        self._recipe = builders.seekable(dataset)
+        self._distributor, self._arrays = distributor, arrays
+        self._builder = builders.seekable(dataset)
         self._orders = {order: len(order.drawn) for order in builders.orders(dataset)}
-        sized = arrays or next((recipe.plan for recipe in builders.within(dataset)), None)
+        sized = arrays or next((builder.plan for builder in builders.within(dataset)), None)
         self._batching = [sized.batch_size if sized else None, length]
         self._started = self._spares = self._read = self._skip = self._earlier_pairs = 0
         self._at_step = _Count(0, 0, 0, 0)
@@ -75,13 +75,13 @@ class Passes:
     @property
     def can_seek(self) -> bool:
         """Whether a pass can start at any batch."""
-        alike = self._dealer is None or self._dealer.is_identical
-        return alike and bool(self._arrays or self._recipe)
+        alike = self._distributor is None or self._distributor.is_identical
+        return alike and bool(self._arrays or self._builder)
 
     @property
     def seeks_unread(self) -> bool:
         """Whether it then reads nothing of the batches before."""
-        return self._recipe is None or self._recipe.skips_unread
+        return self._builder is None or self._builder.skips_unread
 
     def start(self) -> PassIterator:
         """The next pass."""
@@ -93,8 +93,8 @@ class Passes:
             if self._arrays:
                 self._arrays.choose(self._started)
                 dataset = self._arrays.batches(self._read) if self._read else dataset
-            elif self._recipe and self._read:
-                dataset = builders.rest(dataset, self._recipe, self._read)
+            elif self._builder and self._read:
+                dataset = builders.rest(dataset, self._builder, self._read)
             if self._feed is None:
                 return iter(dataset)  # type: ignore[no-any-return]
         keeps = self.is_backed_up and not self.can_seek
@@ -122,7 +122,7 @@ class Passes:
         if not self.can_seek:
             return None
         with tf.device(HOST):
-            one = self._recipe.sample() if self._recipe else self._dataset.take(1)
+            one = self._builder.sample() if self._builder else self._dataset.take(1)
         return next(iter(list(self._feed.over(one, whole=False))), None)
 
     def count(self, batches: int) -> None:
@@ -143,8 +143,8 @@ class Passes:
             pairs=[order.drawn[first:] for order, first in self._orders.items()],
             batching=self._batching,
             workers=self._group.workers,
-            by_worker=bool(self._dealer and self._dealer.depends_on_workers),
-            mark=self._mark() if count.read else None,
+            by_worker=bool(self._distributor and self._distributor.depends_on_workers),
+            mark=self._fingerprint() if count.read else None,
         )
 
     def take_seeds(self, position: Position) -> None:
@@ -153,7 +153,7 @@ class Passes:
             self._arrays.origin = position.order
         for order, salt in zip(self._orders, position.salts, strict=False):
             order.salt = salt
-        if not (self._group.worker and self._dealer and self._dealer.takes_turns):
+        if not (self._group.worker and self._distributor and self._distributor.takes_turns):
             for order, pairs in zip(self._orders, position.pairs, strict=False):
                 order.planned.extend(pairs)
 
@@ -161,16 +161,16 @@ class Passes:
         """Make the next pass the current one of `position`, without the batches that were read."""
         self._started, self._spares = position.passes or 0, position.spares
         self._skip = position.read
-        if self._recipe and self._recipe.order:
+        if self._builder and self._builder.order:
             with tf.device(HOST):
-                self._recipe.order.pass_over(position.earlier_pairs, position.spares)
+                self._builder.order.pass_over(position.earlier_pairs, position.spares)
 
     def has_strayed(self, position: Position) -> bool:
         """Whether reading up to `position` again is known to have given other batches."""
-        if position.mark and (mark := self._mark()):
-            return mark != position.mark
-        links = datasets.walk(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
-        shuffles = (link for link in links if datasets.kind(link) == "shuffle")
+        if position.mark and (found := self._fingerprint()):
+            return found != position.mark
+        nodes = datasets.walk(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
+        shuffles = (node for node in nodes if datasets.kind(node) == "shuffle")
         return bool(position.read) and [0, 0] in map(datasets.shuffle_seeds, shuffles)
 
     def _count(self) -> _Count:
@@ -179,5 +179,5 @@ class Passes:
     def _pairs_drawn(self) -> int:
         return next((len(order.drawn) - first for order, first in self._orders.items()), 0)
 
-    def _mark(self) -> str | None:
+    def _fingerprint(self) -> str | None:
         return fingerprints.exact(self.last.concatenated()) if self.last else None

@@ -1,4 +1,4 @@
-"""Make one sequence of global batches from the workers' data, and give each worker its rows."""
+"""Make one sequence of global batches from the workers' data, and give each worker its examples."""
 
 import concurrent.futures
 import dataclasses
@@ -24,7 +24,7 @@ from tfmulti.multiworker.peers import Peers
 
 _NEXT, _ONE_BATCH = "the next batch", "a call with one batch"
 _OWN_DATA = (
-    "The workers were given different rows, so their batches take turns and an epoch covers "
+    "The workers were given different examples, so their batches take turns and an epoch covers "
     "them all. If they should have the same data, seed what draws or splits it."
 )
 _OWN_FILES = (
@@ -53,11 +53,11 @@ class Turns:
 
     @property
     def total(self) -> int:
-        """Rows over all workers."""
+        """Examples over all workers."""
         return sum(batch.total for batch in self.batches)
 
     def answer(self, run: Callable[[Batch], Nest]) -> Nest:
-        """Run them all. A worker whose data has ended gets an answer of no rows."""
+        """Run them all. A worker whose data has ended gets an answer of no examples."""
         results = [run(batch) for batch in self.batches]
         if self.own is not None:
             return results[self.own]
@@ -67,23 +67,25 @@ class Turns:
 
 
 def of_call(group: Group, batch: Batch) -> Batch:
-    """This worker's rows of the batch that each worker passed to the same call."""
+    """This worker's examples of the batch that each worker passed to the same call."""
     if group.workers == 1:
         return batch
-    line = peers.program()
-    seen = line.exchange(_ONE_BATCH, _mark(batch))
+    workers = peers.program()
+    seen = workers.exchange(_ONE_BATCH, _fingerprint(batch))
     if seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     _warn(group, _CHIEFS_DATA % "batches for one call")
-    return _from(0, group, line, batch, seen[0])
+    return _from(0, group, workers, batch, seen[0])
 
 
 def of_predict_call(group: Group, batch: Batch) -> Batch | Turns:
     """The same for a prediction, where each worker may ask about a batch of its own."""
     if group.workers == 1:
         return batch
-    line = peers.program()
-    return _to_predict(group, line, batch, batch, line.exchange(_ONE_BATCH, _mark(batch)))
+    workers = peers.program()
+    return _to_predict(
+        group, workers, batch, batch, workers.exchange(_ONE_BATCH, _fingerprint(batch))
+    )
 
 
 class Distributor:
@@ -114,7 +116,7 @@ class Distributor:
         self._first_pass = True
         self.is_identical = False  # all workers have the same examples in the same order
         self._counts = peers.program().exchange("the start of a dataset", count)
-        self._deal = self._choose()
+        self._distribute = self._choose()
 
     @property
     def count(self) -> int | None:
@@ -126,12 +128,12 @@ class Distributor:
     @property
     def takes_turns(self) -> bool:
         """Whether each worker has examples of its own."""
-        return self._deal == self._in_turns
+        return self._distribute == self._in_turns
 
     @property
     def depends_on_workers(self) -> bool:
         """Whether another number of workers would get other global batches."""
-        if self._deal != self._as_parts:
+        if self._distribute != self._as_parts:
             return self.takes_turns
         parts = builders.within(self.dataset)
         return not parts or parts[0].depends_on_workers
@@ -144,13 +146,14 @@ class Distributor:
     ) -> Iterator[Any]:
         """One pass. `read` starts on this worker's data, whose batches are like `blank`."""
 
-        def deal() -> Iterator[Batch | Turns]:  # only the reader's thread knows in time how to
-            for batch in self._deal(read, blank):
+        def distributed() -> Iterator[Batch | Turns]:
+            # The reader's thread looks the method up, since its earlier reads can change it.
+            for batch in self._distribute(read, blank):
                 yield send(batch) if send and isinstance(batch, Batch) else batch
 
         # A PyDataset's threads stop between epochs, and tf.distribute's iterators communicate.
         eager = self._given_as != "items" and isinstance(self.dataset, tf.data.Dataset)
-        return read_ahead(deal(), self._reader, AHEAD if eager else 0)
+        return read_ahead(distributed(), self._reader, AHEAD if eager else 0)
 
     def _choose(self) -> Callable[..., Iterator[Any]]:
         if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it
@@ -158,7 +161,7 @@ class Distributor:
         found = comparison.of_pipelines(self.dataset, self._counts)
         if found is Similarity.IDENTICAL and self._given_as == "arrays":
             self.is_identical = True
-            return self._cut
+            return self._sliced
         if self._predicting:
             return self._each_its_own
         key = self._share_salts()
@@ -195,43 +198,43 @@ class Distributor:
 
     def _share_salts(self) -> Key | None:
         """Make unseeded `tfmulti.dataset`s shuffle as the chief's do. Returns the first key."""
-        shuffled = [recipe for recipe in builders.within(self.dataset) if recipe.order]
-        own = [recipe.plan.key for recipe in shuffled]
+        shuffled = [builder for builder in builders.within(self.dataset) if builder.order]
+        own = [builder.plan.key for builder in shuffled]
         keys = [Key(*each) for each in peers.from_chief(self._group, "a dataset's seeds", own)]
         for order, key in zip(builders.orders(self.dataset), keys, strict=False):
             order.salt = key.salt
         return keys[0] if keys else None
 
-    def _cut(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
-        """Equal arrays in one order need no word between the workers."""
+    def _sliced(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """Equal arrays in one order need no message between the workers."""
         return (batch.for_worker(self._group) for batch in read())
 
     def _compared(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
         """All read, and as long as their batches are equal nothing is sent."""
-        line, source = peers.feed(), read()
-        for batch, seen in _rounds(source, _mark):
+        workers, source = peers.feed(), read()
+        for batch, seen in _rounds(source, _fingerprint):
             first, self._first_pass = self._first_pass, False
             live = [each for each in seen if each]
             if live.count(live[0]) == len(seen):
                 yield (batch or blank).for_worker(self._group)
             elif not first and live.count(live[0]) == len(live):  # some have more of the same
-                yield _from(seen.index(live[0]), self._group, line, batch or blank, live[0])
+                yield _from(seen.index(live[0]), self._group, workers, batch or blank, live[0])
             else:
                 rest: Iterator[Batch] = itertools.chain([batch] if batch else [], source)
                 if first:
-                    rest = self._settle(rest, read)
+                    rest = self._compare_streams(rest, read)
                 else:
                     _warn(self._group, _CHIEFS_DATA % "later batches")
-                    self._deal = self._chiefs
-                yield from self._deal(functools.partial(iter, rest), blank)
+                    self._distribute = self._read_by_chief
+                yield from self._distribute(functools.partial(iter, rest), blank)
                 return
 
-    def _settle(
+    def _compare_streams(
         self, source: Iterator[Batch], read: Callable[[], Iterator[Batch]]
     ) -> Iterator[Batch]:
         again = functools.partial(iter, ()) if self._given_as == "generator" else read
         found, source = comparison.of_streams(source, again)
-        self._deal = self._in_turns if found is Similarity.DISTINCT else self._chiefs
+        self._distribute = self._in_turns if found is Similarity.DISTINCT else self._read_by_chief
         if found is Similarity.DISTINCT:
             _warn(self._group, _OWN_DATA)
         elif found is Similarity.UNKNOWN and fingerprints.runs_python(self.dataset):
@@ -240,8 +243,8 @@ class Distributor:
             _warn(self._group, _CHIEFS_DATA % "batches, from files that could not be compared,")
         return source
 
-    def _chiefs(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
-        """The chief alone reads, and sends the others their rows."""
+    def _read_by_chief(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+        """The chief alone reads, and sends the others their examples."""
         return self._in_turns(functools.partial(iter, ()) if self._group.worker else read, blank)
 
     def _in_turns(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
@@ -254,7 +257,7 @@ class Distributor:
     def _each_its_own(
         self, read: Callable[[], Iterator[Batch]], blank: Batch
     ) -> Iterator[Batch | Turns]:
-        for batch, seen in _rounds(read(), _mark):
+        for batch, seen in _rounds(read(), _fingerprint):
             yield _to_predict(self._group, peers.feed(), batch, blank, seen)
 
     def _as_parts(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
@@ -270,7 +273,7 @@ class Distributor:
             else:  # a worker has run out, or has padded its examples to another length
                 owners = [owner for owner, each in enumerate(lengths) if any(each)]
                 own = like.parts[0] if batch else []
-                whole = _joined(peers.feed(), own, owners)
+                whole = _all_gather(peers.feed(), own, owners)
                 yield dataclasses.replace(like.holding(whole), varies=True).for_worker(group)
 
 
@@ -283,9 +286,9 @@ def _shapes(batch: Batch) -> list[list[int | None]]:
     ]
 
 
-def _joined(line: Peers, tensors: Sequence[Tensor], owners: Sequence[int]) -> list[Tensor]:
+def _all_gather(workers: Peers, tensors: Sequence[Tensor], owners: Sequence[int]) -> list[Tensor]:
     """The tensors of these workers, one after another."""
-    shared = [line.share_tensors("a whole batch", tensors, owner) for owner in owners]
+    shared = [workers.share_tensors("a whole batch", tensors, owner) for owner in owners]
     with tf.device(HOST):
         return [
             concat(each) if has_examples(each[0]) else each[0] for each in zip(*shared, strict=True)
@@ -297,8 +300,8 @@ def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None)
     tensors = batch.concatenated()
     places = [i for i, each in enumerate(chosen or batch.divided) if each]
     if group.workers > 1 and places:
-        joined = _joined(peers.program(), [tensors[i] for i in places], range(group.workers))
-        for place, tensor in zip(places, joined, strict=True):
+        gathered = _all_gather(peers.program(), [tensors[i] for i in places], range(group.workers))
+        for place, tensor in zip(places, gathered, strict=True):
             tensors[place] = tensor
     return tensors
 
@@ -306,7 +309,7 @@ def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None)
 def _rounds(
     source: Iterator[Batch], describe: Callable[[Batch], object]
 ) -> Iterator[tuple[Batch | None, list[Any]]]:
-    """This worker's next batch and a word on everyone's, until all have run out."""
+    """This worker's next batch and a description of everyone's, until all have run out."""
     while True:
         batch = next(source, None)
         seen = peers.feed().exchange(_NEXT, describe(batch) if batch else None)
@@ -315,25 +318,25 @@ def _rounds(
         yield batch, seen
 
 
-def _mark(batch: Batch) -> tuple[int, tuple[bool, ...], str]:
+def _fingerprint(batch: Batch) -> tuple[int, tuple[bool, ...], str]:
     return batch.total, batch.divided, fingerprints.exact(batch.parts[0])
 
 
-def _from(owner: int, group: Group, line: Peers, batch: Batch, seen: Sequence[Any]) -> Batch:
-    """This worker's part of the batch that `owner` holds, as `_mark` has described it."""
+def _from(owner: int, group: Group, workers: Peers, batch: Batch, seen: Sequence[Any]) -> Batch:
+    """This worker's part of the batch that `owner` holds, as `_fingerprint` has described it."""
     everyone = range(group.workers) if group.worker == owner else ()
     cuts = [batch.cut(batch.total, group.workers, worker) for worker in everyone]
-    tensors = line.scatter(_NEXT, cuts, owner)
+    tensors = workers.scatter(_NEXT, cuts, owner)
     return dataclasses.replace(batch, parts=[tensors], total=seen[0], divided=tuple(seen[1]))
 
 
 def _to_predict(
-    group: Group, line: Peers, batch: Batch | None, blank: Batch, seen: list[Any]
+    group: Group, workers: Peers, batch: Batch | None, blank: Batch, seen: list[Any]
 ) -> Batch | Turns:
     if batch and seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     owners = [owner for owner, each in enumerate(seen) if each]
-    turns = [_from(owner, group, line, batch or blank, seen[owner]) for owner in owners]
+    turns = [_from(owner, group, workers, batch or blank, seen[owner]) for owner in owners]
     return Turns(turns, owners.index(group.worker) if batch else None)
 
 

@@ -68,9 +68,9 @@ class Epochs(compat.Epochs):
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
         if self._is_dataset:
             arguments["x"], transform = detach(arguments["x"])
-        self.recipes = builders.within(arguments["x"])
+        self.builders = builders.within(arguments["x"])
         if (fitted := of_training(model)) and fitted is not self and not group.worker:
-            builders.warn_of_overlap(fitted.recipes, self.recipes)
+            builders.warn_of_overlap(fitted.builders, self.builders)
         is_distributed = isinstance(arguments["x"], tf.distribute.DistributedDataset)
         if (transform or is_distributed) and arguments.get("class_weight"):
             weights = arguments.pop("class_weight").items()
@@ -78,29 +78,29 @@ class Epochs(compat.Epochs):
         with tf.device(HOST):
             super().__init__(**arguments)
             self._given_as = compat.given_as(self)
-            rows, shuffle = None, arguments["shuffle"]
+            examples, shuffle = None, arguments["shuffle"]
             if compat.holds_arrays(self) and (shuffle or training):
                 origin = arrays.origin(group, model) if shuffle else None
-                rows = arrays.Arrays(*compat.arrays(self), shuffle, origin)
-            self._dataset = rows.batches() if rows else self.data_adapter.get_tf_dataset()
+                examples = arrays.Arrays(*compat.arrays(self), shuffle, origin)
+            self._dataset = examples.batches() if examples else self.data_adapter.get_tf_dataset()
         count = self.data_adapter.num_batches
-        dealer = None
+        distributor = None
         if group.workers > 1:
             predicting = "y" not in arguments
-            dealer = Distributor(
+            distributor = Distributor(
                 group, self._dataset, count, given_as=self._given_as, predicting=predicting
             )
-            self._dataset = dealer.dataset
-            compat.recount(self, lambda: dealer.count, self._peek)
+            self._dataset = distributor.dataset
+            compat.recount(self, lambda: distributor.count, self._peek)
         timer = starvation.of(model) if training else None
         length = self.data_adapter.num_batches if compat.holds_arrays(self) else None
-        self._feed = Feed(group, self._dataset, transform, timer, dealer, length)
+        self._feed = Feed(group, self._dataset, transform, timer, distributor, length)
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
         timed = training and not in_graph
         leave_to_keras = group.replicas == 1 and not timed and not transform
         feed = None if leave_to_keras and not (training and model.run_eagerly) else self._feed
-        self._passes = Passes(group, self._dataset, feed, dealer, rows, count)
+        self._passes = Passes(group, self._dataset, feed, distributor, examples, count)
 
     def keep_whole(self, is_whole: bool) -> None:
         """Whether later batches stay on the host, uncut."""

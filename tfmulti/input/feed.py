@@ -31,7 +31,7 @@ _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
 class Feed:
-    """An iterable of `Batch`es. Each iterator is one pass over the dataset."""
+    """An iterable of `Batch`es for the step. Each iterator is one pass over the dataset."""
 
     def __init__(
         self,
@@ -39,13 +39,15 @@ class Feed:
         dataset: InputDataset,
         transform: Transform | None = None,
         meter: Meter | None = None,
-        dealer: Distributor | None = None,
+        distributor: Distributor | None = None,
         length: int | None = None,  # in batches, for a dataset that does not know its own
     ) -> None:
         self._group = group
-        self._dealer = dealer or (Distributor(group, dataset) if group.workers > 1 else None)
-        self._dataset = self._dealer.dataset if self._dealer else dataset
-        self._length = None if self._dealer else length
+        self._distributor = distributor or (
+            Distributor(group, dataset) if group.workers > 1 else None
+        )
+        self._dataset = self._distributor.dataset if self._distributor else dataset
+        self._length = None if self._distributor else length
         self.meter = meter
         self.keeps_whole = False  # the step is too small to split
         # None stands for a part that is missing, however the dataset carries it.
@@ -66,12 +68,12 @@ class Feed:
     def over(self, dataset: InputDataset, *, whole: bool) -> Iterator[Batch]:
         """One pass over `dataset`: the feed's own if it is `whole`, or else a part of that."""
         read = functools.partial(self._on_host, dataset, self._length if whole else None)
-        travels = self._group.prefetch and self._specs and all(map(_can_travel, self._specs))
-        if self._dealer:
-            send = self._sent if travels else None
-            source = self._dealer.batches(read, self._blank, send)
+        sends_ahead = self._group.prefetch and self._specs and all(map(_can_be_sent, self._specs))
+        if self._distributor:
+            send = self._sent if sends_ahead else None
+            source = self._distributor.batches(read, self._blank, send)
         else:
-            source = _ahead(map(self._sent, read())) if travels else read()
+            source = _ahead(map(self._sent, read())) if sends_ahead else read()
         # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
         yield from itertools.islice(source, 1)
         began = time.perf_counter()
@@ -136,8 +138,8 @@ def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Itera
     yield from last
 
 
-def _can_travel(spec: tf.TypeSpec) -> bool:
-    """Text, ragged and sparse tensors are the host's business, so the step cuts those itself."""
+def _can_be_sent(spec: tf.TypeSpec) -> bool:
+    """Text, ragged and sparse tensors stay on the host, so the step cuts those itself."""
     dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None
     return dense and (spec.dtype.is_numeric or spec.dtype.is_bool)
 

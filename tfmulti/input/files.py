@@ -18,13 +18,13 @@ from tfmulti.multiworker import fingerprints, peers
 
 MOST_FILES = 200_000  # of more, evenly spaced ones are compared
 
-_READING_LINKS = {"csv", "fixedlengthrecord", "load", "sql", "textline", "tfrecord"}
+_READING_KINDS = {"csv", "fixedlengthrecord", "load", "sql", "textline", "tfrecord"}
 _READING_OPS = {
     *("CSVDatasetV2", "FixedLengthRecordDatasetV2", "LoadDataset", "ReadFile"),
     *("TextLineDataset", "TFRecordDataset", "TFRecordDatasetV2"),
 }
 _BLOCK = 1 << 20
-_ROUND_BYTES, _ROUND_FILES = 1 << 28, 2048  # read between two meetings, which end a long wait
+_ROUND_BYTES, _ROUND_FILES = 1 << 28, 2048  # read between two exchanges, so no wait is long
 
 
 class File(NamedTuple):
@@ -35,7 +35,7 @@ class File(NamedTuple):
 
 def differing(dataset: tf.data.Dataset) -> str | None:
     """The name of one of the chief's files that some worker has with other content."""
-    line, paths = peers.program(), named_by(dataset)
+    workers, paths = peers.program(), named_by(dataset)
     with concurrent.futures.ThreadPoolExecutor(8, "tfmulti-files") as pool:
         files = list(pool.map(_stat, paths[:: math.ceil(len(paths) / MOST_FILES) or 1]))
         own = [
@@ -43,14 +43,14 @@ def differing(dataset: tf.data.Dataset) -> str | None:
             _digest(each[1:] for each in files),
             printable(paths[0] if paths else ""),
         ]
-        counts, versions, firsts = zip(*line.exchange("a dataset's files", own), strict=True)
+        counts, versions, firsts = zip(*workers.exchange("a dataset's files", own), strict=True)
         if len(set(counts)) > 1:
             return str(next(filter(None, firsts)))
         if len(set(versions)) == 1:
             return None
-        total = line.exchange("the size of a dataset's files", sum(f.size for f in files))[0]
+        total = workers.exchange("the size of a dataset's files", sum(f.size for f in files))[0]
         stride = math.ceil(total / fingerprints.MOST_BYTES) or 1
-        if not line.worker and (stride > 1 or len(files) < len(paths)):
+        if not workers.worker and (stride > 1 or len(files) < len(paths)):
             logger.warning(
                 "The workers have their own copies of %d files, which are too large to compare "
                 "whole, so evenly spaced parts are compared.",
@@ -59,11 +59,11 @@ def differing(dataset: tf.data.Dataset) -> str | None:
         count = min(_ROUND_FILES, max(len(files) * stride * _ROUND_BYTES // max(total, 1), 1))
         for start in range(0, len(files), count):
             some = files[start : start + count]
-            marks = list(pool.map(of_content, some, [stride] * len(some)))
-            everyone = line.exchange("the content of a dataset's files", marks)
+            digests = list(pool.map(of_content, some, [stride] * len(some)))
+            everyone = workers.exchange("the content of a dataset's files", digests)
             for file, across in zip(some, zip(*everyone, strict=True), strict=True):
                 if len(set(across)) > 1:
-                    return str(line.exchange("a file's name", printable(file.path))[0])
+                    return str(workers.exchange("a file's name", printable(file.path))[0])
     return None
 
 
@@ -85,8 +85,8 @@ def named_by(dataset: tf.data.Dataset) -> list[bytes]:
 
 def reads_unnamed(dataset: tf.data.Dataset) -> bool:
     """Whether a pipeline reads local files of which `named_by` finds none."""
-    kinds = {datasets.kind(link) for link in datasets.walk(dataset)}
-    if not (kinds & _READING_LINKS or fingerprints.op_types(dataset) & _READING_OPS):
+    kinds = {datasets.kind(node) for node in datasets.walk(dataset)}
+    if not (kinds & _READING_KINDS or fingerprints.op_types(dataset) & _READING_OPS):
         return False
     firsts = (column.flat[0] for column in fingerprints.texts(dataset) if column.size)
     return not any(b"://" in os.fsencode(name) for name in firsts) and not named_by(dataset)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """Format 1 has only the first two fields."""
+    """Backups store the fields under these names. Format 1 has only the first two."""
 
     finished: int  # epochs of this `fit`
     order: Sequence[int] | None = None  # the seed of the arrays' orders

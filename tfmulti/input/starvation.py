@@ -1,6 +1,5 @@
 """Notice when a model's training spends its time waiting for input, and say so once."""
 
-
 import keras
 
 from tfmulti.devices import model_state

@@ -70,9 +70,9 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
         everything += [
             of_examples(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant
         ]
-        if recipe := builders.of(link):
-            given += _of_arrays(recipe.plan.whole.hidden.arrays)
-            given += [of_examples(tf.constant([repr(recipe.plan.subset)]))]
+        if builder := builders.of(link):
+            given += _of_arrays(builder.plan.whole.hidden.arrays)
+            given += [of_examples(tf.constant([repr(builder.plan.subset)]))]
         used = [of_examples(tensor) for tensor in _used(link) if _is_data(tensor)]
         everything += given + used
         choosing += given + used * (datasets.kind(link) in _CHOOSING)
@@ -85,8 +85,8 @@ def texts(dataset: tf.data.Dataset) -> Iterator[Fingerprints]:
     """All the strings that a pipeline was given, among which are the names of its files."""
     for link in datasets.walk(dataset):
         given = [*datasets.given_tensors(link), *_used(link)]
-        if recipe := builders.of(link):
-            hidden = recipe.plan.whole.hidden
+        if builder := builders.of(link):
+            hidden = builder.plan.whole.hidden
             given += [*hidden.arrays, np.array(hidden.files, object)]
         for each in given:
             if isinstance(each, tf.Tensor) and each.dtype == tf.string:

@@ -17,7 +17,7 @@ from tfmulti.training.signatures import covering
 
 
 class Maps:
-    """The traces of the maps that one step has met."""
+    """The traces of the maps that one step's batches came with."""
 
     def __init__(self, group: Group) -> None:
         self._group = group

@@ -16,7 +16,7 @@ _TENSORFLOW, _KERAS, _OURS = (
 _LAYERS = "tfmulti_layers"  # the graph's collection of their names
 
 
-def note(layer: keras.Layer) -> None:
+def record_layer(layer: keras.Layer) -> None:
     """Remember a layer of the step, since TensorFlow's functions open name scopes too."""
     if not tf.executing_eagerly():
         tf.compat.v1.add_to_collection(_LAYERS, layer.name)

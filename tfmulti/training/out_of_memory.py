@@ -1,4 +1,4 @@
-"""Turn TensorFlow's error for a full GPU into what takes the memory, and what to try next."""
+"""When a GPU runs out of memory, say what takes that memory and what to try next."""
 
 import contextlib
 import dataclasses
@@ -120,7 +120,7 @@ def of_trace(function: Function) -> Needs:
 
 
 def _attempt(estimate: Callable[[], int]) -> int | None:
-    """The user's code runs again here, and no error of its own may hide the full GPU."""
+    """The user's code runs again here, and no error of its own may hide the lack of memory."""
     with contextlib.suppress(Exception), groups.outside_scope(), tf.device(HOST):
         return estimate()
     return None

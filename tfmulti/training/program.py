@@ -39,11 +39,12 @@ _collectives = threading.Lock()
 
 
 def wants_xla(group: Group, *, on_one_gpu: bool) -> bool:
-    """As the scope says, or else wherever one GPU would compile."""
+    """Whether to compile: as the scope says, or else wherever one GPU would."""
     return on_one_gpu if group.settings.xla == "auto" else group.settings.xla
 
 
 def mesh_of(group: Group) -> Mesh:
+    """The group's devices as the partitioner sees them."""
     return Mesh(
         group.devices,
         HOST,
@@ -71,7 +72,7 @@ class _Trace:
         captured = function.captured_inputs
         if group.workers > 1:
             captured = traces.agree(name, self.ops, captured)
-            agreement.equalize("a step", [v for v in _wholes(function) if v.trainable])
+            agreement.equalize("a step", [v for v in _unsharded_variables(function) if v.trainable])
         owners = [mirrored.owner(tensor) for tensor in captured]
         self.mirrored = [owner for owner in owners if owner is not None]
         # The step writes only the first copy of a variable that another scope has mirrored.
@@ -317,7 +318,7 @@ def _sharded(variable: sharded.ShardedVariable) -> Argument:
 
 
 def _cut_on_its_gpu(tensor: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
-    """The step cuts a whole tensor on the host, which one that is on a GPU need not visit."""
+    """Cut a tensor that is on a GPU there. The step would copy it to the host to cut it."""
     if not isinstance(tensor, tf.Tensor) or "GPU" not in tensor.backing_device:
         return [tensor]
     with tf.device(tensor.backing_device):
@@ -329,7 +330,7 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
         return tf.identity(tensor)
 
 
-def _wholes(function: Function) -> list[tf.Variable]:
+def _unsharded_variables(function: Function) -> list[tf.Variable]:
     """A function's unsharded variables, in the order of its captures, as on all workers."""
     by_handle = {id(v.handle): v for v in function.variables if not variables.is_sharded(v)}
     handles = [tensor for tensor in function.captured_inputs if id(tensor) in by_handle]

@@ -43,7 +43,7 @@ class Machine:
         return saved - (1 + summary.collectives) * self.latency - summary.reduced / self.bandwidth
 
 
-# Slow kernels and fast links favour splitting. A step that loses even there is kept whole.
+# Slow kernels and a fast interconnect favour splitting. A step that loses even there is not split.
 FAVOURABLE = Machine(work=2.5e11, bandwidth=1e11, latency=2.5e-4)
 TYPICAL = Machine(work=4e12, bandwidth=1e10, latency=2.5e-4)
 CPU = Machine(work=2e10, bandwidth=1e10, latency=2.5e-4)
@@ -141,7 +141,7 @@ class SplitIfLarge(Program):
         began = time.perf_counter()
         try:
             with tf.device(self._group.devices[0]):
-                return self._unsplit(call.trace.function, call.trace.specs)(_joined(batch))
+                return self._unsplit(call.trace.function, call.trace.specs)(_concatenated(batch))
         finally:
             mirroring.equalize(lazy_sync.fall_behind(call.trace.mirrored))
             is_long = time.perf_counter() - began > _LONG_SECONDS
@@ -153,7 +153,7 @@ class SplitIfLarge(Program):
         if id(function) not in self._whole:
             if self._compiled:
                 # Not a lambda, since TensorFlow would count all models' traces as its retraces.
-                whole = functools.partial(_spread, function)
+                whole = functools.partial(_call_with_list, function)
                 compiled = tf.function(whole, [list(specs)], jit_compile=True, autograph=False)
                 self._whole[id(function)] = compiled
             else:
@@ -191,11 +191,11 @@ class SplitIfLarge(Program):
             )
 
 
-def _spread(function: Function, tensors: list[Tensor]) -> Nest:
+def _call_with_list(function: Function, tensors: list[Tensor]) -> Nest:
     return function(*tensors)
 
 
-def _joined(batch: Batch) -> list[Tensor]:
+def _concatenated(batch: Batch) -> list[Tensor]:
     if len(batch.parts) == 1:
         return list(batch.parts[0])
     columns = zip(zip(*batch.parts, strict=True), batch.divided, strict=True)

@@ -1,4 +1,4 @@
-"""`tfmulti.step`: one device's meaning for a hand-written training step."""
+"""`tfmulti.step`: run a hand-written training step on all devices, with one device's result."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ _BOUND = "_tfmulti_steps"
 class _Bound(weakref.WeakKeyDictionary["Step", "Step"]):
     """The steps that are an object's methods, each bound to it.
 
-    They refer to the object, so they are stored on it. Kept anywhere else, they would keep it alive.
+    They refer to the object, so they are stored on it: anywhere else they would keep it alive.
     A copy of the object starts with none, and Keras does not track them.
     """
 
@@ -224,6 +224,30 @@ def step(
     Args:
         fn: The step. It may also take tensors that are not the batch, and Python values.
         jit_compile: Compile it with XLA, as `tf.function` does. The scope's `xla` overrules this.
+
+    Returns:
+        The step, or without `fn` a decorator that makes one.
+
+    Example:
+        >>> import keras
+        >>> import tensorflow as tf
+        >>> import tfmulti
+        >>> with tfmulti.scope():
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        ...     optimizer = keras.optimizers.SGD(0.1)
+        >>> @tfmulti.step
+        ... def train(x, y):
+        ...     with tf.GradientTape() as tape:
+        ...         loss = tf.reduce_mean(tf.square(model(x, training=True) - y))
+        ...     weights = model.trainable_weights
+        ...     optimizer.apply(tape.gradient(loss, weights), weights)
+        ...     return loss
+        >>> x, y = tf.ones((16, 4)), tf.zeros((16, 1))
+        >>> loss = train(x, y)
+        >>> batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(8)
+        >>> losses = [float(loss) for loss in train.over(batches)]
+        >>> len(losses)
+        2
     """
     if fn is None:
         return functools.partial(step, jit_compile=jit_compile)

@@ -86,7 +86,7 @@ def begin_call(original: Original[None], layer: keras.Layer) -> None:
     """Give the devices copies of a layer that the step uses, before it reads a weight."""
     if (tracer := running()) and not tracing.is_symbolic():
         mirroring.move_layer(tracer.group, layer)
-        op_sources.note(layer)
+        op_sources.record_layer(layer)
     original(layer)
 
 

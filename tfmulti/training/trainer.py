@@ -46,7 +46,7 @@ class Mirrored:
         if self._kind != "predict":
             return [self._run(batch) for batch in _execution(self._model, data)][-1]
         results = [self._run(batch) for batch in data]
-        return results[0] if len(results) == 1 else tf.nest.map_structure(_joined, *results)
+        return results[0] if len(results) == 1 else tf.nest.map_structure(_concatenated, *results)
 
     def _run(self, batch: "Batch | distribution.Turns | Nest") -> Nest:
         if not isinstance(batch, Batch | distribution.Turns):  # from one of the `*_on_batch` calls
@@ -109,5 +109,5 @@ def _execution(model: keras.Model, iterator: PassIterator) -> PassIterator:
     return itertools.chain([first], itertools.islice(iterator, model.steps_per_execution - 1))
 
 
-def _joined(*results: Tensor) -> Tensor:
+def _concatenated(*results: Tensor) -> Tensor:
     return slices.concat(results) if results[0].shape.rank else tf.stack(results)

@@ -104,7 +104,7 @@ def infer_shapes(
 
 
 def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[bool], list[bool]]:
-    """For each input and each output of an op that is placed on a GPU. All, if it has no kernel."""
+    """Which inputs and outputs of an op on a GPU stay on the host. All do if it has no kernel."""
     kernel = graphs.gpu_kernel(op_type, attrs)
 
     def each(arguments: Any) -> list[bool]:

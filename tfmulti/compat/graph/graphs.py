@@ -21,8 +21,8 @@ _registry = find("tensorflow.python.ops.parallel_for.pfor:_pfor_converter_regist
 _loop = find("tensorflow.python.ops.parallel_for.pfor:_fallback_converter")
 _pfor_lock = threading.RLock()
 
-# A rule gets the op, its inputs, and whether each varies by row and so has a leading axis of
-# rows. It returns the op's one output for all rows, or None to leave the op to TensorFlow.
+# A rule gets the op, its inputs, and whether each varies by example and so has a leading axis of
+# examples. It returns the op's one output for all of them, or None to leave the op to TensorFlow.
 Rule = Callable[[tf.Operation, list[tf.Tensor], list[bool]], tf.Tensor | None]
 
 

@@ -57,7 +57,7 @@ def wrap(
     def hooked(*args: object, **kwargs: object) -> object:
         return around(original if library else as_called(original), *args, **kwargs)
 
-    # AutoGraph calls a function with this mark as it is, and stays on for what that one calls.
+    # AutoGraph calls a function with this attribute as it is, and stays on for what it calls.
     vars(hooked)["autograph_info__"] = None
     setattr(owner, name, hooked)
 

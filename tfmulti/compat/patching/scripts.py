@@ -1,4 +1,4 @@
-"""Where a script that was not written for tfmulti meets it, under `init` and `tfmulti launch`."""
+"""The patches by which `init` and `tfmulti launch` take over a script that was not edited."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias

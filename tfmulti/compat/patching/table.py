@@ -1,6 +1,6 @@
 """Every function of Keras and TensorFlow that tfmulti replaces, with the reason.
 
-A patch stays for the life of the process, and calls the original for code that meets no scope.
+A patch stays for the life of the process, and calls the original for code outside any scope.
 `patches.py` installs only what stands here, and docs/patches.md shows this table.
 """
 

@@ -1,7 +1,8 @@
 """Let code that runs on one device write only the first copy of a mirrored variable.
 
 The first copy is always right. The others are brought up to date before anything reads them, so a
-script's own training loop costs what it costs without tfmulti, and XLA can compile it.
+script's own training loop costs what it costs without tfmulti, and XLA can compile it. A
+variable whose other copies may be out of date in this way is said to lag.
 """
 
 import weakref
@@ -30,7 +31,7 @@ class _Lag:
         variable.__class__ = _Lagging
         self._variables[id(variable)] = variable
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Bring all variables up to date, and make ordinary ones of those that can be."""
         for variable in list(self._variables.values()):
             with tf.init_scope():
@@ -47,7 +48,7 @@ class _Lag:
 
     def _replicas(self, *args: object, **kwargs: object) -> Nest:
         """`strategy.run` reads every copy, and in a `tf.function` does so unseen from now on."""
-        self.settle()
+        self.synchronize()
         for variable in () if tf.executing_eagerly() else self._variables.values():
             variable.copy_first()
         was_allowed, self.is_allowed = self.is_allowed, False
@@ -99,9 +100,10 @@ def _lag_of(strategy: tf.distribute.Strategy) -> _Lag:
 
 
 def forbid(strategy: tf.distribute.Strategy) -> None:
+    """Undo `allow`, and bring the copies up to date."""
     if is_allowed(strategy):
         strategy._tfmulti_lag.is_allowed = False
-        strategy._tfmulti_lag.settle()
+        strategy._tfmulti_lag.synchronize()
 
 
 def is_allowed(strategy: tf.distribute.Strategy) -> bool:

@@ -43,12 +43,12 @@ def _leaf(value: object, name: str) -> _Column:
         array = np.asarray(value)
     except ValueError as error:
         raise Error(
-            f"The rows of {name} differ in shape. Pad them, or use tf.ragged.constant."
+            f"The examples of {name} differ in shape. Pad them, or use tf.ragged.constant."
         ) from error
     if array.ndim == 0:
         raise Error(
-            f"{name} is {type(value).__name__}, which has no rows. tfmulti.dataset takes arrays, "
-            "an unbatched tf.data.Dataset, TFRecord files or a folder of images."
+            f"{name} is {type(value).__name__}, which has no examples. tfmulti.dataset takes "
+            "arrays, an unbatched tf.data.Dataset, TFRecord files or a folder of images."
         )
     if array.dtype.kind == "O" and all(isinstance(each, str | bytes) for each in array.flat):
         return array
@@ -63,7 +63,7 @@ def _leaf(value: object, name: str) -> _Column:
     )
 
 
-def _rows(array: _Column, numbers: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
+def _examples(array: _Column, numbers: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
     if not isinstance(array, np.ndarray):
         return tf.gather(array, numbers)
     # A tensor would be a second copy, and a constant could not pass 2 GB.
@@ -79,12 +79,12 @@ def _rows(array: _Column, numbers: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
     def take(numbers: Array) -> Array:
         if (whole := lent()) is None:
             raise Error("Keep the result of tfmulti.dataset in a variable while it is being read.")
-        rows = whole[numbers].astype(native, copy=False)
-        return np.char.encode(rows, "utf-8") if native.kind == "U" else rows
+        examples = whole[numbers].astype(native, copy=False)
+        return np.char.encode(examples, "utf-8") if native.kind == "U" else examples
 
-    rows = tf.numpy_function(take, [numbers], dtype, stateful=False)
-    rows.set_shape([None, *array.shape[1:]])
-    return rows
+    examples = tf.numpy_function(take, [numbers], dtype, stateful=False)
+    examples.set_shape([None, *array.shape[1:]])
+    return examples
 
 
 def arrays(source: Nest) -> Indexed:
@@ -94,23 +94,25 @@ def arrays(source: Nest) -> Indexed:
     for name, array in found.items():
         lengths.setdefault(array.shape[0], name)
     if len(lengths) > 1:
-        listed = "\n".join(f"  {name} has {rows} rows" for rows, name in lengths.items())
+        listed = "\n".join(
+            f"  {name} has {examples} examples" for examples, name in lengths.items()
+        )
         raise Error(
-            f"The arrays are of unequal length:\n{listed}\nEach needs one row for each example. "
+            f"The arrays are of unequal length:\n{listed}\nEach needs one entry for each example. "
             "A list of arrays counts as several inputs; np.stack makes it one."
         )
     size = max(lengths, default=0)
     if not size:
-        raise Error("The source has no rows.")
+        raise Error("The source has no examples.")
 
     @tf.autograph.experimental.do_not_convert
     def gather(numbers: tf.Tensor) -> Nest:
-        return tf.nest.map_structure(lambda array: _rows(array, numbers), nest)
+        return tf.nest.map_structure(lambda array: _examples(array, numbers), nest)
 
     together = 1
     if all(isinstance(array, np.ndarray) for array in found.values()):
-        row_bytes = sum(array[:1].nbytes for array in found.values())
-        together = min(2**20 // max(row_bytes, 1), 4096)
+        example_bytes = sum(array[:1].nbytes for array in found.values())
+        together = min(2**20 // max(example_bytes, 1), 4096)
     return Indexed(
         size,
         lambda batches, _: batches.map(gather, tf.data.AUTOTUNE),

@@ -28,11 +28,11 @@ class Hidden:
 
 @dataclasses.dataclass(frozen=True)
 class Indexed:
-    """A source whose rows can be read in any order.
+    """A source whose examples can be read in any order.
 
-    `load` takes a dataset of batches of row numbers and the size of a full one, and gives the
-    batches of those rows. Where each call costs more than a small batch does, `together` says how
-    many rows to load at once.
+    `load` takes a dataset of batches of example numbers and the size of a full one, and gives the
+    batches of those examples. Where each call costs more than a small batch does, `together`
+    says how many examples to load at once.
     """
 
     size: int
@@ -41,7 +41,7 @@ class Indexed:
     together: int = 1
 
     def only(self, subset: Subset) -> "Indexed":
-        """The source of these rows, in their order."""
+        """The source of these examples, in their order."""
         chosen = tf.constant(subset.numbers(self.size))
 
         def load(batches: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
@@ -51,42 +51,44 @@ class Indexed:
 
     def batches(self, part: Part, order: Order | None, skip: int = 0) -> tf.data.Dataset:
         """A worker's part of each batch of an epoch. The first `skip` are never loaded."""
-        rows = part.examples_of(self.size)
-        first = min(skip * part.size, rows)
+        examples = part.examples_of(self.size)
+        first = min(skip * part.size, examples)
         step = max(self.together // part.size, 1) * part.size
 
         def places(own: tf.Tensor) -> tf.Tensor:
-            """Where the worker's rows with these numbers are in the whole epoch."""
+            """Where the worker's examples with these numbers are in the whole epoch."""
             return own // part.size * part.batch_size + part.start + own % part.size
 
         def read(numbers: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dataset:
             def batch(start: tf.Tensor) -> tf.Tensor:
-                return numbers(tf.range(start, tf.minimum(start + step, rows)))
+                return numbers(tf.range(start, tf.minimum(start + step, examples)))
 
-            loaded = self.load(tf.data.Dataset.range(first, rows, step).map(batch), step)
+            loaded = self.load(tf.data.Dataset.range(first, examples, step).map(batch), step)
             return loaded.rebatch(part.size) if step > part.size else loaded
 
         def shuffled(pair: tf.Tensor) -> tf.data.Dataset:
             if order and order.shared:
                 mixed = permutation(self.size, pair)
                 return read(lambda own: tf.gather(mixed, places(own)))
-            mixed = permutation(rows, pair)  # it keeps its rows, so no other worker's seed matters
+            mixed = permutation(
+                examples, pair
+            )  # it keeps its examples, so no other worker's seed matters
             return read(lambda own: places(tf.gather(mixed, own)))
 
         batches = order.epochs(shuffled) if order else read(places)
-        return with_length(batches, -(-(rows - first) // part.size))
+        return with_length(batches, -(-(examples - first) // part.size))
 
 
 @dataclasses.dataclass(frozen=True)
 class Streamed:
     """A source that is read from start to end.
 
-    `rows` gives a worker's rows, or those of them in a subset, shuffled in a buffer if there is an
-    order. It gives None if there is no way to tell which rows are the worker's. `repeats` says that
-    an epoch does not depend on the epochs before it.
+    `examples` gives a worker's examples, or those of them in a subset, shuffled in a buffer if
+    there is an order. It gives None if there is no way to tell which are the worker's. `repeats`
+    says that an epoch does not depend on the epochs before it.
     """
 
-    rows: Callable[[Part, Order | None, Subset | None], tf.data.Dataset | None]
+    examples: Callable[[Part, Order | None, Subset | None], tf.data.Dataset | None]
     hidden: Hidden = Hidden()
     repeats: bool = True
 
@@ -96,6 +98,8 @@ def printable(path: str | bytes | os.PathLike[str]) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def buffer_rows(row_bytes: int) -> int:
-    """How many rows a shuffle buffer holds: 64 MiB of them, but enough to mix."""
-    return max(1000, 2**26 // (row_bytes + 256))  # tf.data keeps about this much beside each row
+def buffer_examples(example_bytes: int) -> int:
+    """How many examples a shuffle buffer holds: 64 MiB of them, but enough to mix."""
+    return max(
+        1000, 2**26 // (example_bytes + 256)
+    )  # tf.data keeps about this much beside each example

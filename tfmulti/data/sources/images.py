@@ -95,7 +95,7 @@ def _decode(path: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
 
 
 def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
-    """The source of (uint8 image, int32 label) rows, and the name of each label."""
+    """The source of (uint8 image, int32 label) examples, and the name of each label."""
     names, paths, labels = _index(Path(folder))
     all_paths, all_labels = tf.constant([os.fsencode(path) for path in paths]), tf.constant(labels)
 

@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.aliases import Array
-from tfmulti.data.order import Order, permutation, shuffle_rows
+from tfmulti.data.order import Order, permutation, shuffle_examples
 from tfmulti.data.sharding import Part
 from tfmulti.data.sources import compression
-from tfmulti.data.sources.base import Hidden, Streamed, buffer_rows, printable
+from tfmulti.data.sources.base import Hidden, Streamed, buffer_examples, printable
 from tfmulti.data.sources.subsets import Subset
 from tfmulti.errors import Error
 
@@ -131,7 +131,7 @@ def _buffer(path: str) -> np.int64:
         header = next(compression.blocks(path, compression.of(path)), b"")[:8]
     except compression.DAMAGE:
         header = b""  # reading the file will say what is wrong with it
-    return np.int64(min(10_000, buffer_rows(int.from_bytes(header, "little"))))
+    return np.int64(min(10_000, buffer_examples(int.from_bytes(header, "little"))))
 
 
 def records(patterns: Sequence[str]) -> Streamed:
@@ -139,11 +139,11 @@ def records(patterns: Sequence[str]) -> Streamed:
     for path, times in Counter(map(_identity, paths)).most_common(1):
         if times > 1:
             raise Error(
-                f"{printable(path)} is listed {times} times, so an epoch would repeat its rows."
+                f"{printable(path)} is listed {times} times, so an epoch would repeat its examples."
             )
     sizes = [tf.io.gfile.stat(os.fsencode(path)).length for path in paths]
 
-    def rows(part: Part, order: Order | None, subset: Subset | None) -> tf.data.Dataset:
+    def examples(part: Part, order: Order | None, subset: Subset | None) -> tf.data.Dataset:
         enough = len(paths) >= part.readers
         files = [paths[at] for at in part.files(sizes)] if enough else paths
         at_once = min(len(files), _OPEN_FILES) if order else 1
@@ -157,8 +157,8 @@ def records(patterns: Sequence[str]) -> Streamed:
 
         def shuffled(seed: tf.Tensor) -> tf.data.Dataset:
             buffer = tf.numpy_function(lambda: _buffer(files[0]), [], tf.int64)
-            return shuffle_rows(read(seed), buffer, seed, part.index)
+            return shuffle_examples(read(seed), buffer, seed, part.index)
 
         return order.epochs(shuffled) if order else read(None)
 
-    return Streamed(rows, Hidden(files=paths))
+    return Streamed(examples, Hidden(files=paths))

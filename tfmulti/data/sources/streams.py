@@ -10,47 +10,49 @@ from tfmulti.compat import datasets
 from tfmulti.data.maps import draws, op_kinds, programs
 from tfmulti.data.order import Order, shuffled, with_length
 from tfmulti.data.sharding import Part
-from tfmulti.data.sources.base import Streamed, buffer_rows
+from tfmulti.data.sources.base import Streamed, buffer_examples
 from tfmulti.data.sources.subsets import Subset
 from tfmulti.errors import Error
 from tfmulti.log import logger
 
-# These links, and these ops inside a function, draw numbers or hide what they do.
+# These transformations, and these ops inside a function, draw numbers or hide what they do.
 _UNKNOWABLE = frozenset({"random", "variant", "directedinterleave", "dataservice"})
 _UNKNOWABLE_OPS = ("GeneratorDataset", "RandomDataset", "RandomShuffle", "ShuffleDataset")
-# With these, a function decides which rows there are.
+# With these, a function decides which examples there are.
 _CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
-# These choose or group rows by their place, so another order gives other rows.
+# These choose or group examples by their place, so another order gives other examples.
 _BY_PLACE = frozenset({"batch", "scan", "shard", "skip", "take", "takewhile", "window", "zip"})
 
 
 class _Epochs(enum.Enum):
     """What all readings of a source have in common."""
 
-    ORDER = "the same rows in the same order"
-    ROWS = "the same rows, in any order"
+    ORDER = "the same examples in the same order"
+    EXAMPLES = "the same examples, in any order"
     UNKNOWN = "whatever its Python code or nested datasets give"
-    NOTHING = "other rows each time"
+    NOTHING = "other examples each time"
 
 
-def _content(row: Nest) -> tf.Tensor:
-    return tf.strings.join([tf.io.serialize_tensor(each) for each in tf.nest.flatten(row, True)])
+def _content(example: Nest) -> tf.Tensor:
+    return tf.strings.join(
+        [tf.io.serialize_tensor(each) for each in tf.nest.flatten(example, True)]
+    )
 
 
-def _by_content(rows: tf.data.Dataset, part: Part) -> tf.data.Dataset:
-    """A worker's rows, of a stream that holds the same rows everywhere, in any order."""
+def _by_content(examples: tf.data.Dataset, part: Part) -> tf.data.Dataset:
+    """A worker's examples, of a stream that holds the same examples everywhere, in any order."""
 
     @tf.autograph.experimental.do_not_convert
-    def mine(*row: Nest) -> tf.Tensor:
-        return part.owns(tf.strings.to_hash_bucket_fast(_content(row), part.batch_size))
+    def mine(*example: Nest) -> tf.Tensor:
+        return part.owns(tf.strings.to_hash_bucket_fast(_content(example), part.batch_size))
 
-    return rows.filter(mine)
+    return examples.filter(mine)
 
 
-def _judge(rows: tf.data.Dataset) -> _Epochs:
-    links = list(datasets.walk(rows))
-    kinds = {datasets.kind(link) for link in links}
-    functions = [each.function for link in links for each in datasets.functions(link)]
+def _judge(examples: tf.data.Dataset) -> _Epochs:
+    nodes = list(datasets.walk(examples))
+    kinds = {datasets.kind(node) for node in nodes}
+    functions = [each.function for node in nodes for each in datasets.functions(node)]
     ops = [op for function in functions for op in programs.operations(function.graph)]
     types = {op.type for op in ops}
     captured = {tensor.dtype for function in functions for tensor in function.captured_inputs}
@@ -58,15 +60,15 @@ def _judge(rows: tf.data.Dataset) -> _Epochs:
     nested = tf.variant in captured or any(name.startswith(_UNKNOWABLE_OPS) for name in types)
     if nested or kinds & _UNKNOWABLE or (random and kinds & _CHOOSING):
         return _Epochs.NOTHING if random else _Epochs.UNKNOWN
-    if "shuffle" not in kinds and all(map(datasets.keeps_order, links)):
+    if "shuffle" not in kinds and all(map(datasets.keeps_order, nodes)):
         return _Epochs.ORDER
     if random or kinds & _BY_PLACE:
         return _Epochs.NOTHING
-    return _Epochs.UNKNOWN if types & op_kinds.PYTHON else _Epochs.ROWS
+    return _Epochs.UNKNOWN if types & op_kinds.PYTHON else _Epochs.EXAMPLES
 
 
-def _only(rows: tf.data.Dataset, epochs: _Epochs, subset: Subset) -> tf.data.Dataset:
-    length = int(rows.cardinality())
+def _only(examples: tf.data.Dataset, epochs: _Epochs, subset: Subset) -> tf.data.Dataset:
+    length = int(examples.cardinality())
     if epochs is _Epochs.NOTHING or length == tf.data.INFINITE_CARDINALITY:
         raise Error(
             "validation_split cannot recognise this dataset's examples from one epoch to the next, "
@@ -80,16 +82,18 @@ def _only(rows: tf.data.Dataset, epochs: _Epochs, subset: Subset) -> tf.data.Dat
             "them at random, validation will see examples that were trained on."
         )
     if epochs is not _Epochs.ORDER:
-        inside = tf.autograph.experimental.do_not_convert(lambda *row: subset.holds(_content(row)))
-        return rows.filter(inside)
+        inside = tf.autograph.experimental.do_not_convert(
+            lambda *example: subset.holds(_content(example))
+        )
+        return examples.filter(inside)
     if length < 0:
-        kept = rows.enumerate().filter(lambda at, _: subset.holds(tf.strings.as_string(at)))
-        return kept.map(lambda _, row: row)
+        kept = examples.enumerate().filter(lambda at, _: subset.holds(tf.strings.as_string(at)))
+        return kept.map(lambda _, example: example)
     chosen = np.zeros(length, bool)
     chosen[subset.numbers(length)] = True
     mask = tf.constant(chosen)
-    kept = rows.enumerate().filter(lambda at, _: tf.gather(mask, at))
-    return with_length(kept.map(lambda _, row: row), int(chosen.sum()))
+    kept = examples.enumerate().filter(lambda at, _: tf.gather(mask, at))
+    return with_length(kept.map(lambda _, example: example), int(chosen.sum()))
 
 
 def _buffer(spec: Nest) -> int:
@@ -97,19 +101,19 @@ def _buffer(spec: Nest) -> int:
     if all(isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in parts):
         sizes = [(part.shape.num_elements(), part.dtype.size) for part in parts]
         if all(count is not None for count, _ in sizes):
-            return buffer_rows(sum(count * size for count, size in sizes))
+            return buffer_examples(sum(count * size for count, size in sizes))
     return 10_000
 
 
 def stream(source: tf.data.Dataset) -> Streamed:
     epochs = _judge(source)
 
-    def rows(part: Part, order: Order | None, subset: Subset | None) -> tf.data.Dataset | None:
-        if part.count > 1 and epochs not in (_Epochs.ORDER, _Epochs.ROWS):
+    def examples(part: Part, order: Order | None, subset: Subset | None) -> tf.data.Dataset | None:
+        if part.count > 1 and epochs not in (_Epochs.ORDER, _Epochs.EXAMPLES):
             return None
         own = _only(source, epochs, subset) if subset else source
         if part.count > 1:
             own = part.by_position(own) if epochs is _Epochs.ORDER else _by_content(own, part)
         return shuffled(own, _buffer(source.element_spec), order, part.index) if order else own
 
-    return Streamed(rows, repeats=epochs is _Epochs.ORDER)
+    return Streamed(examples, repeats=epochs is _Epochs.ORDER)

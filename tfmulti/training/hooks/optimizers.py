@@ -34,7 +34,7 @@ def apply(
     grads: Sequence[Gradient],
     trainable_variables: Sequence[Variable] | None = None,
 ) -> T:
-    """Update each variable once. The variable or the partitioner sees to its copies."""
+    """Update each variable once. The variable or the partitioner keeps its copies equal."""
     if trainable_variables is not None:
         trainable_variables = list(trainable_variables)
     tracer = trace.running()
@@ -48,12 +48,12 @@ def apply(
     if group:
         mirroring.move_optimizer(group, optimizer)
     if tracer is None and group:
-        _say_one_device(group, optimizer)
+        _warn_of_one_device(group, optimizer)
     if tracer := trace.current():
         # Until it is built, this optimizer reports a loss scale that never changes.
         scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         tracer.again |= scales and not optimizer.built and bool(len(grads))
-        grads = list(map(_marked, grads))
+        grads = list(map(_tagged, grads))
     with no_strategy(), variables.bound(optimizer, tf.distribute.get_strategy()):
         return original(optimizer, grads, trainable_variables)
 
@@ -105,14 +105,15 @@ def _is_in_replica() -> bool:
     return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
 
 
-def _marked(gradient: Gradient) -> Gradient:
+def _tagged(gradient: Gradient) -> Gradient:
+    """Name the tensors of a sparse gradient, so that the partitioner recognises them."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     parts = (tf.identity(each, SPARSE_GRADIENT) for each in (gradient.values, gradient.indices))
     return tf.IndexedSlices(*parts, gradient.dense_shape)
 
 
-def _say_one_device(group: Group, optimizer: Optimizer) -> None:
+def _warn_of_one_device(group: Group, optimizer: Optimizer) -> None:
     if tracing.is_compiling() and not lazy_sync.is_allowed(group.strategy):
         raise Error(
             "XLA cannot update the copies of a weight on several devices from one function. In "
