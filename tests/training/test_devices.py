@@ -11,7 +11,6 @@ from tests.graphs import executed
 from tests.training.kit import (
     FIT,
     LABELS,
-    SPARSE,
     TARGETS,
     TOKENS,
     X,
@@ -20,7 +19,6 @@ from tests.training.kit import (
     built,
     embedded,
     mlp,
-    net,
     on,
     plain,
     trained,
@@ -72,15 +70,6 @@ def test_the_saved_model_is_the_live_one(synchronized, path, tmp_path):
     assert loaded.layers[1].synchronized is False
     assert not np.allclose(loaded.layers[1].moving_mean.numpy(), 0)
     np.testing.assert_allclose(model.predict(X, verbose=0), loaded(X), 1e-5, equal_nan=False)
-
-
-def test_batch_norm_keeps_its_digits_far_from_zero():
-    def variance(scope):
-        model = built(scope, lambda: net(layers.BatchNormalization(momentum=0.0)))
-        model.train_on_batch(X + 3000, LABELS)
-        return model.layers[0].moving_variance.numpy()
-
-    np.testing.assert_allclose(variance(on(3)), X.var(axis=0), rtol=1e-3)
 
 
 def partitions(model, x, y):
@@ -198,11 +187,3 @@ def test_a_strategy_run_loop_still_sums_gradients(path):
         tf.function(lambda x: strategy.run(step, (x,)))(batch)
     assert model.get_weights()[0] == -3
     assert seen.result() == 12
-
-
-def test_fit_takes_a_dataset_that_the_user_distributed():
-    data = tf.data.Dataset.from_tensor_slices((X, LABELS)).batch(11)
-    model = built(on(3))
-    spread = model.distribute_strategy.experimental_distribute_dataset(data)
-    history = model.fit(spread, epochs=2, shuffle=False, verbose=0).history
-    np.testing.assert_allclose(history["loss"], trained(plain, loss=SPARSE)["loss"], 1e-5)

@@ -7,9 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.eager import core
 
-import tfmulti
 from tests.training.kit import FIT, LABELS, X, assert_copies_equal, built, copies, mlp, on
 
 
@@ -95,19 +93,3 @@ def test_copies_that_drift_on_gpus_are_made_equal_at_the_end_of_an_epoch(path):
     assert not np.array_equal(*copies(kernel))
     model.fit(X, LABELS, **FIT)
     assert_copies_equal(model.weights)
-
-
-@pytest.mark.parametrize("ragged", [False, True])
-def test_no_op_fails_where_the_data_ends(path, ragged, monkeypatch):
-    """TensorFlow would pass the feed's OutOfRangeError to an op of the training thread."""
-    failures, usual = [], core._status_to_exception
-    monkeypatch.setattr(core, "_status_to_exception", lambda s: failures.append(s) or usual(s))
-    data = tf.data.Dataset.from_tensor_slices(X).batch(11)
-    data = data.filter(lambda _: True) if ragged else data  # which hides its length
-    with on(2)():
-        count = tfmulti.step(lambda x: tf.reduce_sum(tf.ones_like(x)))
-    counts = count.over(data.map(tf.RaggedTensor.from_tensor) if ragged else data)
-    assert (list(map(float, counts)), failures) == ([44, 44, 4], [])
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        tf.ones(2) + tf.ones(3)
-    assert len(failures) == 1

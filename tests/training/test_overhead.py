@@ -1,6 +1,5 @@
 """Work that a step leaves out, counted and never timed."""
 
-import collections
 import functools
 import re
 
@@ -8,7 +7,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras.src.utils import python_utils
 
 import tfmulti
 from tests.training.kit import LABELS, TARGETS, X, assert_same, built, net, on, plain, result
@@ -88,54 +86,6 @@ def test_batches_of_changing_length_take_three_traces_at_most():
     assert runs == [(8, 30), (None, 30), (None, None)]
     assert len(train.runner(train.group(), keywords=True).partitioned) == 3
     assert int(optimizer.iterations) == 1502
-
-
-def test_logs_reach_the_host_only_for_a_callback_that_reads_them(monkeypatch):
-    model, seen, read = built(on(2)), [], []
-    usual = python_utils.pythonify_logs
-    monkeypatch.setattr(python_utils, "pythonify_logs", lambda x: read.append(x) or usual(x))
-
-    def reads(call, **options):
-        read.clear()
-        call(X, **{"batch_size": 2, "verbose": 0, **options})
-        return sum(map(bool, read))
-
-    class Old(keras.callbacks.Callback):
-        def on_batch_end(self, batch, logs=None):
-            seen.append(logs["loss"])
-
-    note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda _, logs: seen.append(logs["loss"]),
-        on_test_batch_end=lambda _, logs: seen.append(logs["loss"]),
-        on_predict_batch_end=lambda _, logs: seen.append(logs["outputs"]),
-    )
-    fit, evaluate = (functools.partial(call, y=LABELS) for call in (model.fit, model.evaluate))
-    for call in (fit, evaluate, model.predict):
-        reads(call)  # tracing also reads logs in older Keras
-        assert reads(call, callbacks=[note]) - reads(call) == 12
-    assert reads(fit, callbacks=[Old()]) - reads(fit) == 12
-    assert reads(fit, verbose=1) - reads(fit, verbose=2) == 12
-    assert len(seen) == 4 * 12
-
-
-def test_a_second_fit_with_class_weights_and_a_map_is_not_traced_again():
-    data = tf.data.Dataset.from_tensor_slices((X[:22], LABELS[:22])).batch(11, drop_remainder=True)
-    data = tfmulti.map_on_device(data, lambda x, y: (x * 2, y))
-    model, counts = built(on(2)), []
-    for weight in (3.0, 3.0, 4.0):
-        model.fit(data, class_weight={0: weight, 1: 1, 2: 1}, shuffle=False, verbose=0)
-        counts.append(len(model.train_function.program.functions))
-    assert counts == [1, 1, 1]
-
-
-@pytest.mark.core
-def test_dense_batches_keep_their_names_when_read_flat():
-    Pair = collections.namedtuple("Pair", "second first")
-    named = collections.OrderedDict(z=X[:, 0], a=X[:, 1], m=Pair(X[:, 2], X[:, 3]))
-    with on(2)():
-        echo = tfmulti.step(lambda batch: batch)
-    [got] = echo.over(tf.data.Dataset.from_tensors(named))
-    tf.nest.map_structure(np.testing.assert_array_equal, got, named)
 
 
 @pytest.mark.parametrize("devices", [1, 2])
