@@ -50,7 +50,7 @@ class Traced(Protocol):
 
 
 def kind(dataset: tf.data.Dataset) -> str:
-    """The last node of a pipeline in lower case, such as "map", "batch" or "shuffle"."""
+    """A pipeline's last transformation in lower case, such as "map", "batch" or "shuffle"."""
     name = type(dataset).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
     return name.removeprefix("Parallel").lower()
 

@@ -115,21 +115,21 @@ def holds_arrays(epochs: Epochs) -> bool:
 
 
 def arrays(epochs: Epochs) -> tuple[int, int, Callable[[tf.data.Dataset], tf.data.Dataset]]:
-    """The arrays' example count, the batch size, and a function from example numbers to batches."""
+    """The number of examples, the batch size, and a function from their indices to batches."""
     adapter = epochs.data_adapter
     inputs = _slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
     inputs = keras.tree.lists_to_tuples(inputs)
 
-    def gather(examples: tf.Tensor, data: Nest) -> Nest:
+    def gather(indices: tf.Tensor, data: Nest) -> Nest:
         def one(part: Nest) -> Nest:
             if isinstance(part, _slicing.TensorflowSparseWrapper):
-                return _slicing.slice_tensorflow_sparse_wrapper(part, examples)
-            return tf.gather(part, examples) if tf.is_tensor(part) else None
+                return _slicing.slice_tensorflow_sparse_wrapper(part, indices)
+            return tf.gather(part, indices) if tf.is_tensor(part) else None
 
         return keras.tree.traverse(one, data)
 
-    def batches(examples: tf.data.Dataset) -> tf.data.Dataset:
+    def batches(indices: tf.data.Dataset) -> tf.data.Dataset:
         everything = tf.data.Dataset.from_tensors(inputs).repeat()
-        return tf.data.Dataset.zip(examples, everything).map(gather, tf.data.AUTOTUNE)
+        return tf.data.Dataset.zip(indices, everything).map(gather, tf.data.AUTOTUNE)
 
     return adapter._num_samples, adapter._batch_size, batches

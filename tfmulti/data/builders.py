@@ -108,12 +108,12 @@ class Builder(Divisible):
         """The batches of an epoch, counted no further than `most`."""
         plan = self.plan
         if isinstance(plan.source, Indexed):
-            examples = self.part.examples_of(plan.source.size)
+            total = self.part.examples_of(plan.source.size)
         else:
             unshuffled: tf.data.Dataset = plan.source.examples(self.part, None, plan.subset)
             first = unshuffled.take(most * self.part.size)
-            examples = int(first.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1))
-        return min(-(-examples // self.part.size), most)
+            total = int(first.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1))
+        return min(-(-total // self.part.size), most)
 
 
 def of(dataset: tf.data.Dataset) -> Builder | None:

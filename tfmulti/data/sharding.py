@@ -50,9 +50,7 @@ class Part:
         """This worker's examples, of a stream that every worker sees in the same order."""
         if self.count == 1:
             return examples
-        return (
-            examples.enumerate().filter(lambda at, _: self.owns(at)).map(lambda _, example: example)
-        )
+        return examples.enumerate().filter(lambda at, _: self.owns(at)).map(lambda _, each: each)
 
     def files(self, sizes: Sequence[int]) -> list[int]:
         """The numbers of this worker's files: largest first, each to whoever has least."""
@@ -71,7 +69,7 @@ class Divisible(abc.ABC):
 
     @abc.abstractmethod
     def for_worker(self, index: int, count: int, key: Key | None) -> tf.data.Dataset | None:
-        """The pipeline of worker `index` of `count`, if its examples can be told."""
+        """The pipeline of worker `index` of `count`, if its examples can be told apart."""
 
 
 def for_worker(

@@ -34,14 +34,14 @@ class Arrays:
 
     def __init__(
         self,
-        examples: int,
+        size: int,
         batch_size: int,
         gather: Callable[[tf.data.Dataset], tf.data.Dataset],
         shuffle: bool | str,
         origin: Sequence[int] | None,
     ) -> None:
         self.batch_size, self.origin = batch_size, origin
-        self._examples, self._gather, self._shuffle = examples, gather, shuffle
+        self._size, self._gather, self._shuffle = size, gather, shuffle
         self._key = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
 
     def choose(self, number: int) -> None:
@@ -51,22 +51,18 @@ class Arrays:
 
     def batches(self, skip: int = 0) -> tf.data.Dataset:
         """A pass without its first `skip` batches, whose examples are never gathered."""
-        examples, batch_size, within_batches = (
-            self._examples,
-            self.batch_size,
-            self._shuffle == "batch",
-        )
+        size, batch_size, within_batches = self._size, self.batch_size, self._shuffle == "batch"
 
         def shuffled(numbers: tf.Tensor) -> tf.Tensor:
             return tf.random.experimental.stateless_shuffle(numbers, self._key.read_value())
 
         def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-            numbers = tf.range(examples, dtype=tf.int64)
+            numbers = tf.range(size, dtype=tf.int64)
             numbers = shuffled(numbers) if self._shuffle and not within_batches else numbers
-            whole = examples - examples % batch_size
+            whole = size - size % batch_size
             full = tf.data.Dataset.from_tensor_slices(tf.reshape(numbers[:whole], [-1, batch_size]))
             rest = tf.data.Dataset.from_tensors(numbers[whole:])
-            return full if whole == examples else full.concatenate(rest)
+            return full if whole == size else full.concatenate(rest)
 
         numbers = tf.data.Dataset.range(1).flat_map(one_pass)
         numbers = numbers.skip(skip) if skip else numbers

@@ -101,9 +101,8 @@ class Batch:
 
         def first(tensor: Tensor) -> Tensor:
             some = take_examples(tensor, 0, min(int(example_count(tensor)), count))
-            return take_examples(
-                slices.concat([some] * -(-count // int(example_count(some)))), 0, count
-            )
+            repeats = -(-count // int(example_count(some)))
+            return take_examples(slices.concat([some] * repeats), 0, count)
 
         with tf.device(HOST):
             return [

@@ -67,14 +67,14 @@ def of_streams(
     if None in contents:
         # One that has ended is known to be the shorter only if the others got further.
         lengths = workers.exchange("a dataset's length", sum(batch.total for batch in read))
-        ended = [examples for examples, each in zip(lengths, contents, strict=True) if each]
+        ended = [length for length, each in zip(lengths, contents, strict=True) if each]
         shorter = ended and min(ended) < max(lengths)
         return Similarity.DISTINCT if shorter else Similarity.UNKNOWN, source
     if _same(contents):
         return Similarity.REORDERED, source
     # What differs between two readings on one worker is random, and says nothing of shards.
     second = _read(again())[1]
-    telling = 1 if _same([examples for examples, _ in contents]) else 0
+    telling = 1 if _same([length for length, _ in contents]) else 0
     random = bool(own and second and second[0] and second[telling] != own[telling])
     is_random = any(workers.exchange("a dataset's second reading", random))
     return Similarity.UNKNOWN if is_random else Similarity.DISTINCT, source

@@ -42,6 +42,8 @@ class Pass:
 
 
 class _Count(NamedTuple):
+    """The fields of a `Position` that change as the data is read."""
+
     passes: int
     spares: int
     read: int
@@ -132,8 +134,8 @@ class Passes:
 
     def position(self, finished: int, step: int, *, goes_on: bool) -> Position:
         """After the last counted `step`, or between epochs, where the current pass `goes_on`."""
-        fresh = _Count(self._started, self._spares, 0, self._pairs_drawn())
-        count = self._at_step if step else self._count() if goes_on else fresh
+        at_start = _Count(self._started, self._spares, 0, self._pairs_drawn())
+        count = self._at_step if step else self._count() if goes_on else at_start
         return Position(
             finished,
             self._arrays.origin if self._arrays else None,

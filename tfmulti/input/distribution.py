@@ -75,7 +75,7 @@ def of_call(group: Group, batch: Batch) -> Batch:
     if seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     _warn(group, _CHIEFS_DATA % "batches for one call")
-    return _from(0, group, workers, batch, seen[0])
+    return _scatter(0, group, workers, batch, seen[0])
 
 
 def of_predict_call(group: Group, batch: Batch) -> Batch | Turns:
@@ -83,9 +83,8 @@ def of_predict_call(group: Group, batch: Batch) -> Batch | Turns:
     if group.workers == 1:
         return batch
     workers = peers.program()
-    return _to_predict(
-        group, workers, batch, batch, workers.exchange(_ONE_BATCH, _fingerprint(batch))
-    )
+    seen = workers.exchange(_ONE_BATCH, _fingerprint(batch))
+    return _to_predict(group, workers, batch, batch, seen)
 
 
 class Distributor:
@@ -141,14 +140,14 @@ class Distributor:
     def batches(
         self,
         read: Callable[[], Iterator[Batch]],
-        blank: Batch,
+        template: Batch,
         send: Callable[[Batch], Batch] | None,
     ) -> Iterator[Any]:
-        """One pass. `read` starts on this worker's data, whose batches are like `blank`."""
+        """One pass. `read` starts on this worker's data, whose batches are like `template`."""
 
         def distributed() -> Iterator[Batch | Turns]:
             # The reader's thread looks the method up, since its earlier reads can change it.
-            for batch in self._distribute(read, blank):
+            for batch in self._distribute(read, template):
                 yield send(batch) if send and isinstance(batch, Batch) else batch
 
         # A PyDataset's threads stop between epochs, and tf.distribute's iterators communicate.
@@ -205,20 +204,22 @@ class Distributor:
             order.salt = key.salt
         return keys[0] if keys else None
 
-    def _sliced(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+    def _sliced(self, read: Callable[[], Iterator[Batch]], template: Batch) -> Iterator[Batch]:
         """Equal arrays in one order need no message between the workers."""
         return (batch.for_worker(self._group) for batch in read())
 
-    def _compared(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+    def _compared(self, read: Callable[[], Iterator[Batch]], template: Batch) -> Iterator[Batch]:
         """All read, and as long as their batches are equal nothing is sent."""
         workers, source = peers.feed(), read()
         for batch, seen in _rounds(source, _fingerprint):
             first, self._first_pass = self._first_pass, False
             live = [each for each in seen if each]
             if live.count(live[0]) == len(seen):
-                yield (batch or blank).for_worker(self._group)
+                yield (batch or template).for_worker(self._group)
             elif not first and live.count(live[0]) == len(live):  # some have more of the same
-                yield _from(seen.index(live[0]), self._group, workers, batch or blank, live[0])
+                yield _scatter(
+                    seen.index(live[0]), self._group, workers, batch or template, live[0]
+                )
             else:
                 rest: Iterator[Batch] = itertools.chain([batch] if batch else [], source)
                 if first:
@@ -226,7 +227,7 @@ class Distributor:
                 else:
                     _warn(self._group, _CHIEFS_DATA % "later batches")
                     self._distribute = self._read_by_chief
-                yield from self._distribute(functools.partial(iter, rest), blank)
+                yield from self._distribute(functools.partial(iter, rest), template)
                 return
 
     def _compare_streams(
@@ -243,26 +244,28 @@ class Distributor:
             _warn(self._group, _CHIEFS_DATA % "batches, from files that could not be compared,")
         return source
 
-    def _read_by_chief(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+    def _read_by_chief(
+        self, read: Callable[[], Iterator[Batch]], template: Batch
+    ) -> Iterator[Batch]:
         """The chief alone reads, and sends the others their examples."""
-        return self._in_turns(functools.partial(iter, ()) if self._group.worker else read, blank)
+        return self._in_turns(functools.partial(iter, ()) if self._group.worker else read, template)
 
-    def _in_turns(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+    def _in_turns(self, read: Callable[[], Iterator[Batch]], template: Batch) -> Iterator[Batch]:
         """Each worker's batches are global batches. One that has run out skips its turn."""
         for batch, seen in _rounds(read(), lambda batch: (batch.total, batch.divided)):
             for owner, each in enumerate(seen):
                 if each:
-                    yield _from(owner, self._group, peers.feed(), batch or blank, each)
+                    yield _scatter(owner, self._group, peers.feed(), batch or template, each)
 
     def _each_its_own(
-        self, read: Callable[[], Iterator[Batch]], blank: Batch
+        self, read: Callable[[], Iterator[Batch]], template: Batch
     ) -> Iterator[Batch | Turns]:
         for batch, seen in _rounds(read(), _fingerprint):
-            yield _to_predict(self._group, peers.feed(), batch, blank, seen)
+            yield _to_predict(self._group, peers.feed(), batch, template, seen)
 
-    def _as_parts(self, read: Callable[[], Iterator[Batch]], blank: Batch) -> Iterator[Batch]:
+    def _as_parts(self, read: Callable[[], Iterator[Batch]], template: Batch) -> Iterator[Batch]:
         """The workers' batches side by side are one global batch."""
-        group, like = self._group, blank
+        group, like = self._group, template
         for batch, seen in _rounds(read(), _shapes):
             like = batch or like
             lengths = [{shape[0] for shape in shapes or () if shape} for shapes in seen]
@@ -322,7 +325,7 @@ def _fingerprint(batch: Batch) -> tuple[int, tuple[bool, ...], str]:
     return batch.total, batch.divided, fingerprints.exact(batch.parts[0])
 
 
-def _from(owner: int, group: Group, workers: Peers, batch: Batch, seen: Sequence[Any]) -> Batch:
+def _scatter(owner: int, group: Group, workers: Peers, batch: Batch, seen: Sequence[Any]) -> Batch:
     """This worker's part of the batch that `owner` holds, as `_fingerprint` has described it."""
     everyone = range(group.workers) if group.worker == owner else ()
     cuts = [batch.cut(batch.total, group.workers, worker) for worker in everyone]
@@ -331,12 +334,12 @@ def _from(owner: int, group: Group, workers: Peers, batch: Batch, seen: Sequence
 
 
 def _to_predict(
-    group: Group, workers: Peers, batch: Batch | None, blank: Batch, seen: list[Any]
+    group: Group, workers: Peers, batch: Batch | None, template: Batch, seen: list[Any]
 ) -> Batch | Turns:
     if batch and seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
     owners = [owner for owner, each in enumerate(seen) if each]
-    turns = [_from(owner, group, workers, batch or blank, seen[owner]) for owner in owners]
+    turns = [_scatter(owner, group, workers, batch or template, seen[owner]) for owner in owners]
     return Turns(turns, owners.index(group.worker) if batch else None)
 
 

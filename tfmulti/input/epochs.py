@@ -78,11 +78,11 @@ class Epochs(compat.Epochs):
         with tf.device(HOST):
             super().__init__(**arguments)
             self._given_as = compat.given_as(self)
-            examples, shuffle = None, arguments["shuffle"]
+            in_memory, shuffle = None, arguments["shuffle"]
             if compat.holds_arrays(self) and (shuffle or training):
                 origin = arrays.origin(group, model) if shuffle else None
-                examples = arrays.Arrays(*compat.arrays(self), shuffle, origin)
-            self._dataset = examples.batches() if examples else self.data_adapter.get_tf_dataset()
+                in_memory = arrays.Arrays(*compat.arrays(self), shuffle, origin)
+            self._dataset = in_memory.batches() if in_memory else self.data_adapter.get_tf_dataset()
         count = self.data_adapter.num_batches
         distributor = None
         if group.workers > 1:
@@ -100,7 +100,7 @@ class Epochs(compat.Epochs):
         timed = training and not in_graph
         leave_to_keras = group.replicas == 1 and not timed and not transform
         feed = None if leave_to_keras and not (training and model.run_eagerly) else self._feed
-        self._passes = Passes(group, self._dataset, feed, distributor, examples, count)
+        self._passes = Passes(group, self._dataset, feed, distributor, in_memory, count)
 
     def keep_whole(self, is_whole: bool) -> None:
         """Whether later batches stay on the host, uncut."""

@@ -43,9 +43,9 @@ class Feed:
         length: int | None = None,  # in batches, for a dataset that does not know its own
     ) -> None:
         self._group = group
-        self._distributor = distributor or (
-            Distributor(group, dataset) if group.workers > 1 else None
-        )
+        if distributor is None and group.workers > 1:
+            distributor = Distributor(group, dataset)
+        self._distributor = distributor
         self._dataset = self._distributor.dataset if self._distributor else dataset
         self._length = None if self._distributor else length
         self.meter = meter
@@ -59,7 +59,8 @@ class Feed:
         varies = not epochs.FETCHES_EAGERLY and any(
             each.shape.rank and each.shape[0] is None for each in self._specs
         )
-        self._blank = Batch(self._form, (), transform=transform, varies=varies, zipped=True)
+        # A batch without tensors, of which every real one is a copy.
+        self._template = Batch(self._form, (), transform=transform, varies=varies, zipped=True)
         self._senders: dict[tuple[bool, ...], tracing.Call] = {}
 
     def __iter__(self) -> Iterator[Batch]:
@@ -71,7 +72,7 @@ class Feed:
         sends_ahead = self._group.prefetch and self._specs and all(map(_can_be_sent, self._specs))
         if self._distributor:
             send = self._sent if sends_ahead else None
-            source = self._distributor.batches(read, self._blank, send)
+            source = self._distributor.batches(read, self._template, send)
         else:
             source = _ahead(map(self._sent, read())) if sends_ahead else read()
         # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
@@ -86,9 +87,9 @@ class Feed:
 
     def _on_host(self, dataset: InputDataset, length: int | None) -> Iterator[Batch]:
         if not isinstance(dataset, tf.data.Dataset):  # the user has distributed it
-            yield from (batches.of(each, self._blank.transform) for each in dataset)
+            yield from (batches.of(each, self._template.transform) for each in dataset)
             return
-        yield from map(self._blank.holding, _elements(dataset, self._form, length))
+        yield from map(self._template.holding, _elements(dataset, self._form, length))
 
     def _sent(self, batch: Batch) -> Batch:
         if self.keeps_whole or 0 in batch.device_counts(self._group):  # it will not be split

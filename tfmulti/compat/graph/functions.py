@@ -76,6 +76,7 @@ def callee(graph: tf.Graph | None, name: str) -> tuple[Definition, tf.Graph | No
 
 
 def must_compile(definition: Definition) -> bool:
+    """Whether the function was traced with `jit_compile=True`."""
     return MUST_COMPILE in definition.attr and bool(definition.attr[MUST_COMPILE].b)
 
 

@@ -88,15 +88,14 @@ def _examples(array: _Column, numbers: tf.Tensor) -> tf.Tensor | tf.RaggedTensor
 
 
 def arrays(source: Nest) -> Indexed:
+    """The source for arrays of one length, in any tuples, lists and dictionaries."""
     found: dict[str, _Column] = {}
     nest = _nest(source, "source", found)
     lengths: dict[int, str] = {}
     for name, array in found.items():
         lengths.setdefault(array.shape[0], name)
     if len(lengths) > 1:
-        listed = "\n".join(
-            f"  {name} has {examples} examples" for examples, name in lengths.items()
-        )
+        listed = "\n".join(f"  {name} has {count} examples" for count, name in lengths.items())
         raise Error(
             f"The arrays are of unequal length:\n{listed}\nEach needs one entry for each example. "
             "A list of arrays counts as several inputs; np.stack makes it one."

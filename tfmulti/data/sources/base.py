@@ -51,8 +51,8 @@ class Indexed:
 
     def batches(self, part: Part, order: Order | None, skip: int = 0) -> tf.data.Dataset:
         """A worker's part of each batch of an epoch. The first `skip` are never loaded."""
-        examples = part.examples_of(self.size)
-        first = min(skip * part.size, examples)
+        length = part.examples_of(self.size)
+        first = min(skip * part.size, length)
         step = max(self.together // part.size, 1) * part.size
 
         def places(own: tf.Tensor) -> tf.Tensor:
@@ -61,22 +61,21 @@ class Indexed:
 
         def read(numbers: Callable[[tf.Tensor], tf.Tensor]) -> tf.data.Dataset:
             def batch(start: tf.Tensor) -> tf.Tensor:
-                return numbers(tf.range(start, tf.minimum(start + step, examples)))
+                return numbers(tf.range(start, tf.minimum(start + step, length)))
 
-            loaded = self.load(tf.data.Dataset.range(first, examples, step).map(batch), step)
+            loaded = self.load(tf.data.Dataset.range(first, length, step).map(batch), step)
             return loaded.rebatch(part.size) if step > part.size else loaded
 
         def shuffled(pair: tf.Tensor) -> tf.data.Dataset:
             if order and order.shared:
                 mixed = permutation(self.size, pair)
                 return read(lambda own: tf.gather(mixed, places(own)))
-            mixed = permutation(
-                examples, pair
-            )  # it keeps its examples, so no other worker's seed matters
+            # The worker keeps its own examples, so no other worker's seed matters.
+            mixed = permutation(length, pair)
             return read(lambda own: places(tf.gather(mixed, own)))
 
         batches = order.epochs(shuffled) if order else read(places)
-        return with_length(batches, -(-(examples - first) // part.size))
+        return with_length(batches, -(-(length - first) // part.size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +99,5 @@ def printable(path: str | bytes | os.PathLike[str]) -> str:
 
 def buffer_examples(example_bytes: int) -> int:
     """How many examples a shuffle buffer holds: 64 MiB of them, but enough to mix."""
-    return max(
-        1000, 2**26 // (example_bytes + 256)
-    )  # tf.data keeps about this much beside each example
+    overhead = 256  # tf.data keeps about this many bytes beside each example
+    return max(1000, 2**26 // (example_bytes + overhead))

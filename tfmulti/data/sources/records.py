@@ -135,6 +135,7 @@ def _buffer(path: str) -> np.int64:
 
 
 def records(patterns: Sequence[str]) -> Streamed:
+    """The source for the TFRecord files that these paths or globs name."""
     paths = [path for pattern in patterns for path in _matches(pattern)]
     for path, times in Counter(map(_identity, paths)).most_common(1):
         if times > 1:

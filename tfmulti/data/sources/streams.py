@@ -49,7 +49,7 @@ def _by_content(examples: tf.data.Dataset, part: Part) -> tf.data.Dataset:
     return examples.filter(mine)
 
 
-def _judge(examples: tf.data.Dataset) -> _Epochs:
+def _what_repeats(examples: tf.data.Dataset) -> _Epochs:
     nodes = list(datasets.walk(examples))
     kinds = {datasets.kind(node) for node in nodes}
     functions = [each.function for node in nodes for each in datasets.functions(node)]
@@ -106,7 +106,8 @@ def _buffer(spec: Nest) -> int:
 
 
 def stream(source: tf.data.Dataset) -> Streamed:
-    epochs = _judge(source)
+    """The source for a dataset of single examples."""
+    epochs = _what_repeats(source)
 
     def examples(part: Part, order: Order | None, subset: Subset | None) -> tf.data.Dataset | None:
         if part.count > 1 and epochs not in (_Epochs.ORDER, _Epochs.EXAMPLES):
