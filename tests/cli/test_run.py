@@ -104,7 +104,7 @@ def test_a_command_inherits_the_claim(driver, monkeypatch):
 def test_twenty_racing_for_four_gpus_never_share_one(driver, spawn, tmp_path):
     script = (
         'gpus=$(echo $CUDA_VISIBLE_DEVICES | tr , " "); '
-        "mkdir $GPUs || exit 9; echo $GPUs; sleep 0.1; rmdir $GPUs"
+        "mkdir $gpus || exit 9; echo $gpus; sleep 0.1; rmdir $gpus"
     )
     sizes = [1, 1, 2, 3] * 5
     racers = [
