@@ -95,6 +95,7 @@ def test_nothing_outlives_the_launcher(script, spawn, number):
         (["--workers=2", "--devices=0-2"], "2 workers cannot share 3 GPUs"),
         (["--workers=0"], "--workers is 0"),
         (["--workers=2", "--max_restarts=-1"], "--max_restarts is -1"),
+        (["--workers=2", "--allowed_hosts=all"], "--allowed_hosts cannot be used with --workers"),
         (["--workers=2", "python"], "There is no file 'python'"),
     ],
 )

@@ -122,6 +122,11 @@ def _check(arguments: argparse.Namespace, script: Sequence[str]) -> None:
         raise RequestError(f"--max_restarts is {arguments.max_restarts}, and takes 0 or more.")
     if arguments.max_restarts and workers is None:
         raise RequestError("--max_restarts restarts workers. Add --workers 1 --init for one.")
+    if arguments.allowed_hosts is not None and workers is not None:
+        raise RequestError(
+            "--allowed_hosts cannot be used with --workers, whose workers admit only this machine. "
+            "Leave it out, or start the worker of each machine with --worker_hosts."
+        )
     if not script or not (script[0] == "-m" or os.path.exists(script[0])):
         problem = f"There is no file {script[0]!r}" if script else "No script to run"
         raise RequestError(
