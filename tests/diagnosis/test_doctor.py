@@ -10,9 +10,9 @@ import pytest
 from tests import null_driver
 from tests.null_driver import command
 from tfmulti.diagnosis.child import Outcome
-from tfmulti.diagnosis.doctor import findings, probe
+from tfmulti.diagnosis.doctor import facts, findings, probe
 from tfmulti.diagnosis.doctor.findings import Machine
-from tfmulti.hardware import limits
+from tfmulti.hardware import limits, nvml
 from tfmulti.hardware.gpus import Gpu, Inventory
 
 
@@ -76,6 +76,13 @@ def test_a_broken_tensorflow_is_reported(tensorflow, text, said):
     assert (result.returncode, result.stderr) == (1, "")
     assert said in result.stdout
     assert "CPU cores" in result.stdout
+
+
+def test_the_gpus_are_read_once(monkeypatch):
+    readings = iter([(Gpu(0, uuid="GPU-0"),)])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(nvml, "read", lambda: next(readings))
+    assert [gpu.uuid for gpu in facts._machine().inventory.gpus] == ["GPU-0"]
 
 
 def test_a_hang_is_reported_and_ended(tensorflow, tmp_path):

@@ -34,9 +34,15 @@ def has_numbers(mask: str | None) -> bool:
 def survey(*, exact_ordinals: bool = False) -> Inventory:
     """The GPUs inside CUDA_VISIBLE_DEVICES and their readings, without their claims."""
     gpus, warnings = read_gpus()
+    found = inventory(gpus, exact_ordinals=exact_ordinals)
+    return replace(found, warnings=(*warnings, *found.warnings))
+
+
+def inventory(gpus: Sequence[Gpu], *, exact_ordinals: bool = False) -> Inventory:
+    """What `survey` gives, for GPUs that have already been read from NVML."""
     mask = os.environ.get(VISIBLE_DEVICES)
     ordered = in_cuda_order(gpus, exact=exact_ordinals or has_numbers(mask))
     found = numbering.inventory(gpus, ordered, mask)
     nameless = "the driver gives no UUID for it"
     listed = [c if c.uuid or c.unusable else replace(c, unusable=nameless) for c in found.gpus]
-    return replace(found, gpus=tuple(listed), warnings=(*warnings, *found.warnings))
+    return replace(found, gpus=tuple(listed))

@@ -24,11 +24,11 @@ def examine(asked: Mapping[str, object], timeout: float) -> list[Finding]:
 def _machine() -> Machine:
     (driver, cuda), broken = nvml.versions(), ""
     try:
-        nvml.read()
+        gpus = nvml.read()
     except nvml.NvmlError as error:
-        broken = str(error)
+        gpus, broken = (), str(error)
     return Machine(
-        survey.survey(),
+        survey.inventory(gpus),
         driver=driver,
         driver_cuda=cuda,
         nvml_error=broken,
