@@ -1,7 +1,7 @@
 """Train Keras models on several GPUs with one line, and learn what one GPU learns."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfmulti.errors import Error as Error
 
@@ -48,7 +48,7 @@ _HOMES = {
 __all__ = ["Error", *_HOMES]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tfmulti' has no attribute {name!r}")
     value = getattr(importlib.import_module(f"tfmulti.{_HOMES[name]}"), name)

@@ -2,7 +2,16 @@
 
 
 class Error(Exception):
-    """Base of every exception that tfmulti raises on purpose."""
+    """Base of every exception that tfmulti raises on purpose.
+
+    Example:
+        >>> import tfmulti
+        >>> try:
+        ...     tfmulti.scope(dtype="fp13")
+        ... except tfmulti.Error:
+        ...     print("The message names the setting and what it takes.")
+        The message names the setting and what it takes.
+    """
 
 
 class RequestError(Error):

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Protocol
 
 from tfmulti.hardware.gpus import printable
 
@@ -52,6 +52,18 @@ class Table:
         )
 
 
+class _Printer(Protocol):
+    """IPython's pretty printer."""
+
+    def text(self, text: str, /) -> None: ...
+
+
+class _Shell(Protocol):
+    """IPython's shell."""
+
+    execution_count: int  # the number of the running cell
+
+
 class Tabular:
     """Gives `str()` and notebook display to a class that has `table()`."""
 
@@ -64,11 +76,11 @@ class Tabular:
     def _repr_html_(self) -> str:
         return self.table().html()
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: _Printer, cycle: bool) -> None:
         printer.text(str(self))
 
 
-def notebook() -> Any:
+def notebook() -> _Shell | None:
     """The IPython shell, if this process is a notebook's kernel."""
     shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
     return shell if hasattr(shell, "kernel") else None

@@ -23,7 +23,7 @@ ZERO_AND_TWO = (Span(0, 0), Span(2, 2))
 
 @pytest.fixture
 def registry(monkeypatch):
-    monkeypatch.setattr(flags, "_registries", [])
+    monkeypatch.setattr(flags._definitions, "registries", ())
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     return absl_flags.FlagValues()
 

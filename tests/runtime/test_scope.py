@@ -60,6 +60,13 @@ def test_says_once_what_it_chose(caplog):
     assert "3 logical devices" in line and "mixed_bfloat16" in line
 
 
+def test_the_same_devices_for_another_reason_are_not_announced_again(caplog):
+    with tfmulti.scope(devices="cpu", virtual_devices=2):
+        caplog.clear()
+    with caplog.at_level(logging.INFO), tfmulti.scope(num_gpus=0, virtual_devices=2):
+        assert not caplog.messages
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("has_gpus", [True, False])

@@ -1,16 +1,24 @@
 """The settings as absl flags."""
 
 import contextlib
+import dataclasses
 import sys
 from types import TracebackType
-from typing import Any
 
 from absl import flags
 
 from tfmulti.config.options import OPTIONS, Option
 from tfmulti.errors import RequestError
 
-_registries: list[Any] = []  # those that `define_flags` was given, latest first
+
+@dataclasses.dataclass
+class _Definitions:
+    """Where `define_flags` has put the flags. Like absl's own flags, this lasts for the process."""
+
+    registries: tuple[flags.FlagValues, ...] = ()  # the latest first
+
+
+_definitions = _Definitions()
 
 
 class _Parser(flags.ArgumentParser):
@@ -34,11 +42,21 @@ class _Flag(flags.Flag):
         return "" if value is None else f"--{self.name}={value}"
 
 
-def define_flags(flag_values: Any = flags.FLAGS) -> None:
+def define_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
     """Define the settings of `scope`, and Model Garden's names for them, as absl flags.
 
     A flag that the script defines, before or after this call, stays the script's: it is neither
     replaced nor read. Calling this again does no harm.
+
+    Args:
+        flag_values: The registry to define them in. Default: absl's own `flags.FLAGS`.
+
+    Example:
+        >>> import tfmulti
+        >>> from absl import flags
+        >>> tfmulti.define_flags()  # before app.run(main)
+        >>> "num_gpus" in flags.FLAGS
+        True
     """
     for option in OPTIONS:
         if option.help and option.name not in flag_values:
@@ -54,7 +72,8 @@ def define_flags(flag_values: Any = flags.FLAGS) -> None:
             flags.DEFINE_flag(flag, flag_values, module_name="tfmulti")
             # Key flags of the main module are the ones that a plain --help lists.
             flag_values.register_key_flag_for_module(sys.argv[0], flag)
-    _registries[:] = [flag_values] if flag_values is flags.FLAGS else [flag_values, flags.FLAGS]
+    is_usual = flag_values is flags.FLAGS
+    _definitions.registries = (flag_values,) if is_usual else (flag_values, flags.FLAGS)
     _drop_tracebacks()
 
 
@@ -64,7 +83,7 @@ def given() -> dict[str, object]:
         _drop_tracebacks()
     return {
         name: registry[name].value
-        for registry in reversed(_registries)
+        for registry in reversed(_definitions.registries)
         for name in registry
         if isinstance(registry[name], _Flag) and registry[name].value is not None
     }

@@ -1,38 +1,38 @@
-"""The devices of one scope, and which models belong to them."""
+"""The group of devices that a scope uses, which scopes are open, and which one owns a model."""
 
 import contextlib
 import dataclasses
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import keras
 import tensorflow as tf
 
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.config.settings import Settings
+from tfmulti.devices import model_state
 
 HOST = "/device:CPU:0"
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Where a scope's models run, and how."""
+    """The devices that a scope's models run on, and the settings that they run with."""
 
     strategy: tf.distribute.Strategy
     devices: tuple[str, ...]  # this worker's, in replica order
     settings: Settings
     prefetch: bool = False  # slices are cut in tf.data and sent ahead to the devices
     all_reduce: str = "one_device"  # or "nccl" or "ring"
-    pinned: bool = False  # one device, which TensorFlow would not have picked by itself
+    pinned: bool = False  # there is one device, and TensorFlow would not pick it by itself
     workers: int = 1
     worker: int = 0
     uuids: tuple[str, ...] = ()  # of the GPUs behind the devices, where NVML knows them
-    same_draws: bool = False  # `tf.random` ops draw whole, so that they equal one device's
+    same_draws: bool = False  # `tf.random` ops draw for the whole batch, as on one device
 
     @property
     def replicas(self) -> int:
-        """Devices over all workers."""
+        """The number of devices over all workers."""
         return len(self.devices) * self.workers
 
     @property
@@ -46,97 +46,126 @@ def is_on(value: tf.Tensor | tf.Variable, device: str) -> bool:
     return (has.device_type, has.device_index) == (wants.device_type, wants.device_index)
 
 
-class _Open(threading.local):
+class _ThreadScope(threading.local):
+    """The innermost `with` block of each thread."""
+
     group: Group | None = None
-    is_set = False  # a block is open, or has been set aside
+    is_set = False  # a block is open, or `outside_scope` has suspended it
 
 
-_open = _Open()
-_default: Group | None = None
-_latest: Group | None = None
-_by_strategy: dict[tf.distribute.Strategy, Group] = {}
-_owners: weakref.WeakKeyDictionary[keras.Model, Group | None] = weakref.WeakKeyDictionary()
+@dataclasses.dataclass
+class _Scopes:
+    """What the process knows of its scopes. Like TensorFlow's devices, it lasts until the end."""
+
+    thread: _ThreadScope = dataclasses.field(default_factory=_ThreadScope)
+    default: Group | None = None  # the group of `init`
+    latest: Group | None = None  # the group of the block that was opened last
+    strategies: dict[Hashable, tf.distribute.Strategy] = dataclasses.field(default_factory=dict)
+    by_strategy: dict[tf.distribute.Strategy, Group] = dataclasses.field(default_factory=dict)
+
+
+_scopes = _Scopes()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Owner:
+    """The part of a model's state that names its group. None leaves the model to Keras."""
+
+    group: Group | None
 
 
 def current() -> Group | None:
-    """The innermost scope that is open on this thread, or else that of `init`."""
-    return _default if is_default_current() else _open.group
+    """The group of the innermost scope that is open on this thread, or else that of `init`."""
+    return _scopes.default if is_default_current() else _scopes.thread.group
 
 
 def latest() -> Group | None:
-    """The open scope, or else that of `init`, or else the one that this process opened last."""
-    return _open.group or _default or _latest
+    """The group of the open scope, or else that of `init`, or else the one opened last."""
+    return _scopes.thread.group or _scopes.default or _scopes.latest
 
 
 def default() -> Group | None:
     """The group of `init`."""
-    return _default
+    return _scopes.default
 
 
 def set_default(group: Group | None) -> None:
-    global _default
-    _default = group
+    _scopes.default = group
 
 
 def is_default_current() -> bool:
-    """Whether `init` holds here: in no block, and in no scope of the user's own strategy."""
-    return _default is not None and not _open.is_set and not tf.distribute.has_strategy()
+    """Whether `init` applies here: in no block, and in no scope of the user's own strategy."""
+    if _scopes.default is None or _scopes.thread.is_set:
+        return False
+    return not tf.distribute.has_strategy()
+
+
+def cached_strategy(
+    key: Hashable, build: Callable[[], tf.distribute.Strategy]
+) -> tf.distribute.Strategy:
+    """The strategy that an earlier scope built under `key`, or else a new one."""
+    if key not in _scopes.strategies:
+        _scopes.strategies[key] = build()
+    return _scopes.strategies[key]
 
 
 def register(group: Group) -> Group:
     """Note that `group` is the last to use its strategy."""
-    _by_strategy[group.strategy] = group
+    _scopes.by_strategy[group.strategy] = group
     return group
 
 
 def of_strategy(strategy: tf.distribute.Strategy | None) -> Group | None:
-    """The group that last used `strategy`, if that is one of ours."""
-    return _by_strategy.get(strategy)
+    """The group that last used `strategy`, if tfmulti built that strategy."""
+    return _scopes.by_strategy.get(strategy)
 
 
 def owner(model: keras.Model) -> Group | None:
-    """The group whose step runs `model`."""
-    return _owners.get(model)
+    """The group whose devices run `model`."""
+    found = model_state.of(model).find(_Owner)
+    return found.group if found else None
 
 
 def is_assigned(model: keras.Model) -> bool:
     """Whether `model` was given to a group, or kept from all of them on purpose."""
-    return model in _owners
+    return model_state.of(model).find(_Owner) is not None
 
 
 def assign(model: keras.Model, group: Group | None) -> None:
     """Give `model` to `group`, or with None leave it to Keras."""
-    if _owners.get(model) != group:
+    if owner(model) != group:
         forget_functions(model)
-    _owners[model] = group
+    model_state.of(model).put(_Owner(group))
 
 
 def forget_functions(model: keras.Model) -> None:
-    """Make Keras ask for the model's steps again."""
+    """Make Keras build the model's train, test and predict functions again."""
     vars(model).update(train_function=None, test_function=None, predict_function=None)
 
 
 @contextlib.contextmanager
 def _opened(group: Group | None) -> Iterator[None]:
-    before = _open.group, _open.is_set
-    _open.group, _open.is_set = group, True
+    thread = _scopes.thread
+    before = thread.group, thread.is_set
+    thread.group, thread.is_set = group, True
     try:
         yield
     finally:
-        _open.group, _open.is_set = before
+        thread.group, thread.is_set = before
 
 
 @contextlib.contextmanager
 def outside_scope() -> Iterator[None]:
-    """Set any open scope aside, except for its dtype policy."""
-    pinned = _open.group is not None and _open.group.pinned
+    """Run the block as if no scope were open. Only a scope's dtype policy stays in force."""
+    group = _scopes.thread.group
+    pinned = group is not None and group.pinned
     with _opened(None), no_strategy(), tf.device(None) if pinned else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
 def running(group: Group) -> Iterator[None]:
-    """The surroundings of a group's `fit`, which are the same inside and after the block."""
+    """The context that a group's `fit` runs in, which is the same inside and after its scope."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(outside_scope())
         if group.pinned:
@@ -156,9 +185,9 @@ def _policy(group: Group) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_strategy(strategy: tf.distribute.Strategy) -> Iterator[None]:
-    """What the `scope()` of one of our strategies adds to TensorFlow's."""
-    group = of_strategy(strategy)
-    if group is None or (_open.group and _open.group.strategy is strategy):
+    """Open the strategy's group too, when a script calls `strategy.scope()` itself."""
+    group, outer = of_strategy(strategy), _scopes.thread.group
+    if group is None or (outer and outer.strategy is strategy):
         yield
         return
     with _policy(group), _opened(group):
@@ -168,8 +197,7 @@ def in_strategy(strategy: tf.distribute.Strategy) -> Iterator[None]:
 @contextlib.contextmanager
 def entered(group: Group) -> Iterator[None]:
     """Open a scope: new models are the group's and new variables are on its devices."""
-    global _latest
-    _latest = group
+    _scopes.latest = group
     # Any scope of a strategy, even the default one, would stop a nested one from opening.
     distributed = group.strategy.scope() if group.replicas > 1 else contextlib.nullcontext()
     with running(group), _opened(group), distributed:
@@ -177,8 +205,9 @@ def entered(group: Group) -> Iterator[None]:
 
 
 def keep_open(reset_graph: Callable[[], None]) -> None:
-    """`clear_session` drops the default graph, which holds the open scope, and the dtype policy."""
-    if _open.group is None:
+    """Stop `clear_session` from dropping the open scope and its dtype policy with the graph."""
+    group = _scopes.thread.group
+    if group is None:
         reset_graph()
-    elif _open.group.settings.dtype:
-        keras.config.set_dtype_policy(_open.group.settings.dtype)
+    elif group.settings.dtype:
+        keras.config.set_dtype_policy(group.settings.dtype)

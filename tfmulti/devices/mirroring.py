@@ -1,11 +1,11 @@
 """Put variables that were made elsewhere on a group's devices, in place and with their values."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Optimizer, Variable
 from tfmulti.compat import keras_models
 from tfmulti.compat.state import variables
 from tfmulti.compat.strategy import plain_init_scope
@@ -14,7 +14,7 @@ from tfmulti.devices import shards
 from tfmulti.devices.group import Group
 
 
-def create(group: Group, *args: Any, single: bool = False, **kwargs: Any) -> tf.Variable:
+def create(group: Group, *args: object, single: bool = False, **kwargs: object) -> tf.Variable:
     """A `tf.Variable` with a copy or a shard on each device, or a `single` one on the first."""
     mirrored = group.replicas > 1 and not single
     with (
@@ -25,7 +25,7 @@ def create(group: Group, *args: Any, single: bool = False, **kwargs: Any) -> tf.
         return tf.Variable(*args, **kwargs)
 
 
-def equalize(held: Iterable[Any]) -> None:
+def equalize(held: Iterable[Variable]) -> None:
     """Give all copies of these variables the value of the first."""
     for variable in held:
         first, *others = variables.copies(variable)
@@ -34,7 +34,7 @@ def equalize(held: Iterable[Any]) -> None:
                 copy.assign(first, read_value=False)
 
 
-def move_variables(group: Group, held: Iterable[Any], *, single: bool = False) -> bool:
+def move_variables(group: Group, held: Iterable[Variable], *, single: bool = False) -> bool:
     """Move the Keras variables that are not where `create` puts them. True if any moved."""
     wanted = group.strategy if group.replicas > 1 and not single else None
     moved = False
@@ -53,24 +53,24 @@ def move_variables(group: Group, held: Iterable[Any], *, single: bool = False) -
 
 
 def move_layer(group: Group, layer: keras.Layer) -> bool:
-    """Adopt a layer's weights and seeds, and make the models in it the group's."""
+    """Move a layer's weights and seeds, and make the models in it the group's."""
     for inner in keras_models.layers(layer):
         if isinstance(inner, keras.Model) and groups.owner(inner) != group:
             groups.assign(inner, group)
             keras_models.forget_strategy(inner)
-    measures = {id(variable) for variable in keras_models.metric_variables(layer)}
-    return move_variables(group, (v for v in layer.variables if id(v) not in measures))
+    of_metrics = {id(variable) for variable in keras_models.metric_variables(layer)}
+    return move_variables(group, (v for v in layer.variables if id(v) not in of_metrics))
 
 
-def move_optimizer(group: Group, optimizer: Any) -> bool:
-    """Adopt an optimizer's state. Slots that it makes later follow the weights."""
+def move_optimizer(group: Group, optimizer: Optimizer) -> bool:
+    """Move an optimizer's state. Slots that it makes later follow the weights."""
     variables.bind(optimizer, group.strategy)
     with shards.optimizer_state():
         return move_variables(group, optimizer.variables)
 
 
 def move_model(group: Group, model: keras.Model, *, metrics: bool = True) -> None:
-    """Adopt everything that training `model` reads or writes."""
+    """Move everything that training `model` reads or writes."""
     moved = move_layer(group, model)
     # A metric has one copy, so that reading it never waits for another device or worker.
     moved |= metrics and move_variables(group, model.metrics_variables, single=True)
@@ -80,15 +80,15 @@ def move_model(group: Group, model: keras.Model, *, metrics: bool = True) -> Non
         groups.forget_functions(model)
 
 
-def optimizers_of(model: keras.Model) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[Optimizer]:
     """The compiled optimizer, and others kept as attributes, as a GAN does."""
     return [value for value in vars(model).values() if isinstance(value, variables.BaseOptimizer)]
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
     """The variables that are mirrored or sharded: weights, seeds and the optimizers'."""
-    measures = {id(variable) for variable in keras_models.metric_variables(model)}
-    held = [variable for variable in model.variables if id(variable) not in measures]
+    of_metrics = {id(variable) for variable in keras_models.metric_variables(model)}
+    held = [variable for variable in model.variables if id(variable) not in of_metrics]
     return held + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
 
 

@@ -1,11 +1,14 @@
 """How a batch's examples are divided among devices, and put together again."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-Number = Any  # a Python number, or a scalar tensor in a trace
+from tfmulti.aliases import Tensor
+
+# A Python int, or a scalar tensor while a function is traced.
+Number: TypeAlias = Any
 
 
 def divide(examples: Number, parts: int, index: int) -> tuple[Number, Number]:
@@ -26,28 +29,28 @@ def has_examples(value: Any) -> bool:
     return bool(tf.is_tensor(value) and value.shape.rank != 0)
 
 
-def example_count(rows: Any) -> Number:
+def example_count(batch: Tensor) -> Number:
     """The length of a dense, ragged or sparse tensor."""
-    if rows.shape.rank and rows.shape[0] is not None:
-        return rows.shape[0]
-    if isinstance(rows, tf.RaggedTensor):
-        return tf.cast(rows.nrows(), tf.int32)
-    return tf.shape(rows)[0]
+    if batch.shape.rank and batch.shape[0] is not None:
+        return batch.shape[0]
+    if isinstance(batch, tf.RaggedTensor):
+        return tf.cast(batch.nrows(), tf.int32)
+    return tf.shape(batch)[0]
 
 
-def take_examples(rows: Any, start: Number, count: Number) -> Any:
-    """`rows[start : start + count]`, for sparse tensors too."""
-    if not isinstance(rows, tf.SparseTensor):
-        return rows[start : start + count]
-    rest = rows.dense_shape[1:]
+def take_examples(batch: Tensor, start: Number, count: Number) -> Tensor:
+    """`batch[start : start + count]`, for sparse tensors too."""
+    if not isinstance(batch, tf.SparseTensor):
+        return batch[start : start + count]
+    rest = batch.dense_shape[1:]
     begin = tf.concat([[tf.cast(start, tf.int64)], tf.zeros_like(rest)], 0)
-    part = tf.sparse.slice(rows, begin, tf.concat([[tf.cast(count, tf.int64)], rest], 0))
-    part.set_shape([count if isinstance(count, int) else None, *rows.shape[1:]])
+    part = tf.sparse.slice(batch, begin, tf.concat([[tf.cast(count, tf.int64)], rest], 0))
+    part.set_shape([count if isinstance(count, int) else None, *batch.shape[1:]])
     return part
 
 
-def concat(slices: Sequence[Any]) -> Any:
-    """Dense, ragged or sparse slices in a row. Dense ones are padded as `padded_batch` pads."""
+def concat(slices: Sequence[Tensor]) -> Tensor:
+    """Concatenate dense, ragged or sparse slices. Dense ones are padded as by `padded_batch`."""
     if len(slices) == 1:
         return slices[0]
     if isinstance(slices[0], tf.SparseTensor):

@@ -58,7 +58,7 @@ def _is_doubtful(gpu: Gpu) -> bool:
     return unused and (gpu.load or 0) >= BUSY_LOAD
 
 
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+def _ask(query: Callable[..., object], *arguments: object) -> Any:
     """The answer, or None where this GPU or driver does not give one."""
     try:
         return query(*arguments)

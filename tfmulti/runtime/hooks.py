@@ -1,4 +1,4 @@
-"""Which hook stands around which function of Keras. The table of patches gives the reasons."""
+"""Install the hooks around Keras's functions. The table of patches gives the reasons."""
 
 import functools
 

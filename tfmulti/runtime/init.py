@@ -7,28 +7,31 @@ variable its copies instead.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Original
 from tfmulti.compat.patching import patches, scripts
 from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.log import logger
 from tfmulti.runtime import strategy
-from tfmulti.runtime.scope import open_group
+from tfmulti.runtime.scope import DeviceChoice, DTypeChoice, open_group
 from tfmulti.training import out_of_memory, trace
+
+_Device: TypeAlias = "str | tf.config.LogicalDevice"
 
 
 def init(
-    devices: Any = None,
+    devices: DeviceChoice | None = None,
     *,
     num_gpus: int | None = None,
     virtual_devices: int | None = None,
     wait: bool | float | None = None,
-    dtype: Any = None,
+    dtype: DTypeChoice | None = None,
     sync_batch_norm: bool | None = None,
     xla: bool | str | None = None,
     all_reduce: str | None = None,
@@ -41,17 +44,39 @@ def init(
     It takes the arguments of `scope`, and returns the strategy that `scope` would yield. Call it
     at the top of a script or notebook. A later call changes the settings for later models.
 
+    Args:
+        devices: Which GPUs: "0,2", "1-3", [0, 2], UUIDs, "all" or "cpu". Default: all free ones.
+        num_gpus: How many of the least loaded free GPUs. 0 is the CPU and -1 is all.
+        virtual_devices: Divide the one chosen GPU, or the CPU, into this many logical devices.
+        wait: Wait for free GPUs: True, or a number of seconds. Default: False.
+        dtype: "fp16" or "bf16" for mixed precision.
+        sync_batch_norm: Normalize over the whole batch. Default: True.
+        xla: True, False or "auto", which compiles wherever Keras would on one GPU.
+        all_reduce: "auto", "nccl", "ring" or "one_device".
+        shard: To save GPU memory, divide the optimizer's state among the devices ("optimizer"),
+            or the weights as well ("weights"). Default: "none".
+        trial: Has no effect. Accepted so that older programs run.
+        peer_timeout: Seconds to wait for another worker. Default: 300.
+
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.
+
+    Example:
+        >>> import keras, numpy as np, tfmulti
+        >>> x, y = np.ones((8, 4)), np.ones((8, 1))
+        >>> strategy = tfmulti.init()
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> history = model.fit(x, y, batch_size=8, verbose=0)
     """
     group = open_group(**locals())
-    _connect()
+    _install_hooks()
     set_default(group)
     return strategy.for_user(group)
 
 
 def set_default(group: Group | None) -> None:
-    """Give `group` the models that are made in no block. The earlier one takes its dtype along."""
+    """Give `group` the models that are made in no block, and undo the last default's dtype."""
     earlier = groups.default()
     if earlier and earlier.settings.dtype == keras.config.dtype_policy().name:
         keras.config.set_dtype_policy(keras.config.floatx())
@@ -65,7 +90,7 @@ def set_default(group: Group | None) -> None:
 
 
 @functools.cache
-def _connect() -> None:
+def _install_hooks() -> None:
     patches.install({"Variable._initialize": _new_variable})
     scripts.before("Layer.__new__", _keep_dtype)
     scripts.skip_device_settings(_skips)
@@ -73,7 +98,7 @@ def _connect() -> None:
     patches.install({"tf.compat.v1.reset_default_graph": _reset_graph})
 
 
-def _new_variable(original: Callable[..., None], variable: keras.Variable, value: Any) -> None:
+def _new_variable(original: Original[None], variable: keras.Variable, value: object) -> None:
     group = groups.current() if groups.is_default_current() else None
     is_metric = variable.synchronization == "on_read"  # which has one copy
     is_placed = group and (group.pinned or (group.replicas > 1 and not is_metric))
@@ -97,7 +122,7 @@ def _reset_graph(original: Callable[[], None]) -> None:
 
 
 def _skips(setter: str) -> bool:
-    """The script's own device settings would fail by now, or undo ours."""
+    """Whether to ignore one of the script's own device settings, which would undo tfmulti's."""
     if not (groups.default() and groups.current()):  # a scope sets them with no group current
         return False
     if setter != "set_memory_growth":  # which is on already
@@ -110,7 +135,7 @@ def say_ignored(setter: str) -> None:
     logger.info("The script's call of %s is ignored: tfmulti sets the devices up.", setter)
 
 
-def _stand_in(name: str, devices: Sequence[Any] | None) -> tf.distribute.Strategy | None:
+def _stand_in(name: str, devices: Sequence[_Device] | None) -> tf.distribute.Strategy | None:
     group = groups.default()
     if group is None:
         return None
@@ -123,8 +148,8 @@ def _stand_in(name: str, devices: Sequence[Any] | None) -> tf.distribute.Strateg
     return strategy.for_user(group)
 
 
-def _named(group: Group, devices: Sequence[Any]) -> tuple[str, ...]:
-    """The devices that a script lists. For any that this process lacks, as many of the group's."""
+def _named(group: Group, devices: Sequence[_Device]) -> tuple[str, ...]:
+    """The devices that a script lists, or as many of the group's if any of them is missing."""
     specs = [tf.DeviceSpec.from_string(getattr(each, "name", each)) for each in devices]
     names = tuple(f"/device:{spec.device_type}:{spec.device_index or 0}" for spec in specs)
     kind = "GPU" if group.has_gpus else "CPU"

@@ -25,9 +25,19 @@ def mirror(model: Model) -> Model:
 
     The model is changed in place and returned. After the block, the scope is the one that was
     opened last; if there was none, devices are chosen as by `tfmulti.scope()`.
+
+    Args:
+        model: A Keras model that was built or loaded outside the scope.
+
+    Example:
+        >>> import keras, tfmulti
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> with tfmulti.scope():
+        ...     tfmulti.mirror(model) is model
+        True
     """
     _require_model(model)
-    return _adopt(model, groups.latest() or open_group())
+    return _move(model, groups.latest() or open_group())
 
 
 def multi_gpu_model(
@@ -43,31 +53,39 @@ def multi_gpu_model(
         gpus: A count or a list of GPU numbers. With 0 or 1 the model stays on one device, unless
             it is inside a scope that cuts one device into several.
         cpu_merge: Accepted so that old calls run. Every device keeps its own weights.
-        cpu_relocation: Likewise.
+        cpu_relocation: Accepted so that old calls run, and has no effect.
+
+    Example:
+        >>> import keras, tfmulti
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> with tfmulti.scope():
+        ...     parallel = tfmulti.multi_gpu_model(model)
+        >>> parallel is model
+        True
     """
     _require_model(model)
     if gpus is None:
         return mirror(model)
     if not isinstance(gpus, numbers.Integral):
-        return _adopt(model, open_group(devices=gpus))
+        return _move(model, open_group(devices=gpus))
     count = int(gpus)
     if count < 0:
         raise RequestError(f"gpus={count} is not a count. Pass gpus=None for all free GPUs.")
     inside, group = groups.current(), groups.latest()
     if count <= 1 and (not inside or count == 0 or len(inside.uuids) <= 1):
-        return _adopt(model, inside) if inside else model
+        return _move(model, inside) if inside else model
     if group and count == group.replicas:
-        return _adopt(model, group)
+        return _move(model, group)
     if group and count < group.replicas and group.workers == 1:
-        return _adopt(model, strategy.narrowed(group, group.devices[:count]))
+        return _move(model, strategy.narrowed(group, group.devices[:count]))
     if inside:
         raise RequestError(
             f"Asked for gpus={count}, but the scope has {inside.replicas}. "
             f"Pass gpus={inside.replicas}, or open the scope with num_gpus={count}."
         )
     if settings.resolve().virtual_devices:
-        return _adopt(model, open_group(virtual_devices=count))
-    return _adopt(model, open_group(num_gpus=count))
+        return _move(model, open_group(virtual_devices=count))
+    return _move(model, open_group(num_gpus=count))
 
 
 def _require_model(model: object) -> None:
@@ -78,7 +96,7 @@ def _require_model(model: object) -> None:
         )
 
 
-def _adopt(model: Model, group: Group) -> Model:
+def _move(model: Model, group: Group) -> Model:
     if is_split(model):
         raise RequestError(
             f"{model.name} came from split_model, and a copy of it on each device would undo that. "

@@ -2,20 +2,20 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Original, T
 from tfmulti.compat import keras_models
 from tfmulti.compat.state import lazy_sync, variables
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring
+from tfmulti.devices import mirroring, model_state
 from tfmulti.devices.group import Group
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
@@ -23,15 +23,18 @@ from tfmulti.model_parallel.split import is_split
 from tfmulti.multiworker import agreement, peers
 from tfmulti.training import out_of_memory, small_models, trainer
 
-Original = Callable[..., Any]
-
 # The model whose loop is running, since Keras does not tell its epoch iterator.
 _looping: contextvars.ContextVar[keras.Model | None] = contextvars.ContextVar("loop", default=None)
-# How many variables the process had moved when each model was last seen to be in place.
-_adopted: weakref.WeakKeyDictionary[keras.Model, int] = weakref.WeakKeyDictionary()
 
 
-def new_model(original: Original, model: keras.Model) -> None:
+@dataclasses.dataclass(frozen=True)
+class _InPlace:
+    """The part of a model's state that says when its variables were last checked."""
+
+    generation: int  # what `variables.generation()` was then
+
+
+def new_model(original: Original[None], model: keras.Model) -> None:
     """A model made inside a scope, or after `init`, belongs to it."""
     original(model)
     group = groups.current()
@@ -43,12 +46,15 @@ def new_model(original: Original, model: keras.Model) -> None:
         keras_models.forget_strategy(model)
 
 
-def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def compile_model(
+    original: Original[None], model: keras.Model, *args: object, **kwargs: object
+) -> None:
     """Compile as on one GPU, wherever the call and the optimizer were made."""
     group = _owner(model)
     if group is None:
         with _left_to_keras(model):
-            return original(model, *args, **kwargs)
+            original(model, *args, **kwargs)
+        return
     call = inspect.signature(original).bind(model, *args, **kwargs)
     scale, mixed = group.settings.loss_scale, model.dtype_policy.name == "mixed_float16"
     if mixed and isinstance(scale, float | int):
@@ -61,11 +67,10 @@ def compile_model(original: Original, model: keras.Model, *args: Any, **kwargs: 
             model.optimizer.loss_scale_factor = scale
         # A subclass's `compile` may make its metrics after this call.
         mirroring.move_model(group, model, metrics=False)
-    return None
 
 
-def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    """Run one of Keras's loops in the surroundings of the model's scope."""
+def loop(original: Original[T], model: keras.Model, *args: object, **kwargs: object) -> T:
+    """Run one of Keras's loops in the context of the model's scope."""
     group = _owner(model)
 
     def needs() -> out_of_memory.Needs:
@@ -78,21 +83,22 @@ def loop(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> A
         stack.callback(_looping.reset, _looping.set(model))
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:
-            _adopt(group, model, original.__name__)
+            _ensure_in_place(group, model, original.__name__)
             agreement.begin(group, model, original.__name__)
         return original(model, *args, **kwargs)
 
 
-def _adopt(group: Group, model: keras.Model, method: str) -> None:
-    """Looking at every variable takes longer than a step, so calls for one batch do it once."""
+def _ensure_in_place(group: Group, model: keras.Model, method: str) -> None:
+    """Move any misplaced variable. That is slower than a step, so `*_on_batch` does it once."""
     kind, _, rest = method.partition("_")
     is_traced = rest == "on_batch" and getattr(model, f"{kind}_function") is not None
-    if not is_traced or _adopted.get(model) != variables.generation():
+    state = model_state.of(model)
+    if not is_traced or state.find(_InPlace) != _InPlace(variables.generation()):
         mirroring.move_model(group, model)
-        _adopted[model] = variables.generation()
+        state.put(_InPlace(variables.generation()))
 
 
-def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: object) -> T:
     """`loop`, with a warning for a model that will leave a scope's other devices idle."""
     group = groups.latest()
     if group and group.replicas > 1 and not _owner(model) and _is_stray(model):
@@ -109,11 +115,11 @@ def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> An
     return history
 
 
-def make_function(kind: str) -> Callable[..., Any]:
+def make_function(kind: str) -> Callable[..., object]:
     """The hook for `make_train_function` and its two siblings."""
     name = f"{kind}_function"
 
-    def make(original: Original, model: keras.Model, force: bool = False) -> Any:
+    def make(original: Original[T], model: keras.Model, force: bool = False) -> T | None:
         group = groups.owner(model)
         if group is None or (getattr(model, name) is not None and not force):
             return original(model, force)
@@ -130,7 +136,11 @@ def make_function(kind: str) -> Callable[..., Any]:
     return make
 
 
-def epoch_iterator(original: Original, distribute_strategy: Any = None, **arguments: Any) -> Any:
+def epoch_iterator(
+    original: Original[T],
+    distribute_strategy: tf.distribute.Strategy | None = None,
+    **arguments: object,
+) -> T | Epochs:
     """Feed the running loop from our pipeline, if its model is ours."""
     model = _looping.get()
     group = None if model is None else groups.owner(model)
@@ -150,7 +160,7 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
     return group.strategy if group else None
 
 
-def auto_jit(original: Original, model: keras.Model) -> Any:
+def auto_jit(original: Original[bool], model: keras.Model) -> bool:
     """Whether Keras would use XLA for this model on one GPU."""
     group = groups.owner(model)
     if group and not group.has_gpus:
@@ -160,7 +170,7 @@ def auto_jit(original: Original, model: keras.Model) -> Any:
 
 
 def _owner(model: keras.Model) -> Group | None:
-    """The model's group. One put together later from a scope's layers joins that scope."""
+    """The model's group. A model that is built later from a scope's layers gets that scope's."""
     if not groups.is_assigned(model):
         inner = (groups.owner(m) for m in keras_models.layers(model) if isinstance(m, keras.Model))
         mirrored = (groups.of_strategy(variables.strategy_of(v)) for v in model.weights)

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import psutil
 import tensorflow as tf
@@ -22,7 +21,7 @@ from tfmulti.log import logger
 from tfmulti.runtime import visibility
 
 MIB = 2**20
-_CUDA_OVERHEAD = 1024 * MIB  # left outside the cuts of a GPU, for CUDA's context and libraries
+_CUDA_OVERHEAD = 1024 * MIB  # kept out of a GPU's logical devices, for CUDA itself
 _SLACK = 1e-5  # of a GPU's memory
 
 
@@ -31,8 +30,8 @@ class Placement:
     """The logical devices of one scope."""
 
     devices: tuple[str, ...]  # in replica order
-    gpus: bool  # use the GPUs' feed and collectives: real GPUs, or the rehearsal
-    shared: bool  # the devices are cuts of one processor
+    as_gpus: bool  # use the GPUs' feed and collectives: real GPUs, or the rehearsal
+    shared: bool  # they are logical devices on one processor
     summary: str  # what was chosen and why
     plan: Plan
 
@@ -44,8 +43,9 @@ class _Process:
     gpus: dict[int, Gpu] = field(default_factory=dict)  # by CUDA's number
     claims: dict[str, Claim] = field(default_factory=dict)
     cpus: int = 1  # how many replicas we cut the CPU for
-    offered: list[Any] = field(default_factory=list)  # the GPUs that the script left visible
-    narrowed: list[Any] | None = None  # those that we did
+    # The GPUs that the script left visible, and those that the last scope left visible.
+    offered: list[tf.config.PhysicalDevice] = field(default_factory=list)
+    narrowed: list[tf.config.PhysicalDevice] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def forked(self) -> None:
@@ -60,7 +60,7 @@ if sys.platform != "win32":
 
 
 def place(settings: Settings) -> Placement:
-    """Runs no op, and does not start TensorFlow's runtime. It can be called again at any time."""
+    """Choose and claim a scope's devices. It runs no op, and can be called again at any time."""
     with _process.lock:
         started = runtime_started()
         visible = tf.config.get_visible_devices("GPU")
@@ -89,7 +89,7 @@ def place(settings: Settings) -> Placement:
 
 
 def _is_plain(settings: Settings) -> bool:
-    """A request that names nothing gets all the cuts that an earlier one made."""
+    """Whether a request names no devices, and so gets the logical ones of an earlier scope."""
     return settings.devices in (None, "all") and not (
         settings.num_gpus not in (None, -1) or settings.virtual_devices or settings.one_device
     )

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -14,16 +16,17 @@ from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
 from tfmulti.runtime import launched, overview, strategy, workers
-from tfmulti.runtime.placement import Placement, place
+from tfmulti.runtime.placement import place
 from tfmulti.training import out_of_memory
 
-_announced: str | None = None
+DeviceChoice: TypeAlias = str | Iterable[str | int | tf.config.PhysicalDevice]
+DTypeChoice: TypeAlias = str | keras.DTypePolicy | tf.DType | type
 
 
 class Scope(contextlib.ContextDecorator):
     """What `scope()` returns. Devices are chosen each time that it is entered."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, object]) -> None:
         self._arguments = arguments
         self._open: list[contextlib.ExitStack] = []
 
@@ -36,17 +39,22 @@ class Scope(contextlib.ContextDecorator):
             self._open.append(stack.pop_all())
         return strategy.for_user(group)
 
-    def __exit__(self, *exception: Any) -> None:
-        self._open.pop().__exit__(*exception)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._open.pop().__exit__(kind, error, trace)
 
 
 def scope(
-    devices: Any = None,
+    devices: DeviceChoice | None = None,
     *,
     num_gpus: int | None = None,
     virtual_devices: int | None = None,
     wait: bool | float | None = None,
-    dtype: Any = None,
+    dtype: DTypeChoice | None = None,
     sync_batch_norm: bool | None = None,
     xla: bool | str | None = None,
     all_reduce: str | None = None,
@@ -63,7 +71,7 @@ def scope(
     Args:
         devices: Which GPUs: "0,2", "1-3", [0, 2], UUIDs, "all" or "cpu". Default: all free ones.
         num_gpus: How many of the least loaded free GPUs. 0 is the CPU and -1 is all.
-        virtual_devices: Cut the one chosen GPU, or the CPU, into this many devices.
+        virtual_devices: Divide the one chosen GPU, or the CPU, into this many logical devices.
         wait: Wait for free GPUs: True, or a number of seconds. Default: False.
         dtype: "fp16" or "bf16" for mixed precision in this scope's models.
         sync_batch_norm: Normalize over the whole batch. Default: True.
@@ -76,21 +84,28 @@ def scope(
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.
+
+    Example:
+        >>> import keras, numpy as np, tfmulti
+        >>> x, y = np.ones((8, 4)), np.ones((8, 1))
+        >>> with tfmulti.scope():
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        >>> history = model.fit(x, y, batch_size=8, verbose=0)
     """
     arguments = dict(locals())
     settings_module.combine(arguments, {}, {})  # a decorator's mistakes show where it is written
     return Scope(arguments)
 
 
-def open_group(**arguments: Any) -> Group:
+def open_group(**arguments: object) -> Group:
     """Choose devices, build the strategy and install the hooks."""
-    global _announced
     if keras.backend.backend() != "tensorflow":
         raise RequestError(
             f"tfmulti needs Keras's TensorFlow back end, and this is {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=tensorflow before Keras is imported."
         )
-    from tfmulti.runtime import hooks  # checks the hook points, which differ by back end
+    from tfmulti.runtime import hooks  # it needs Keras's TensorFlow back end
 
     launched.stand_down()
     settings = settings_module.resolve(**arguments)
@@ -101,28 +116,10 @@ def open_group(**arguments: Any) -> Group:
         placement = place(settings)
         group = strategy.group_for(placement, settings, cluster)
     hooks.install(group)
-    line = _describe(placement, group)
-    if not overview.show(placement, line) and line != _announced:
-        logger.info("%s", _announced := line)
+    overview.announce(placement, group)
     return group
 
 
 @functools.cache
 def _say_no_trial() -> None:
     logger.info("The setting `trial` is no longer needed: every step gives one device's result.")
-
-
-def _describe(placement: Placement, group: Group) -> str:
-    settings = group.settings
-    notes = [settings.dtype] if settings.dtype else []
-    if group.workers > 1:
-        notes.append(f"worker {group.worker} of {group.workers}")
-    if group.replicas > 1:
-        notes.append(f"all_reduce={group.all_reduce}")
-        if settings.shard != "none":
-            notes.append(f"shard={settings.shard}")
-        if not settings.sync_batch_norm:
-            notes.append("batch norm per device")
-    if settings.xla != "auto":
-        notes.append(f"xla={settings.xla}")
-    return "; ".join([placement.summary, *notes]) + "."

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -15,26 +16,21 @@ from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.runtime import workers
 from tfmulti.runtime.placement import Placement
 
-# By devices, all-reduce, dtype and shard. A strategy's own `scope()` applies the last two.
-_built: dict[tuple[tuple[str, ...], str, str | None, str], tf.distribute.Strategy] = {}
-
 
 def group_for(placement: Placement, settings: Settings, cluster: Cluster | None = None) -> Group:
     """The group of a scope that has these devices, on each worker of `cluster`."""
-    how = all_reduce(settings, placement.gpus, across_workers=cluster is not None)
-    # NCCL refuses two devices that are cuts of one GPU, and knows nothing of CPUs.
+    how = all_reduce(settings, placement.as_gpus, across_workers=cluster is not None)
+    # NCCL refuses two devices that share one GPU, and knows nothing of CPUs.
     how = "ring" if how == "nccl" and placement.shared else how
-    group = Group(None, (), settings, placement.gpus, how, uuids=placement.plan.uuids)
+    group = Group(None, (), settings, placement.as_gpus, how, uuids=placement.plan.uuids)
     if cluster is None:
         return narrowed(group, placement.devices)
-    key = (placement.devices, f"{how} across workers", settings.dtype, settings.shard)
-    if key not in _built:
-        with no_strategy():
-            _built[key] = _extended(workers.start(cluster, placement.devices, how))
-    workers.meet(cluster, placement, settings, how)
+    start = functools.partial(workers.start, cluster, placement.devices, how)
+    strategy = _cached(placement.devices, f"{how} across workers", settings, start)
+    workers.connect(cluster, placement, settings, how)
     group = dataclasses.replace(
         group,
-        strategy=_built[key],
+        strategy=strategy,
         devices=placement.devices,
         workers=len(cluster.addresses),
         worker=cluster.worker,
@@ -54,17 +50,28 @@ def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
         return dataclasses.replace(
             alone, strategy=default, devices=devices, pinned=devices[0] != usual
         )
-    key = (devices, group.all_reduce, group.settings.dtype, group.settings.shard)
-    if key not in _built:
+    build = functools.partial(mirrored, devices, group.all_reduce)
+    strategy = _cached(devices, group.all_reduce, group.settings, build)
+    return groups.register(
+        dataclasses.replace(group, strategy=strategy, devices=devices, pinned=False)
+    )
+
+
+def _cached(
+    devices: tuple[str, ...],
+    how: str,
+    settings: Settings,
+    build: Callable[[], tf.distribute.Strategy],
+) -> tf.distribute.Strategy:
+    """A strategy's own `scope()` applies a dtype and a sharding, so each of those needs its own."""
+
+    def extended() -> tf.distribute.Strategy:
         with no_strategy():
-            _built[key] = _extended(mirrored(devices, group.all_reduce))
-    changes = {"strategy": _built[key], "devices": devices, "pinned": False}
-    return groups.register(dataclasses.replace(group, **changes))
+            strategy = build()
+            extend_scope(strategy, functools.partial(groups.in_strategy, strategy))
+        return strategy
 
-
-def _extended(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
-    extend_scope(strategy, functools.partial(groups.in_strategy, strategy))
-    return strategy
+    return groups.cached_strategy((devices, how, settings.dtype, settings.shard), extended)
 
 
 def for_user(group: Group) -> tf.distribute.Strategy:
@@ -74,12 +81,12 @@ def for_user(group: Group) -> tf.distribute.Strategy:
     return default_with_scope(functools.partial(groups.entered, group))
 
 
-def all_reduce(settings: Settings, gpus: bool, *, across_workers: bool = False) -> str:
-    """How sums travel: "nccl", "ring" or "one_device"."""
+def all_reduce(settings: Settings, as_gpus: bool, *, across_workers: bool = False) -> str:
+    """The kind of all-reduce to use: "nccl", "ring" or "one_device"."""
     has_nccl = sys.platform == "linux"
     if settings.all_reduce == "nccl" and not has_nccl:
         raise RequestError("NCCL exists only on Linux. Use all_reduce='auto'.")
     how = settings.all_reduce
     if how == "auto":
-        how = "nccl" if gpus and has_nccl else "one_device"
+        how = "nccl" if as_gpus and has_nccl else "one_device"
     return "ring" if across_workers and how == "one_device" else how

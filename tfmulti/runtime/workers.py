@@ -1,4 +1,4 @@
-"""Join this process to its cluster."""
+"""Connect this process to the other workers of its cluster."""
 
 import dataclasses
 import os
@@ -28,14 +28,14 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
                 "TFMULTI_WORKER_HOSTS and TFMULTI_TASK_INDEX."
             )
         return None, settings
-    if clusters.joined is None and runtime_started():
+    if clusters.membership.cluster is None and runtime_started():
         raise RequestError(
             f"{cluster.source} makes this worker {cluster.worker} of {len(cluster.addresses)}, but "
             "TensorFlow has already run an op, and can join a cluster only before its first. Move "
             "`tfmulti.scope()` above the first tensor, dataset, layer or model. An empty "
             "`with tfmulti.scope(): pass` at the top of the program is enough."
         )
-    if clusters.joined not in (None, cluster):
+    if clusters.membership.cluster not in (None, cluster):
         raise RequestError(
             f"{cluster.source} has changed since the first scope, and a process can join only one "
             "cluster. Start the program again."
@@ -50,7 +50,7 @@ def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.dis
     # gRPC would send the workers' traffic to the web proxy that many clusters set.
     direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *cluster.hosts]))  # noqa: SIM112
-    is_first = clusters.joined is None
+    is_first = clusters.membership.cluster is None
     firewall = Firewall(cluster.port, [*cluster.hosts, *cluster.allowed]) if is_first else None
     try:
         strategy = compat.strategy(cluster.addresses, cluster.worker, devices, all_reduce, _initial)
@@ -62,34 +62,36 @@ def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.dis
         ) from None
     if firewall:
         firewall.enforce(peers.all_here)
-    clusters.joined = cluster
+    clusters.membership.cluster = cluster
     return strategy
 
 
-def meet(cluster: Cluster, placement: Placement, settings: Settings, all_reduce: str) -> None:
+def connect(cluster: Cluster, placement: Placement, settings: Settings, all_reduce: str) -> None:
     """Wait for the other workers, and refuse any that could not take the same steps."""
     peers.connect(cluster, settings.peer_timeout)
-    line, devices = peers.program(), placement.devices
+    others, devices = peers.program(), placement.devices
     kind = tf.DeviceSpec.from_string(devices[0]).device_type
     own = {"devices": f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"}
     for name, value in dataclasses.asdict(settings).items():
         if name in ("dtype", "sync_batch_norm", "loss_scale", "num_packs", "shard"):
             own[name] = f"{name}={value}"
     own["all_reduce"] = f"all_reduce={all_reduce}"  # as it was resolved
-    everyone = line.exchange("the start of a scope", own)
+    everyone = others.exchange("the start of a scope", own)
     for name in own:
         if any(each[name] != own[name] for each in everyone):
             listing = "".join(
-                f"\n  {line.watch.names([i])} has {each[name]}" for i, each in enumerate(everyone)
+                f"\n  {others.watch.names([i])} has {each[name]}" for i, each in enumerate(everyone)
             )
             remedy = "num_gpus, or ask the scheduler for equal nodes" if name == "devices" else name
             raise RequestError(
                 f"The workers differ in their {name}:{listing}\nPass all of them the same {remedy}."
             )
-    held = line.exchange("the workers' GPUs", placement.plan.uuids if all_reduce == "nccl" else ())
+    held = others.exchange(
+        "the workers' GPUs", placement.plan.uuids if all_reduce == "nccl" else ()
+    )
     if sharing := [i for i, mine in enumerate(held) if _overlaps(mine, held)]:
         raise RequestError(
-            f"One GPU was given to {line.watch.names(sharing)}, and NCCL needs one for each. "
+            f"One GPU was given to {others.watch.names(sharing)}, and NCCL needs one for each. "
             f"{clusters.how_to_divide(cluster)} To share a GPU on purpose, pass all_reduce='ring'."
         )
 

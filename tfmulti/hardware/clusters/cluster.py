@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import UnionType
 from typing import Any
 
 from tfmulti.config import device_lists, values
@@ -38,19 +39,32 @@ class Cluster:
         return int(self.addresses[self.worker].rpartition(":")[2])
 
 
-joined: Cluster | None = None  # set by the scope that connects this process, for good
-_rendezvous = mpi.Rendezvous()
+@dataclass
+class Membership:
+    """This process's place in a cluster. Once it has one, it keeps it until it ends."""
+
+    cluster: Cluster | None = None  # set by the first scope that connects to other workers
+    rendezvous: mpi.Rendezvous = field(default_factory=mpi.Rendezvous)
+
+
+membership = Membership()
 
 
 def is_chief() -> bool:
     """Whether this is the process that shows progress and writes files.
 
     True for worker 0, and in a job of one process. It can be asked before the scope opens.
+
+    Example:
+        >>> import tfmulti
+        >>> if tfmulti.is_chief():
+        ...     print("This line appears once, however many workers there are.")
+        This line appears once, however many workers there are.
     """
-    if joined:
-        return joined.worker == 0
+    if membership.cluster:
+        return membership.cluster.worker == 0
     settings = settings_module.resolve()
-    if _source(settings, os.environ) == "mpirun":  # whose addresses would take all ranks to find
+    if _source(settings, os.environ) == "mpirun":  # finding the addresses would need all ranks
         return mpi.place(os.environ)[0] == 0
     cluster = find(settings, os.environ)
     return cluster is None or cluster.worker == 0
@@ -93,7 +107,7 @@ def _source(settings: Settings, environment: Mapping[str, str]) -> str | None:
 
 
 def is_unknown_rank(settings: Settings, environment: Mapping[str, str]) -> bool:
-    """Whether MPICH's or Intel's `mpiexec` started several ranks, which nothing joins."""
+    """Whether MPICH's or Intel's `mpiexec` started several ranks, which each train alone."""
     is_free = settings.distribution_strategy in (None, "multi_worker_mirrored")
     several = environment.get("PMI_SIZE", "").strip() not in ("", "1")
     return is_free and several and _source(settings, environment) is None
@@ -153,7 +167,7 @@ def _from_mpi(environment: Mapping[str, str], timeout: float) -> Cluster | None:
     rank, count = mpi.place(environment)
     if count == 1:
         return None
-    ranks = _rendezvous.ranks(environment, timeout)
+    ranks = membership.rendezvous.ranks(environment, timeout)
     sharers = mpi.sharers(ranks, rank)
     return Cluster(mpi.addresses(ranks), rank, "mpirun", sharers, mpi.sources(ranks))
 
@@ -172,7 +186,7 @@ def _malformed(field: str, problem: str) -> RequestError:
     return RequestError(f"Cannot use TF_CONFIG: {field} {problem}. It looks like\n  {_EXAMPLE}")
 
 
-def _field(owner: dict[str, Any], path: str, kind: Any, takes: str) -> Any:
+def _field(owner: Mapping[str, object], path: str, kind: type | UnionType, takes: str) -> Any:
     name = path.rpartition(".")[2]
     if name not in owner:
         raise _malformed(path, "is missing")
@@ -181,7 +195,7 @@ def _field(owner: dict[str, Any], path: str, kind: Any, takes: str) -> Any:
     return owner[name]
 
 
-def _parsed(text: str) -> dict[str, Any]:
+def _parsed(text: str) -> Mapping[str, object]:
     """The variable's object, or an empty one if it says nothing of a cluster."""
     try:
         config = json.loads(text.strip() or "{}")
@@ -193,7 +207,7 @@ def _parsed(text: str) -> dict[str, Any]:
     return {} if set(config) <= {"environment", "job"} else config
 
 
-def _from_config(config: dict[str, Any]) -> Cluster | None:
+def _from_config(config: Mapping[str, object]) -> Cluster | None:
     jobs = _field(config, "cluster", dict, "an object")
     if not jobs and not config.get("task"):
         return None
