@@ -4,6 +4,7 @@ The files are Keras's, and the rest of the state goes into its weights file. So 
 a whole backup.
 """
 
+import dataclasses
 import functools
 import json
 import os
@@ -11,45 +12,54 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
+from keras.callbacks import CallbackList
 
+from tfmulti.aliases import Logs, Original
 from tfmulti.checkpoint import saving, state
 from tfmulti.checkpoint.progress import Progress, describe
 from tfmulti.checkpoint.state import Running, State
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
+from tfmulti.devices import model_state
 from tfmulti.devices.group import Group
 from tfmulti.input.position import Position
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
 from tfmulti.training.hooks import optimizers
 
-Original = Callable[..., Any]
 Backup: TypeAlias = keras.callbacks.BackupAndRestore
 
+# These callbacks count epochs or keep a best score, which a backup must hold too.
 _COUNTING = (
     keras.callbacks.EarlyStopping,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.ReduceLROnPlateau,
 )
 
-_beside: weakref.WeakKeyDictionary[Backup, list[Any]] = weakref.WeakKeyDictionary()
-_progress: dict[keras.Model, Progress] = {}  # of each running `fit`
+
+@dataclasses.dataclass
+class _Companions:
+    """The part of a model's state that lists, for each backup, the callbacks that it covers."""
+
+    counting: weakref.WeakKeyDictionary[Backup, list[keras.callbacks.Callback]] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
 
 
 def track(progress: Progress) -> None:
     """Until `untrack`, the model's backups hold its place in the data, and resume there."""
-    _progress[progress.model] = progress
+    model_state.of(progress.model).put(progress)
 
 
 def untrack(progress: Progress) -> None:
-    del _progress[progress.model]
+    model_state.of(progress.model).remove(Progress)
     progress.folder.cleanup()
 
 
-def arrange(original: Original, callbacks: Any, model: keras.Model) -> None:
+def arrange(original: Original[None], callbacks: CallbackList, model: keras.Model) -> None:
     """Put a backup after the callbacks that count, so that it holds what they made of the epoch."""
     if isinstance(model, keras.Model) and groups.owner(model):
         listed = callbacks.callbacks
@@ -57,14 +67,14 @@ def arrange(original: Original, callbacks: Any, model: keras.Model) -> None:
         for backup in [
             each for each in listed if isinstance(each, keras.callbacks.BackupAndRestore)
         ]:
-            _beside[backup] = counting
+            model_state.of(model).part(_Companions).counting[backup] = counting
             if counting and listed.index(backup) < (last := listed.index(counting[-1])):
                 listed.insert(last, listed.pop(listed.index(backup)))
     original(callbacks, model)
 
 
-def back_up(original: Original, backup: Backup) -> None:
-    """Whenever Keras would write a backup."""
+def back_up(original: Original[None], backup: Backup) -> None:
+    """Write our backup in the place of Keras's, for a model of a scope."""
     if groups.owner(backup.model):
         write(backup)
     else:
@@ -77,7 +87,7 @@ def write(backup: Backup) -> None:
     if saving.leaves_to_chief(model):
         return
     epoch = compat.position(backup)["epoch"]
-    progress = _progress.get(model)  # a loop of the user's own has none
+    progress = model_state.of(model).find(Progress)  # a loop of the user's own has none
     now = progress.state() if progress else State(epoch, Position(epoch), Running.of(model))
     if not compat.files.exists(backup.backup_dir):
         compat.files.makedirs(backup.backup_dir)
@@ -92,7 +102,7 @@ def write(backup: Backup) -> None:
         Path(staged).write_text(json.dumps({**compat.position(backup), "epoch": now.epoch}))
 
 
-def restore(original: Original, backup: Backup, logs: Any = None) -> None:
+def restore(original: Original[None], backup: Backup, logs: Logs = None) -> None:
     """Resume from the chief's backup. No other worker looks at the folder."""
     model = backup.model
     group = groups.owner(model)
@@ -107,7 +117,7 @@ def restore(original: Original, backup: Backup, logs: Any = None) -> None:
         return
     if group.replicas > 1 and model.optimizer is not None and not model.optimizer.built:
         optimizers.build(group, model.optimizer, model.trainable_weights)
-    progress = _progress.get(model)
+    progress = model_state.of(model).find(Progress)
     with tempfile.TemporaryDirectory() as passing:
         folder = progress.folder.name if progress else passing
         local = _load(group, backup, functools.partial(original, backup, logs), folder)
@@ -141,7 +151,7 @@ def _load(group: Group, backup: Backup, by_keras: Callable[[], None], folder: st
     return str(local)
 
 
-def drop(original: Original, backup: Backup, logs: Any = None) -> None:
+def drop(original: Original[None], backup: Backup, logs: Logs = None) -> None:
     """The chief deletes the folder. Keras would also start the model's next `fit` at this epoch."""
     if not saving.leaves_to_chief(backup.model):
         original(backup, logs)
@@ -149,10 +159,11 @@ def drop(original: Original, backup: Backup, logs: Any = None) -> None:
         compat.resume_at(backup, None)
 
 
-def _named(backup: Backup) -> dict[str, Any]:
+def _named(backup: Backup) -> dict[str, keras.callbacks.Callback]:
     """The counting callbacks, under names that do not depend on which others a worker has."""
-    named: dict[str, Any] = {}
-    for callback in [*_beside.get(backup, ()), backup]:
+    counting = model_state.of(backup.model).part(_Companions).counting.get(backup, ())
+    named: dict[str, keras.callbacks.Callback] = {}
+    for callback in [*counting, backup]:
         kind = type(callback).__name__
         named[f"{kind}.{sum(name.startswith(f'{kind}.') for name in named)}"] = callback
     return named

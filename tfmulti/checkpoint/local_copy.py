@@ -5,42 +5,52 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 
-# At most one: the path that was asked for, and the folder that holds the copy.
-_kept: dict[Path, tempfile.TemporaryDirectory[str]] = {}
+from tfmulti.aliases import Original, T
 
 
-def keep(path: str, write: Callable[[str], Any]) -> None:
-    """Call this after the chief has saved to `path`."""
-    forget()
-    if "://" in path or os.path.exists(path):
-        return
-    with contextlib.suppress(OSError):  # the chief has the file, so training can go on
-        folder = tempfile.TemporaryDirectory(prefix="tfmulti-")
-        write(os.path.join(folder.name, os.path.basename(path)))
-        _kept[Path(path).absolute()] = folder
+class _LocalCopy:
+    """At most one copy, in a temporary folder that goes at the next save or when Python ends."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None  # where the script asked to save
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def keep(self, path: str, write: Callable[[str], object]) -> None:
+        """Call this after the chief has saved to `path`."""
+        self.forget()
+        if "://" in path or os.path.exists(path):
+            return
+        with contextlib.suppress(OSError):  # the chief has the file, so training can go on
+            folder = tempfile.TemporaryDirectory(prefix="tfmulti-")
+            write(os.path.join(folder.name, os.path.basename(path)))
+            self._path, self._folder = Path(path).absolute(), folder
+
+    def forget(self) -> None:
+        folder, self._path, self._folder = self._folder, None, None
+        if folder:
+            folder.cleanup()
+
+    def in_place_of(self, path: object) -> object:
+        """The copy's path if `path` names a missing file that it stands for, or else `path`."""
+        if self._folder is None or not isinstance(path, str | os.PathLike):
+            return path
+        if os.path.exists(path) or Path(path).absolute() != self._path:
+            return path
+        return os.path.join(self._folder.name, os.path.basename(path))
 
 
-def forget() -> None:
-    while _kept:
-        _kept.popitem()[1].cleanup()
+_copy = _LocalCopy()
+keep, forget = _copy.keep, _copy.forget
 
 
-def load_model(original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(_found(filepath), *args, **kwargs)
+def load_model(original: Original[T], filepath: object, *args: object, **kwargs: object) -> T:
+    return original(_copy.in_place_of(filepath), *args, **kwargs)
 
 
 def load_weights(
-    original: Callable[..., Any], model: keras.Model, filepath: Any, *args: Any, **kwargs: Any
-) -> Any:
-    return original(model, _found(filepath), *args, **kwargs)
-
-
-def _found(path: Any) -> Any:
-    if isinstance(path, str | os.PathLike) and not os.path.exists(path):
-        folder = _kept.get(Path(path).absolute())
-        return os.path.join(folder.name, os.path.basename(path)) if folder else path
-    return path
+    original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
+) -> T:
+    return original(model, _copy.in_place_of(filepath), *args, **kwargs)

@@ -4,25 +4,25 @@ These are the hooks around `fit` and its callbacks. They act only where a model 
 with a `BackupAndRestore`, and they also keep its `Progress` up to date.
 """
 
+import dataclasses
 import math
 import signal
 import time
-import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import keras
+from keras.callbacks import CallbackList
 
+from tfmulti.aliases import Logs, Original, T
 from tfmulti.checkpoint import backup as backups
 from tfmulti.checkpoint.progress import Progress
 from tfmulti.checkpoint.signals import Notices
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
+from tfmulti.devices import model_state
 from tfmulti.input import epochs
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
-
-Original = Callable[..., Any]
 
 # Workers ask each other for signals this often, since asking after every quick step would slow it.
 _SECONDS, _MOST_STEPS = 0.1, 20
@@ -31,7 +31,7 @@ _SECONDS, _MOST_STEPS = 0.1, 20
 class _Watch:
     """One `fit`'s watch for a signal."""
 
-    def __init__(self, callbacks: keras.callbacks.CallbackList, progress: Progress) -> None:
+    def __init__(self, callbacks: CallbackList, progress: Progress) -> None:
         self.callbacks, self.progress = callbacks, progress
         self.notices = Notices()
         self._agreed = 0
@@ -70,7 +70,7 @@ class _Watch:
             self._exit(number)
 
     def check_while_resuming(self) -> None:
-        """Likewise while the backup is still the latest state."""
+        """Exit if there was a signal. The backup that is being resumed is still the latest."""
         if number := self.signal(after_step=True):
             self._exit(number)
 
@@ -93,34 +93,41 @@ class _Watch:
         raise SystemExit(128 + number)
 
 
-# The models that are inside `fit`. The entry is a watch once training begins with a backup.
-_fitting: weakref.WeakKeyDictionary[keras.Model, _Watch | None] = weakref.WeakKeyDictionary()
+@dataclasses.dataclass
+class _Fitting:
+    """The part of a model's state that exists while the model is inside `fit`."""
+
+    watch: _Watch | None = None  # set once training begins with a backup
 
 
-def fit(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    """However `fit` ends, the signals get their handlers back."""
-    if model in _fitting:
+def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: object) -> T:
+    """Give the signals their handlers back, however `fit` ends."""
+    state = model_state.of(model)
+    if state.find(_Fitting):
         return original(model, *args, **kwargs)
-    _fitting[model] = None
+    fitting = state.put(_Fitting())
     try:
         return original(model, *args, **kwargs)
     finally:
-        if watch := _fitting.pop(model):
+        state.remove(_Fitting)
+        if watch := fitting.watch:
             backups.untrack(watch.progress)
             watch.notices.release()
 
 
-def train_begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    model = compat.model_of(callbacks)
-    group = groups.owner(model) if model is not None and model in _fitting else None
+def train_begin(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
+    model, fitting = compat.model_of(callbacks), _fitting(callbacks)
+    group = groups.owner(model) if fitting else None
     listed = [each for each in callbacks.callbacks if isinstance(each, backups.Backup)]
     data = epochs.of_training(model) if group and listed else None
-    if not group or not data or _fitting[model]:
+    if not fitting or not group or not data or fitting.watch:
         original(callbacks, *args, **kwargs)
         return
     compat.call_in_order(callbacks)
     progress = Progress(group, model, listed, data)
-    watch = _fitting[model] = _Watch(callbacks, progress)
+    watch = fitting.watch = _Watch(callbacks, progress)
     progress.on_replay = watch.check_while_resuming
     backups.track(progress)
     watch.notices.hold()
@@ -128,7 +135,9 @@ def train_begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -
     watch.notices.hold()  # a callback may have set a handler
 
 
-def epoch_begin(original: Original, callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
+def epoch_begin(
+    original: Original[None], callbacks: CallbackList, epoch: int, *args: object, **kwargs: object
+) -> None:
     if watch := _watch(callbacks):
         watch.progress.begin_epoch(epoch)
         if watch.progress.has_trained:
@@ -136,7 +145,9 @@ def epoch_begin(original: Original, callbacks: Any, epoch: int, *args: Any, **kw
     original(callbacks, epoch, *args, **kwargs)
 
 
-def batch_end(original: Original, callbacks: Any, batch: int, logs: Any = None) -> None:
+def batch_end(
+    original: Original[None], callbacks: CallbackList, batch: int, logs: Logs = None
+) -> None:
     if watch := _watch(callbacks):
         watch.progress.end_step(logs)
     original(callbacks, batch, logs)
@@ -144,28 +155,36 @@ def batch_end(original: Original, callbacks: Any, batch: int, logs: Any = None) 
         watch.check(after_step=True)
 
 
-def test_begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+def test_begin(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
     if watch := _watch(callbacks):
         watch.progress.begin_validation()
     original(callbacks, *args, **kwargs)
 
 
-def test_batch_end(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+def test_batch_end(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
     """Validation is cut short and not left, since its callbacks may have swapped the weights."""
     original(callbacks, *args, **kwargs)
     if (watch := _watch(callbacks)) and watch.signal(after_step=True):
         watch.progress.model.stop_evaluating = True
 
 
-def epoch_end(original: Original, callbacks: Any, epoch: int, logs: Any = None) -> None:
+def epoch_end(
+    original: Original[None], callbacks: CallbackList, epoch: int, logs: Logs = None
+) -> None:
     if watch := _watch(callbacks):
         watch.check()
         watch.progress.end_epoch(logs)
     original(callbacks, epoch, logs)
 
 
-def train_end(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    """The callbacks delete the backup, and the script has not yet saved the model."""
+def train_end(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
+    """Check again afterwards: the backup is then deleted, and the model is not yet saved."""
     if watch := _watch(callbacks):
         watch.progress.ended = True
         watch.check()
@@ -174,7 +193,12 @@ def train_end(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> 
         watch.check()
 
 
-def _watch(callbacks: Any) -> _Watch | None:
+def _fitting(callbacks: CallbackList) -> _Fitting | None:
     model = compat.model_of(callbacks)
-    watch = _fitting.get(model) if model is not None else None
+    return None if model is None else model_state.of(model).find(_Fitting)
+
+
+def _watch(callbacks: CallbackList) -> _Watch | None:
+    fitting = _fitting(callbacks)
+    watch = fitting.watch if fitting else None
     return watch if watch and watch.callbacks is callbacks else None

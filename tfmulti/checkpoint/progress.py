@@ -1,12 +1,12 @@
 """How far a `fit` with a backup has got, and how it gets there again."""
 
 import tempfile
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Logs, Nest
 from tfmulti.checkpoint.state import Running, State
 from tfmulti.compat import saving as compat
 from tfmulti.devices import mirroring
@@ -32,7 +32,7 @@ class Progress:
         self.on_replay: Callable[[], None] = lambda: None
         self.folder = tempfile.TemporaryDirectory(prefix="tfmulti-")  # for a copy of the backup
         self._epoch = 0
-        self._logs: Mapping[str, Any] | None = None
+        self._logs: Mapping[str, Nest] | None = None
         self._before_validation: Running | None = None
         self._resumed: tuple[State, str] | None = None
         data.expect_backups()
@@ -42,16 +42,16 @@ class Progress:
         for backup in self.backups:
             compat.note_epoch(backup, epoch)
 
-    def end_step(self, logs: Mapping[str, Any] | None) -> None:
+    def end_step(self, logs: Logs) -> None:
         self._data.count_step()
         self._logs, self._before_validation = logs, None
         self.within_epoch = self.has_trained = True
 
     def begin_validation(self) -> None:
-        """It resets the metrics and may draw numbers, and a resumed run validates again."""
+        """Keep the metrics and seeds, which validation changes. A resumed run validates again."""
         self._before_validation = Running.of(self.model)
 
-    def end_epoch(self, logs: MutableMapping[str, Any] | None) -> None:
+    def end_epoch(self, logs: Logs) -> None:
         if logs is not None and self._logs and not self.has_trained:  # resumed after its last step
             validation = dict(logs)
             logs.clear()
@@ -72,7 +72,7 @@ class Progress:
         return State(self._epoch, position, running, logs, self.ended)
 
     def where(self) -> str:
-        """The same in words."""
+        """The place in training, in words."""
         step = self._data.position(within_epoch=self.within_epoch).step
         return describe(self._epoch, step)
 
@@ -84,7 +84,7 @@ class Progress:
     def replayed(self) -> None:
         self.on_replay()
 
-    def arrived(self, step: int, sample: Callable[[], Any]) -> None:
+    def arrived(self, step: int, sample: Callable[[], Batch | Nest]) -> None:
         """Load what did not exist when training began, or what the epoch's start has changed."""
         if not self._resumed:
             return
@@ -123,7 +123,7 @@ def _built_state(model: keras.Model) -> list[keras.Variable]:
     return [*model.weights, *(variable for each in built for variable in each.variables)]
 
 
-def _build(group: Group, model: keras.Model, batch: Any) -> None:
+def _build(group: Group, model: keras.Model, batch: Batch | Nest) -> None:
     """Make the variables that the first step would, from a `Batch` or the spec of one.
 
     The step is traced and not run, unless it is eager. The caller then undoes what it did.
@@ -140,7 +140,7 @@ def _build(group: Group, model: keras.Model, batch: Any) -> None:
         transform = batch.transform if isinstance(batch, Batch) else None
         element = batch.form.fill(batch.parts[0]) if isinstance(batch, Batch) else batch
 
-        def step(element: Any) -> None:
+        def step(element: Nest) -> None:
             model.train_step(transform(element, 0) if transform else element)
 
         tf.function(step).get_concrete_function(element)

@@ -1,4 +1,4 @@
-"""Files are written whole or not at all, and only by the chief."""
+"""Checkpoints and exports are written atomically, and only by the chief."""
 
 import atexit
 import contextlib
@@ -13,18 +13,16 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import keras
 import psutil
 
+from tfmulti.aliases import Logs, Original, T
 from tfmulti.checkpoint import local_copy
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
 from tfmulti.hardware.clusters.cluster import is_chief
 from tfmulti.multiworker import peers
-
-Original = Callable[..., Any]
 
 _HERE, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 
@@ -62,7 +60,7 @@ def atomic(path: str, *, inside: bool = False) -> Iterator[str]:
 
 
 def _swap_folder(staged: Path, target: Path) -> bool:
-    """Put a folder in place in one step, unless files of the user's are there or Linux is not."""
+    """Put a folder in place in one step. False if that would lose files, or needs Linux."""
     if not staged.is_dir() or len(os.listdir(staged.parent)) > 1:
         return False
     if not target.exists():
@@ -107,10 +105,12 @@ def leaves_to_chief(model: keras.Model | None) -> bool:
     return bool(group and group.worker)
 
 
-def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    """Any of Keras's functions that write a model or its weights."""
+def save(
+    original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
+) -> T | None:
+    """Around each function of Keras that writes a model or its weights: write atomically."""
 
-    def safely(model: keras.Model, path: str, *args: Any, **kwargs: Any) -> None:
+    def safely(model: keras.Model, path: str, *args: object, **kwargs: object) -> None:
         if "://" in path:  # Keras uploads these in one piece
             original(model, path, *args, **kwargs)
             return
@@ -128,8 +128,10 @@ def save(original: Original, model: keras.Model, filepath: Any, *args: Any, **kw
     return None
 
 
-def export(original: Original, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    """`model.export`, in any format."""
+def export(
+    original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
+) -> T:
+    """Around `model.export`, in any format: write atomically."""
     path = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
     if not groups.is_assigned(model) or not path or "://" in path:
         return original(model, filepath, *args, **kwargs)
@@ -144,7 +146,9 @@ def export(original: Original, model: keras.Model, filepath: Any, *args: Any, **
         return original(model, staged, *args, **kwargs)
 
 
-def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def by_chief(
+    original: Callable[..., T], model: keras.Model, *args: object, **kwargs: object
+) -> T | None:
     """The chief writes, and the others return once it has."""
     group, failure = groups.owner(model), None
     try:
@@ -157,15 +161,23 @@ def by_chief(original: Original, model: keras.Model, *args: Any, **kwargs: Any) 
             peers.program().watch.saved(failure)
 
 
-def checkpoint(original: Original, callback: Any, epoch: int, batch: Any, logs: Any) -> None:
+def checkpoint(
+    original: Original[None],
+    callback: keras.callbacks.ModelCheckpoint,
+    epoch: int,
+    batch: int | None,
+    logs: Logs,
+) -> None:
     """`ModelCheckpoint` keeps its score on every worker."""
     local_copy.forget()  # the chief may be about to write a newer file of that name
     act = compat.keep_score if leaves_to_chief(callback.model) else original
     act(callback, epoch, batch, logs)
 
 
-def csv(original: Original, callback: Any, *args: Any, **kwargs: Any) -> None:
-    """The others' callbacks still run, since a subclass may do more than write."""
+def csv(
+    original: Original[None], callback: keras.callbacks.CSVLogger, *args: object, **kwargs: object
+) -> None:
+    """Only the chief's `CSVLogger` writes. The others still run, since a subclass may do more."""
     name = callback.filename
     callback.filename = os.devnull if leaves_to_chief(compat.model_of(callback)) else name
     try:
@@ -174,15 +186,17 @@ def csv(original: Original, callback: Any, *args: Any, **kwargs: Any) -> None:
         callback.filename = name
 
 
-def tensorboard(original: Original, callback: Any, model: keras.Model) -> None:
-    """Likewise, into a folder that is thrown away."""
+def tensorboard(
+    original: Original[None], callback: keras.callbacks.TensorBoard, model: keras.Model
+) -> None:
+    """The other workers' `TensorBoard` callbacks write into a folder that is thrown away."""
     if leaves_to_chief(model):
         callback.log_dir = _scratch()
     original(callback, model)
 
 
-def show(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """Keras's progress bars, messages and questions."""
+def show(original: Original[T], *args: object, **kwargs: object) -> T | bool:
+    """Only the chief shows Keras's progress bars, messages and questions."""
     return original(*args, **kwargs) if is_chief() else True
 
 

@@ -9,13 +9,13 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import h5py
 import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from tfmulti.aliases import Nest
 from tfmulti.compat import saving as compat
 from tfmulti.compat.state import variables
 from tfmulti.devices import mirroring
@@ -77,7 +77,7 @@ class State:
     epoch: int  # the first that is not finished
     data: Position
     running: Running = Running()
-    logs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the last step
+    logs: Mapping[str, Nest] = dataclasses.field(default_factory=dict)  # of the last step
     ended: bool = False  # no epoch is left, though a callback may have stopped it early
 
 

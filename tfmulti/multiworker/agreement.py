@@ -1,24 +1,40 @@
 """Keep the workers' weights and callbacks' decisions equal to the chief's."""
 
+import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
+from keras.callbacks import CallbackList
 
+from tfmulti.aliases import Original, T, Variable
 from tfmulti.compat import saving
 from tfmulti.compat.patching.hooks import is_library
 from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring
+from tfmulti.devices import mirroring, model_state
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import fingerprints, peers
 
-Original = Callable[..., Any]
 
-_compared: weakref.WeakSet[keras.Model] = weakref.WeakSet()
-_by_batch: weakref.WeakSet[keras.callbacks.CallbackList] = weakref.WeakSet()
+@dataclasses.dataclass
+class _Worker:
+    """What this worker has seen since it connected to the others."""
+
+    loads: int = 0  # calls that may have changed weights on this worker alone
+    # The callbacks of the `fit` calls that need a barrier after each batch.
+    by_batch: weakref.WeakSet[CallbackList] = dataclasses.field(default_factory=weakref.WeakSet)
+
+
+_worker = _Worker()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compared:
+    """The part of a model's state that says when its weights were last made the chief's."""
+
+    loads: int
 
 
 def begin(group: Group, model: keras.Model, call: str) -> None:
@@ -28,59 +44,66 @@ def begin(group: Group, model: keras.Model, call: str) -> None:
     """
     if group.workers == 1:
         return
-    line = peers.program()
-    if call.endswith("_on_batch") and all(line.exchange(call, model in _compared)):
+    state = model_state.of(model)
+    is_compared = state.find(_Compared) == _Compared(_worker.loads)
+    if call.endswith("_on_batch") and all(peers.program().exchange(call, is_compared)):
         return
     equalize(f"{call} on a model", mirroring.state_of(model))
-    _compared.add(model)
+    state.put(_Compared(_worker.loads))
 
 
-def equalize(purpose: str, held: Sequence[Any]) -> None:
+def equalize(purpose: str, held: Sequence[Variable]) -> None:
     """Give every worker the chief's values of the variables that differ."""
-    line = peers.program()
+    others = peers.program()
     held = [variable for variable in held if not variables.is_sharded(variable)]
     values = [variables.copies(variable)[0].read_value() for variable in held]
     own = [fingerprints.exact([tf.reshape(value, [1, -1])]) for value in values]
-    everyone = line.exchange(f"{purpose} of {len(held)} variables", own)
+    everyone = others.exchange(f"{purpose} of {len(held)} variables", own)
     for i, variable in enumerate(held):
         if any(each[i] != everyone[0][i] for each in everyone):
-            [value] = line.share_tensors(purpose, [values[i]])
+            [value] = others.share_tensors(purpose, [values[i]])
             for copy in variables.copies(variable):
                 copy.assign(value)
 
 
-def forget(original: Original, *args: Any, **kwargs: Any) -> Any:
+def forget(original: Original[T], *args: object, **kwargs: object) -> T:
     """Around a call that may change weights on this worker alone."""
-    _compared.clear()
+    _worker.loads += 1
     return original(*args, **kwargs)
 
 
-def train_begin(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+def train_begin(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
     """Find out whether any worker has a callback of the user's that acts on each batch."""
     original(callbacks, *args, **kwargs)
     if group := _shared(callbacks):
         names = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
         acts = not all(is_library(getattr(c, name)) for c in callbacks.callbacks for name in names)
         if any(peers.program().exchange("the start of training", acts)):
-            _by_batch.add(callbacks)
+            _worker.by_batch.add(callbacks)
         begin(group, callbacks.model, "fit")  # a callback may have loaded weights
 
 
-def epoch_edge(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    """After an epoch's callbacks, and after the last ones, by when the chief's files are whole."""
+def epoch_edge(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
+    """A barrier after the callbacks of an epoch's start or end, and of the end of training."""
     original(callbacks, *args, **kwargs)
     if _shared(callbacks):
         _decide(callbacks.model, original.__name__)
 
 
-def batch_end(original: Original, callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    """Only callbacks that could decide something make the workers meet after each batch."""
+def batch_end(
+    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
+) -> None:
+    """A barrier after each batch, but only if a callback could decide something there."""
     original(callbacks, *args, **kwargs)
-    if callbacks in _by_batch:
+    if callbacks in _worker.by_batch:
         _decide(callbacks.model, original.__name__)
 
 
-def _shared(callbacks: Any) -> Group | None:
+def _shared(callbacks: CallbackList) -> Group | None:
     model = saving.model_of(callbacks)
     group = groups.owner(model) if model else None
     return group if group and group.workers > 1 else None

@@ -4,35 +4,36 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti.aliases import Array, Tensor
 from tfmulti.compat import datasets
 from tfmulti.data import builders
 from tfmulti.data.maps import op_kinds, programs
 from tfmulti.devices.group import HOST
 from tfmulti.devices.slices import example_count, has_examples
 
-Fingerprints = np.ndarray[Any, Any]
+Fingerprints = npt.NDArray[np.uint64]
 
 MOST_BYTES = 8 << 30  # of one dataset; of more, evenly spaced parts are compared
 
-# The functions of these links decide which rows there are.
+# The functions of these links decide which examples there are.
 _CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
 _MOST_FILES = 4096  # whose sizes are looked up
 _CHUNK = 1 << 26  # bytes of an array that are copied at a time
 
 
-def of_examples(tensor: Any) -> Fingerprints:
-    """One number for each row of a dense, ragged or sparse tensor."""
+def of_examples(tensor: Tensor) -> Fingerprints:
+    """One number for each example of a dense, ragged or sparse tensor."""
     if isinstance(tensor, tf.RaggedTensor):
-        rows = tensor.value_rowids().numpy()
-        places = np.arange(len(rows)) - tensor.row_starts().numpy()[rows]
+        examples = tensor.value_rowids().numpy()
+        places = np.arange(len(examples)) - tensor.row_starts().numpy()[examples]
         values = of_examples(tensor.values) * (2 * places + 1).astype(np.uint64)
     elif isinstance(tensor, tf.SparseTensor):
-        rows = tensor.indices[:, 0].numpy()
+        examples = tensor.indices[:, 0].numpy()
         values = of_examples(tensor.values) * (of_examples(tensor.indices[:, 1:]) | np.uint64(1))
     else:
         with tf.device(HOST):
@@ -41,24 +42,25 @@ def of_examples(tensor: Any) -> Fingerprints:
                 return np.zeros(tensor.shape[0], np.uint64)
             return tf.fingerprint(tensor).numpy().view(np.uint64)[:, 0]  # type: ignore[no-any-return]
     fingerprints = np.zeros(int(example_count(tensor)), np.uint64)
-    np.add.at(fingerprints, rows, values)
+    np.add.at(fingerprints, examples, values)
     return fingerprints
 
 
-def exact(tensors: Iterable[Any]) -> str:
+def exact(tensors: Iterable[Tensor]) -> str:
     """Equal for equal tensors."""
     return _digest(map(of_examples, tensors))
 
 
-def of_contents(tensors: Sequence[Any]) -> int:
-    """Adds up over batches, to a total that is the same for the same rows in any order."""
+def of_contents(tensors: Sequence[Tensor]) -> int:
+    """A fingerprint whose sum over batches does not depend on the order of the examples."""
     return sum(int(of_examples(tensor).sum()) for tensor in tensors if has_examples(tensor)) % 2**64
 
 
 def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
-    """Two fingerprints of what a pipeline reads, neither of which heeds its seeds.
+    """Two fingerprints of what a pipeline reads, which both ignore its seeds.
 
-    The first is of all its tensors. The second is only of those that choose its rows, in any order.
+    The first covers all its tensors. The second covers only those that choose its examples, and
+    ignores their order.
     """
     everything, choosing = [], []
     for link in datasets.walk(dataset):
@@ -66,7 +68,7 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
         given = [
             of_examples(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)
         ]
-        # tf.data keeps ragged and sparse arrays encoded, so only their batches show their rows.
+        # tf.data keeps ragged and sparse arrays encoded, so only their batches show them.
         everything += [
             of_examples(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant
         ]
@@ -81,7 +83,7 @@ def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
     )
 
 
-def texts(dataset: tf.data.Dataset) -> Iterator[Fingerprints]:
+def texts(dataset: tf.data.Dataset) -> Iterator[Array]:
     """All the strings that a pipeline was given, among which are the names of its files."""
     for link in datasets.walk(dataset):
         given = [*datasets.given_tensors(link), *_used(link)]
@@ -95,28 +97,30 @@ def texts(dataset: tf.data.Dataset) -> Iterator[Fingerprints]:
                 yield each
 
 
-def _of_arrays(arrays: Sequence[Any]) -> Iterator[Fingerprints]:
-    """The fingerprints of the rows of each array, with no copy of a whole one."""
+def _of_arrays(arrays: Sequence["Array | Tensor"]) -> Iterator[Fingerprints]:
+    """The fingerprints of the examples of each array, with no copy of a whole one."""
     size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
     for array in arrays:
         if not isinstance(array, np.ndarray):
             yield of_examples(array)
             continue
-        rows = array[:: math.ceil(size / MOST_BYTES) or 1]
-        count = max(_CHUNK // max(rows[:1].nbytes, 1), 1)
-        chunks = (np.ascontiguousarray(rows[at : at + count]) for at in range(0, len(rows), count))
+        examples = array[:: math.ceil(size / MOST_BYTES) or 1]
+        count = max(_CHUNK // max(examples[:1].nbytes, 1), 1)
+        chunks = (
+            np.ascontiguousarray(examples[at : at + count]) for at in range(0, len(examples), count)
+        )
         with tf.device(HOST):
             tensors = (tf.constant(c if c.dtype == object else _bytes(c)) for c in chunks)
             fingerprints = np.concatenate(list(map(of_examples, tensors)))
         yield fingerprints
 
 
-def _bytes(rows: Fingerprints) -> Fingerprints:
-    return rows.reshape(len(rows), -1).view(np.uint8)
+def _bytes(examples: Array) -> Array:
+    return examples.reshape(len(examples), -1).view(np.uint8)
 
 
 def runs_python(dataset: tf.data.Dataset) -> bool:
-    """Whether a pipeline's rows come from code that its graph does not show."""
+    """Whether a pipeline's examples come from code that its graph does not show."""
     return bool(op_types(dataset) & {*op_kinds.PYTHON, "GeneratorDataset"})
 
 
@@ -130,7 +134,7 @@ def _operations(link: tf.data.Dataset) -> Iterator[tf.Operation]:
         yield from programs.operations(each.function.graph)
 
 
-def _used(link: tf.data.Dataset) -> Iterator[Any]:
+def _used(link: tf.data.Dataset) -> Iterator[Tensor]:
     for each in datasets.functions(link):
         yield from each.function.captured_inputs
     for op in _operations(link):
@@ -138,7 +142,7 @@ def _used(link: tf.data.Dataset) -> Iterator[Any]:
             yield tf.constant(tf.make_ndarray(op.get_attr("value")))
 
 
-def _file_sizes(tensor: Any) -> Any:
+def _file_sizes(tensor: tf.Tensor) -> Fingerprints | np.uint64:
     """Machines can hold different shards under one name."""
     if tensor.dtype != tf.string or tensor.shape.rank > 1 or int(tf.size(tensor)) > _MOST_FILES:
         return np.uint64(0)
@@ -146,7 +150,7 @@ def _file_sizes(tensor: Any) -> Any:
     return np.array([os.path.getsize(n) if os.path.isfile(n) else 0 for n in names], np.uint64)
 
 
-def _is_data(tensor: Any) -> bool:
+def _is_data(tensor: Tensor) -> bool:
     return tf.is_tensor(tensor) and tensor.dtype not in (tf.resource, tf.variant)
 
 

@@ -25,9 +25,9 @@ from tfmulti.multiworker import status, transport
 from tfmulti.multiworker.status import Failure, Status
 
 INTERVAL = 0.25  # seconds
-_OVERDUE = 2.0  # seconds without a beat, after which the peers' servers are asked
+_OVERDUE = 2.0  # seconds without a heartbeat, after which the peers' servers are asked
 _FAREWELL = 3.0  # seconds that a worker stays for the others to finish their last step
-_PATIENCE = 16  # beats in which a slower worker may yet run into the same error by itself
+_PATIENCE = 16  # heartbeats in which a slower worker may yet run into the same error by itself
 _UNWINDING = 10.0  # seconds that an abort gets to end the waits
 _LONGEST_ERROR = 2000  # characters that are passed on
 _VERDICT = re.compile(r"<tfmulti>(.*?)</tfmulti>", re.DOTALL)  # TensorFlow passes an abort on
@@ -62,7 +62,7 @@ class Watch:
         self._verdict: str | None = None
         self._left = threading.Event()
         self._heartbeats = threading.Thread(
-            target=self._send_heartbeats, name="tfmulti-beat", daemon=True
+            target=self._send_heartbeats, name="tfmulti-heartbeat", daemon=True
         )
         self._guard = threading.Thread(target=self._check_waits, name="tfmulti-watch", daemon=True)
 
@@ -121,7 +121,7 @@ class Watch:
 
     @contextlib.contextmanager
     def waiting(self, *, barrier: bool = True, step: str | None = None) -> Iterator[None]:
-        """Around anything that needs the others. A `barrier` is a place in the program's order.
+        """Around any wait for the others. A `barrier` is one that all reach in the same order.
 
         For a step, `step` is its kind of all-reduce.
         """
@@ -145,11 +145,11 @@ class Watch:
 
     def check_barrier(self, everyone: Sequence[Status]) -> None:
         """Raise the error of a worker that has come to this barrier from a failed call."""
-        if found := status.abandoned([beat._replace(waiting=True) for beat in everyone]):
+        if found := status.abandoned([each._replace(waiting=True) for each in everyone]):
             self._verdict = self._verdict or self._failed(*found)
             raise Error(self._verdict)
-        # An error that all workers caught may have met them at different places.
-        self._change(barriers=max(beat.barriers for beat in everyone))
+        # An error that all workers caught may have hit them at different places.
+        self._change(barriers=max(each.barriers for each in everyone))
 
     def saved(self, error: BaseException | None = None) -> None:
         """Hold a worker until the chief has made this save, or has gone past it.
@@ -182,7 +182,7 @@ class Watch:
             self._own = self._own._replace(**fields)  # type: ignore[arg-type]
 
     def _send_heartbeats(self) -> None:
-        """All workers hear the same beats, so they come to a verdict at the same one."""
+        """All workers hear the same heartbeats, so they come to a verdict at the same one."""
         channel = transport.Channel(transport.HEARTBEATS, self._worker, len(self._addresses))
         before, streak = "", 0
         try:
@@ -216,7 +216,7 @@ class Watch:
 
     def _forget(self, heard: Sequence[Status]) -> None:
         """Drop the errors that all workers are past."""
-        slowest = min((beat.barriers, beat.saves) for beat in heard)
+        slowest = min((each.barriers, each.saves) for each in heard)
         with self._changing:
             own = self._own
             self._change(
@@ -269,7 +269,7 @@ class Watch:
         gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
         if not gone:
             return None
-        now = [self.status() if i == self._worker else beat for i, beat in enumerate(self._heard)]
+        now = [self.status() if i == self._worker else each for i, each in enumerate(self._heard)]
         if found := status.abandoned(now):
             return self._failed(*found)
         if any(self._heard[each].leaving for each in gone):

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from tfmulti.aliases import Tensor
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.hardware.clusters.cluster import Cluster
@@ -14,7 +15,7 @@ from tfmulti.multiworker.status import Status
 
 
 class Peers:
-    """One thread's line to the other workers. Each call names its `purpose`, as "fit" would."""
+    """One thread's connection to the others. Each call names its `purpose`, as "fit" would."""
 
     def __init__(self, cluster: Cluster, watch: Watch, key: int) -> None:
         self.worker = cluster.worker
@@ -23,8 +24,8 @@ class Peers:
         self._channel = transport.Channel(key, self.worker, self.count)
         self._in_order = key == transport.PROGRAM
 
-    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
-        """Every worker's `value`, as JSON gives it back."""
+    def exchange(self, purpose: str, value: object = None) -> list[Any]:
+        """All-gather `value`: return every worker's, as JSON gives it back."""
         with self.watch.waiting(barrier=self._in_order):
             sent = self._channel.exchange(
                 json.dumps([purpose, value, self.watch.status()]).encode()
@@ -42,19 +43,21 @@ class Peers:
         return list(values)
 
     def share(self, purpose: str, data: bytes, source: int = 0) -> bytes:
-        """The bytes of `source`, on every worker."""
+        """Broadcast the bytes of the worker `source`."""
         length = self.exchange(purpose, len(data))[source]
         with self.watch.waiting(barrier=False):
             return self._channel.send(data, length, source)
 
-    def share_tensors(self, purpose: str, tensors: Sequence[Any], source: int = 0) -> list[Any]:
-        """The tensors of `source`, on every worker."""
+    def share_tensors(
+        self, purpose: str, tensors: Sequence[Tensor], source: int = 0
+    ) -> list[Tensor]:
+        """Broadcast the tensors of the worker `source`."""
         if self.worker == source:
             self.share(purpose, transport.pack(tensors), source)
             return list(tensors)
         return transport.unpack(self.share(purpose, b"", source))
 
-    def scatter(self, purpose: str, parts: Sequence[Sequence[Any]], source: int) -> list[Any]:
+    def scatter(self, purpose: str, parts: Sequence[Sequence[Tensor]], source: int) -> list[Tensor]:
         """This worker's tensors, of the `parts` that `source` has for each worker."""
         packed = [b"" if i == source else transport.pack(part) for i, part in enumerate(parts)]
         lengths = self.exchange(purpose, [len(data) for data in packed])[source]
@@ -67,33 +70,37 @@ class Peers:
         return list(parts[source])
 
 
-_lines: dict[int, Peers] = {}
+class _Connections:
+    """This worker's connections. They are made by its first scope, and last until it ends."""
+
+    def __init__(self) -> None:
+        self._by_channel: dict[int, Peers] = {}
+
+    def connect(self, cluster: Cluster, timeout: float) -> None:
+        """Wait for the other workers, the first time. This worker's server must be up."""
+        if not self._by_channel:
+            watch = Watch(cluster.addresses, cluster.worker, timeout)
+            watch.start()
+            channels = (transport.PROGRAM, transport.FEED)
+            self._by_channel = {key: Peers(cluster, watch, key) for key in channels}
+        self.program().watch.timeout = timeout
+
+    def all_here(self) -> bool:
+        """Whether every worker has reached this one."""
+        return bool(self._by_channel) and self.program().watch.all_here
+
+    def program(self) -> Peers:
+        """The connection of the thread that runs the user's program."""
+        return self._by_channel[transport.PROGRAM]
+
+    def feed(self) -> Peers:
+        """The connection of the thread that reads batches ahead."""
+        return self._by_channel[transport.FEED]
 
 
-def connect(cluster: Cluster, timeout: float) -> None:
-    """Wait for the other workers, the first time. This worker's server must be up."""
-    if not _lines:
-        watch = Watch(cluster.addresses, cluster.worker, timeout)
-        watch.start()
-        _lines.update(
-            {key: Peers(cluster, watch, key) for key in (transport.PROGRAM, transport.FEED)}
-        )
-    program().watch.timeout = timeout
-
-
-def all_here() -> bool:
-    """Whether every worker has reached this one."""
-    return bool(_lines) and program().watch.all_here
-
-
-def program() -> Peers:
-    """The line of the thread that runs the user's program."""
-    return _lines[transport.PROGRAM]
-
-
-def feed() -> Peers:
-    """The line of the thread that reads batches ahead."""
-    return _lines[transport.FEED]
+_connections = _Connections()
+connect, all_here = _connections.connect, _connections.all_here
+program, feed = _connections.program, _connections.feed
 
 
 def waiting(group: Group) -> contextlib.AbstractContextManager[None]:
@@ -108,6 +115,6 @@ def call(group: Group | None, name: str) -> contextlib.AbstractContextManager[No
     return program().watch.call(name) if group and group.workers > 1 else contextlib.nullcontext()
 
 
-def from_chief(group: Group, purpose: str, value: Any) -> Any:
-    """The chief's `value`."""
+def from_chief(group: Group, purpose: str, value: object) -> Any:
+    """The chief's `value`. With several workers it comes back as JSON gives it."""
     return program().exchange(purpose, value)[0] if group.workers > 1 else value

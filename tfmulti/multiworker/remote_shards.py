@@ -1,6 +1,6 @@
 """Let any worker read a sharded variable by itself, as when only the chief saves.
 
-A thread on each worker meets the others' several times a second, and sends the shards that one asks
+A thread on each worker polls the others several times a second, and sends the shards that one asks
 for. Shards change only in steps, and no worker begins a step before all have reached it.
 """
 
@@ -24,7 +24,7 @@ from tfmulti.errors import Error
 from tfmulti.multiworker import peers, transport
 
 _KEY = 9 << 24  # of its channel
-_PAUSE = 0.1  # seconds between two barriers, unless a variable was read in the last _BUSY seconds
+_PAUSE = 0.1  # seconds between two polls, unless a variable was read in the last _BUSY seconds
 _BUSY = 1.0
 _PATIENCE = 3.0  # seconds that a worker stays at its end for others that only wait for it
 _NOTHING = -1
@@ -45,9 +45,9 @@ def server() -> "Server":
 class Server:
     """This worker's shards, by the order in which all workers made their variables."""
 
-    def __init__(self, line: peers.Peers) -> None:
-        self._peers = line
-        self._channel = transport.Channel(_KEY, line.worker, line.count)
+    def __init__(self, others: peers.Peers) -> None:
+        self._peers = others
+        self._channel = transport.Channel(_KEY, others.worker, others.count)
         self._parts: dict[int, list[tf.Variable]] = {}
         self._numbers: weakref.WeakKeyDictionary[Shards, int] = weakref.WeakKeyDictionary()
         self._changes, self._wants, self._leaving = 0, _NOTHING, 0
@@ -125,11 +125,11 @@ class Server:
                 time.sleep(_PAUSE if time.monotonic() - served > _BUSY else 0.001)
 
     def _send(self, number: int, reader: int) -> None:
-        line, own = self._peers, [part.value() for part in self._parts[number]]
-        data = b"" if line.worker == reader else transport.pack(own)
+        others, own = self._peers, [part.value() for part in self._parts[number]]
+        data = b"" if others.worker == reader else transport.pack(own)
         lengths = self._channel.gather(np.array([len(data)]))[:, 0].tolist()
-        if line.worker != reader:
-            self._channel.send(data, len(data), line.worker, reader)
+        if others.worker != reader:
+            self._channel.send(data, len(data), others.worker, reader)
             return
         parts = []
         for source, length in enumerate(lengths):

@@ -13,7 +13,11 @@ class Failure(NamedTuple):
 
 
 class Status(NamedTuple):
-    """All workers make the same calls and meet in one order, so their counts can be compared."""
+    """What one heartbeat says of a worker.
+
+    All workers make the same calls and reach the same barriers in one order, so their counts can
+    be compared. A barrier is a step, or an exchange of messages between the programs.
+    """
 
     waiting: bool = False
     leaving: int = 0  # 1 once the others are done, 2 now
@@ -27,23 +31,25 @@ class Status(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Status":
-        beat = cls(*fields)
-        return beat._replace(failures=[Failure(*each) for each in beat.failures])
+        status = cls(*fields)
+        return status._replace(failures=[Failure(*each) for each in status.failures])
 
     def has_left(self, call: int) -> bool:
         return self.calls >= call and call not in self.unfinished
 
 
-def abandoned(beats: Sequence[Status]) -> tuple[int, Failure] | None:
+def abandoned(statuses: Sequence[Status]) -> tuple[int, Failure] | None:
     """A worker whose call has failed while another waits inside that call."""
-    awaited = {call for beat in beats if beat.waiting for call in beat.unfinished}
-    failed = ((worker, each) for worker, beat in enumerate(beats) for each in beat.failures)
+    awaited = {call for status in statuses if status.waiting for call in status.unfinished}
+    failed = ((worker, each) for worker, status in enumerate(statuses) for each in status.failures)
     return next(((worker, each) for worker, each in failed if each.call in awaited), None)
 
 
-def crossed(beats: Sequence[Status]) -> tuple[int, int] | None:
+def crossed(statuses: Sequence[Status]) -> tuple[int, int] | None:
     """A worker that waits in a step, and one that waits for a message in its place."""
-    waiting = [(worker, beat) for worker, beat in enumerate(beats) if beat.waiting]
-    steps = {beat.barriers: worker for worker, beat in waiting if beat.in_step}
-    others = ((w, beat) for w, beat in waiting if not beat.in_step and beat.barriers in steps)
-    return next(((steps[beat.barriers], worker) for worker, beat in others), None)
+    waiting = [(worker, status) for worker, status in enumerate(statuses) if status.waiting]
+    steps = {status.barriers: worker for worker, status in waiting if status.in_step}
+    others = (
+        (w, status) for w, status in waiting if not status.in_step and status.barriers in steps
+    )
+    return next(((steps[status.barriers], worker) for worker, status in others), None)

@@ -33,7 +33,7 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
     ]
     own = [_digest([op.attrs["value"].SerializeToString()]) for op in constants]
     own += [fingerprints.exact([tf.reshape(captures[i], [1, -1])]) for i in places]
-    line, agreed = peers.program(), list(captures)
+    others, agreed = peers.program(), list(captures)
     if _same(name, own):
         return agreed
     logger.warning(
@@ -41,16 +41,16 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
         "chief's. To make them equal outside the step too, call keras.utils.set_random_seed.",
         name,
     )
-    for index, digests in enumerate(zip(*line.exchange(name, own), strict=True)):
+    for index, digests in enumerate(zip(*others.exchange(name, own), strict=True)):
         if len(set(digests)) == 1:
             continue
         if index < len(constants):
             op = constants[index]
-            chiefs = line.share(name, op.attrs["value"].SerializeToString())
+            chiefs = others.share(name, op.attrs["value"].SerializeToString())
             op.attrs = {**op.attrs, "value": AttrValue.FromString(chiefs)}
         else:
             place = places[index - len(constants)]
-            [agreed[place]] = line.share_tensors(name, [captures[place]])
+            [agreed[place]] = others.share_tensors(name, [captures[place]])
     return agreed
 
 

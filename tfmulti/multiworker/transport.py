@@ -4,11 +4,12 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti.aliases import Tensor
 from tfmulti.devices.group import HOST
 
 # Each thread that communicates has its own channel, since only one thread's order is certain.
@@ -17,7 +18,7 @@ HEARTBEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))
 _INLINE = 47  # words of a message that travel with its length
 _CHUNK = 64 << 20  # bytes, well below what one gRPC message holds
 
-Words = np.ndarray[Any, Any]
+Words = npt.NDArray[np.int64]
 
 
 class Channel:
@@ -29,7 +30,7 @@ class Channel:
         self._workers = workers
 
     def gather(self, words: Words) -> Words:
-        """One row for each worker, of int64 rows that are equally long."""
+        """All-gather int64 vectors of one length, as a matrix with a row for each worker."""
         row = np.concatenate([[self._worker], words])[None]
         with tf.init_scope(), tf.device(HOST):
             rows = tf.raw_ops.CollectiveGatherV2(
@@ -84,7 +85,7 @@ def _words(data: bytes | memoryview, count: int) -> Words:
     return words
 
 
-def pack(tensors: Sequence[Any]) -> bytes:
+def pack(tensors: Sequence[Tensor]) -> bytes:
     """Dense, ragged and sparse tensors of any dtype and size. A pickle could run code."""
     header, pieces = [], []
     with tf.init_scope(), tf.device(HOST):
@@ -98,7 +99,7 @@ def pack(tensors: Sequence[Any]) -> bytes:
     return b"".join([json.dumps(header).encode(), b"\n", *pieces])
 
 
-def unpack(data: bytes) -> list[Any]:
+def unpack(data: bytes) -> list[Tensor]:
     """The tensors that `pack` was given, on the host."""
     at = data.index(b"\n") + 1
     tensors = []
