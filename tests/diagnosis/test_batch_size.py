@@ -75,7 +75,7 @@ def test_it_stops_before_the_host_is_full(monkeypatch):
 def test_refusals():
     with pytest.raises(tfmulti.Error, match=r"model\.compile"):
         tfmulti.find_batch_size(keras.Sequential([keras.layers.Dense(1)]), arrays(4))
-    with pytest.raises(tfmulti.Error, match="no rows"):
+    with pytest.raises(tfmulti.Error, match="no examples"):
         tfmulti.find_batch_size(net(8), repeated(4, 0))
     with pytest.raises(tfmulti.Error, match="cannot read"):
         tfmulti.find_batch_size(net(8), "train.csv")

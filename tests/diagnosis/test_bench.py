@@ -84,7 +84,7 @@ def test_a_script_with_no_scope(run):
     rows = [line.split()[:3] for line in result.stdout.splitlines()[2:10]]
     assert rows == [[b, n, i] for b in ("24", "48") for n in "12" for i in ("real", "replayed")]
     assert "logical CPU devices sharing one processor" in result.stdout
-    assert "batch 96 on 1 device: the data has fewer rows" in result.stdout
+    assert "batch 96 on 1 device: the data has fewer examples" in result.stdout
     assert "Recommendation: Use " in result.stdout
 
 

@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import psutil
 import tensorflow as tf
 
+from tfmulti.aliases import Data, Nest
 from tfmulti.compat import callbacks, keras_models
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
-from tfmulti.diagnosis.learning_rate import whole
+from tfmulti.diagnosis.learning_rate import whole_number
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import limits
 from tfmulti.input import batches
@@ -22,7 +22,7 @@ from tfmulti.model_parallel import state
 from tfmulti.training import out_of_memory
 
 
-def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int:
+def find_batch_size(model: keras.Model, data: Data, *, limit: int = 65536) -> int:
     """The largest global batch, up to `limit`, on which a training step fits in memory.
 
     It runs real steps, and then puts weights, optimizer state, metrics and seeds back.
@@ -30,7 +30,16 @@ def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int
     Args:
         model: A compiled model.
         data: `(x, y)`, `(x, y, sample_weight)`, or a batched dataset or generator as for `fit`.
-            The rows of its first batch are repeated to make larger ones.
+            The examples of its first batch are repeated to make larger ones.
+        limit: The largest batch size to try.
+
+    Example:
+        >>> import keras, numpy as np, tfmulti
+        >>> x, y = np.ones((8, 4)), np.ones((8, 1))
+        >>> with tfmulti.scope():
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        >>> batch_size = tfmulti.find_batch_size(model, (x, y), limit=4)
     """
     if not isinstance(model, keras.Model) or not model.compiled:
         raise RequestError(
@@ -43,12 +52,12 @@ def find_batch_size(model: keras.Model, data: Any, *, limit: int = 65536) -> int
             "multiply the result by the number of workers."
         )
     unit = group.replicas if group else 1
-    most = whole("limit", limit, least=unit) // unit
+    most = whole_number("limit", limit, least=unit) // unit
     sample = _sample(data)
     host = _HostMemory()
 
-    def element(rows: int) -> tuple[Any, Any, Any]:
-        return keras.utils.unpack_x_y_sample_weight(sample.form.fill(sample.head(rows)))  # type: ignore[no-any-return]
+    def element(examples: int) -> Nest:
+        return keras.utils.unpack_x_y_sample_weight(sample.form.fill(sample.head(examples)))
 
     def fits(each: int) -> bool:
         if not host.has_room(each):
@@ -88,7 +97,7 @@ def largest(fits: Callable[[int], bool], most: int) -> int:
     return good
 
 
-def _sample(data: Any) -> batches.Batch:
+def _sample(data: Data) -> batches.Batch:
     is_parts = isinstance(data, tuple) and 1 <= len(data) <= 3
     x, y, weight = keras.utils.unpack_x_y_sample_weight(data) if is_parts else (data, None, None)
     takes = "Pass (x, y), or a batched dataset."
@@ -98,7 +107,7 @@ def _sample(data: Any) -> batches.Batch:
         raise RequestError(f"find_batch_size cannot read its data. {takes}\n{error}") from error
     for element in dataset:
         return batches.of(element)
-    raise RequestError(f"find_batch_size was given data with no rows. {takes}")
+    raise RequestError(f"find_batch_size was given data with no examples. {takes}")
 
 
 class _HostMemory:
@@ -150,7 +159,7 @@ def _without_collectives(model: keras.Model) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _restoring(model: keras.Model) -> Iterator[None]:
-    """An optimizer that has no slots yet is spared them: a twin takes the steps."""
+    """Put the model's state back afterwards. A copy stands in for an unbuilt optimizer."""
     fresh = [optimizer for optimizer in mirroring.optimizers_of(model) if not optimizer.built]
     spared = {k: v for k, v in vars(model).items() if any(v is each for each in fresh)}
     held = [*model.variables, *model.metrics_variables]

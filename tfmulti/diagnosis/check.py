@@ -5,14 +5,14 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Array, Data, Gradient, Nest
 from tfmulti.compat import keras_models, saving
 from tfmulti.compat.graph import tracing
 from tfmulti.data.maps import programs
@@ -62,7 +62,7 @@ class CheckReport(Tabular):
 
 
 def check(
-    build: Callable[[], keras.Model], data: Any, *, steps: int = 3, batch_size: int = 32
+    build: Callable[[], keras.Model], data: Data, *, steps: int = 3, batch_size: int = 32
 ) -> CheckReport:
     """Train `build()` for a few steps on one device and on the scope's, from the same weights.
 
@@ -72,7 +72,19 @@ def check(
         build: Returns a new, compiled model.
         data: Arrays `x`, `(x, y)` or `(x, y, weights)`, or any iterable of batches.
         steps: How many batches to train on.
-        batch_size: For arrays.
+        batch_size: The size of the batches that arrays are cut into.
+
+    Example:
+        >>> import keras, numpy as np, tfmulti
+        >>> x, y = np.ones((8, 4)), np.ones((8, 1))
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return model
+        >>> with tfmulti.scope():
+        ...     report = tfmulti.check(build, (x, y), steps=2, batch_size=4)
+        >>> report.matches
+        True
     """
     if isinstance(build, keras.Model) or not callable(build):
         raise Error("check takes a function that builds and compiles a model: check(build, data).")
@@ -96,7 +108,7 @@ def check(
         tf.config.experimental.enable_tensor_float_32_execution(reduced)
 
 
-def _compare(build: Callable[[], Any], sample: list[Any], group: Group) -> CheckReport:
+def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group) -> CheckReport:
     alone = strategy.narrowed(group, group.devices[:1])
     one, many = (_built(build, each, sample[0]) for each in (alone, group))
     half = any(inner.compute_dtype in ("float16", "bfloat16") for inner in keras_models.layers(one))
@@ -156,9 +168,11 @@ def _holder(model: keras.Model, weight: keras.Variable) -> str:
     )
 
 
-def _minus(values: Any, others: Any) -> Any:
+def _minus(values: Array, others: Array) -> Array:
     """Their difference, which is 0 where both are infinite, as in a mask."""
-    return np.subtract(values, others, out=np.zeros_like(values), where=values != others)
+    difference = np.zeros_like(values)
+    np.subtract(values, others, out=difference, where=values != others)
+    return difference
 
 
 def _has_streams(model: keras.Model) -> bool:
@@ -167,7 +181,7 @@ def _has_streams(model: keras.Model) -> bool:
     return any(op.type in STREAMS for each in traces for op in programs.operations(each.graph))
 
 
-def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
+def _built(build: Callable[[], keras.Model], group: Group, batch: Nest) -> keras.Model:
     state = random.getstate()  # which Keras's initializers take their seeds from
     with groups.entered(group):
         model = build()
@@ -182,22 +196,24 @@ def _built(build: Callable[[], Any], group: Group, batch: Any) -> keras.Model:
     return model
 
 
-def _values(weight: Any) -> Any:
+def _values(weight: keras.Variable) -> Array:
     return np.asarray(weight.numpy(), "float64")
 
 
-def _train(model: keras.Model, batch: Any) -> object:
+def _train(model: keras.Model, batch: Nest) -> object:
     # Not `train_on_batch`, which would turn a lone `x` into a tuple.
     with groups.running(groups.owner(model)):  # type: ignore[arg-type]
         model.make_train_function()
         return model.train_function(iter([batch]))
 
 
-def _idle_weights(model: keras.Model, batch: Any, rounding: float) -> set[int]:
+def _idle_weights(model: keras.Model, batch: Nest, rounding: float) -> set[int]:
     """The ids of those whose gradient is 0 but for rounding, such as a bias before a batch norm."""
     norms: dict[int, float] = {}
 
-    def measure(gradients: Any, weights: Any = None) -> None:
+    def measure(
+        gradients: Iterable[Gradient], weights: Iterable[keras.Variable] | None = None
+    ) -> None:
         for gradient, weight in zip(gradients, weights or (), strict=False):
             if gradient is not None:
                 norms[id(weight)] = float(tf.linalg.global_norm([gradient]))

@@ -13,10 +13,13 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tfmulti.hardware.clusters import cluster
 from tfmulti.jobs.trees import Trees
+
+# A decoded JSON object. Each command knows the keys that its own child writes.
+Facts: TypeAlias = dict[str, Any]
 
 _CHANNEL = "TFMULTI_EVENTS"
 _TAIL_BYTES, _TAIL_LINES = 8000, 15
@@ -26,13 +29,13 @@ _TAIL_BYTES, _TAIL_LINES = 8000, 15
 class Outcome:
     """What a child told, and how it ended."""
 
-    told: dict[str, Any]  # all its objects merged, the later over the earlier
+    told: Facts  # all its objects merged, the later over the earlier
     failure: str  # as in "crashed with SIGSEGV"; empty if it exited with 0
     output: str  # its last lines
     hung: bool = False
 
 
-def tell(**facts: Any) -> None:
+def tell(**facts: object) -> None:
     """In the child: report to the parent."""
     with open(os.environ[_CHANNEL], "a", encoding="utf-8") as channel:
         channel.write(json.dumps(facts) + "\n")
@@ -44,11 +47,11 @@ def run(
     *,
     timeout: float,
     env: Mapping[str, str],
-    heard: Callable[[dict[str, Any]], None] = lambda _: None,
-    **options: Any,
+    heard: Callable[[Facts], None] = lambda _: None,
+    pass_fds: Sequence[int] = (),
 ) -> Outcome:
     """The child is ended once it has told nothing for `timeout` seconds."""
-    told: dict[str, Any] = {}
+    told: Facts = {}
     with tempfile.TemporaryDirectory(prefix="tfmulti-") as folder:
         events, log = Path(folder, "events"), Path(folder, "output")
         with events.open("w+b") as channel, log.open("w+b") as output, Trees(grace=0) as trees:
@@ -58,7 +61,7 @@ def run(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                **options,
+                pass_fds=pass_fds,
             )
             status, pending, deadline = None, b"", time.monotonic() + timeout
             while status is None and time.monotonic() < deadline:

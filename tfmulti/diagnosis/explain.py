@@ -3,12 +3,12 @@
 import collections
 import dataclasses
 import math
-from typing import Any
 
 import keras
 import tensorflow as tf
 from rich.filesize import decimal
 
+from tfmulti.aliases import Data
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
@@ -72,7 +72,7 @@ class Explanation(Tabular):
         )
 
 
-def explain(model: keras.Model | Step, data: Any, *, batch_size: int = 32) -> Explanation:
+def explain(model: keras.Model | Step, data: Data, *, batch_size: int = 32) -> Explanation:
     """Say how a step is divided among the scope's devices. Nothing is trained.
 
     Args:
@@ -80,7 +80,17 @@ def explain(model: keras.Model | Step, data: Any, *, batch_size: int = 32) -> Ex
             explains `predict`.
         data: Arrays `x`, `(x, y)` or `(x, y, weights)`, or any iterable of batches. For
             a step that takes arrays of different lengths, the arguments of one call.
-        batch_size: For arrays.
+        batch_size: The size of the batch that is cut from arrays.
+
+    Example:
+        >>> import keras, numpy as np, tfmulti
+        >>> x, y = np.ones((8, 4)), np.ones((8, 1))
+        >>> with tfmulti.scope():
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        >>> explanation = tfmulti.explain(model, (x, y), batch_size=8)
+        >>> explanation.gathers  # no layer needs the whole batch on one device
+        ()
     """
     if not isinstance(model, keras.Model | Step):
         raise Error(

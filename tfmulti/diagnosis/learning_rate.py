@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from typing import Any
 
 import keras
 
@@ -23,21 +22,32 @@ def scaled_learning_rate(
 
     Args:
         rate: The rate that works at `base_batch_size`.
+        base_batch_size: The global batch size that `rate` was tuned for.
+        batch_size: The new global batch size.
         rule: "linear" multiplies it by the ratio of the sizes, and "sqrt" by the root of that.
-        warmup_steps: The steps over which it moves in a line from `rate` to the scaled rate.
+        warmup_steps: The steps over which it moves linearly from `rate` to the scaled rate.
+
+    Example:
+        >>> import keras, tfmulti
+        >>> schedule = tfmulti.scaled_learning_rate(0.25, base_batch_size=32, batch_size=128)
+        >>> float(schedule(0))
+        1.0
+        >>> optimizer = keras.optimizers.SGD(schedule)
     """
     if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 < rate < math.inf:
         raise RequestError(f"rate must be a number above 0, such as 1e-3, not {rate!r}.")
     if not isinstance(rule, str) or rule not in _EXPONENTS:
         raise RequestError(f'rule must be "linear" or "sqrt", not {rule!r}.')
-    ratio = whole("batch_size", batch_size) / whole("base_batch_size", base_batch_size)
-    steps = whole("warmup_steps", warmup_steps, least=0)
+    ratio = whole_number("batch_size", batch_size) / whole_number(
+        "base_batch_size", base_batch_size
+    )
+    steps = whole_number("warmup_steps", warmup_steps, least=0)
     target = float(rate) * ratio ** _EXPONENTS[rule]
     start = float(rate) if steps else target
     return keras.optimizers.schedules.PolynomialDecay(start, max(steps, 1), target)
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: float, least: int = 1) -> int:
     """`value` as an int, if it is a whole number from `least` up."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and value >= least and float(value).is_integer()):

@@ -1,17 +1,17 @@
 """Batches from the data that `check` and `explain` are given."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Data, Nest
 from tfmulti.errors import Error
 
 
-def batches(data: Any, batch_size: int) -> Iterator[Any]:
-    """Those of an iterable, or arrays cut to `batch_size`."""
+def batches(data: Data, batch_size: int) -> Iterator[Nest]:
+    """The batches of an iterable, or arrays cut to `batch_size`."""
     if isinstance(data, keras.utils.PyDataset):
         return (data[i] for i in range(data.num_batches or 2**31))
     found = lengths(data)
@@ -28,8 +28,8 @@ def batches(data: Any, batch_size: int) -> Iterator[Any]:
     )
 
 
-def lengths(data: Any) -> set[int]:
-    """Those of a nest of arrays, with 0 for a scalar. Anything else has none."""
+def lengths(data: Data) -> set[int]:
+    """The lengths in a nest of arrays, with 0 for a scalar. Anything else has none."""
     leaves = tf.nest.flatten(data)
     if not all(hasattr(leaf, "__array__") for leaf in leaves):
         return set()

@@ -10,9 +10,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO
 
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
@@ -91,20 +91,20 @@ def _attempt(
     stops: list[int],
     grace_period: float,
 ) -> int:
-    """Returns the first failure's exit code. A signal that stopped all workers joins `stops`."""
+    """Returns the first failure's exit code. A signal that stopped all goes into `stops`."""
     cluster = {"worker": _free_addresses(len(shares))}
     processes: list[Process] = []
     ended: list[tuple[int, int]] = []  # workers and their exit codes, in the order that they ended
     threads = []
 
-    def start(function: Any, *args: Any) -> None:
+    def start(function: Callable[..., object], *args: object) -> None:
         threads.append(threading.Thread(target=function, args=args, daemon=True))
         threads[-1].start()
 
     try:
         for worker, share in enumerate(shares):
             options = popen_options(share)
-            environment = alone(options.pop("env"))
+            environment = alone(options["env"])
             environment.pop("TFMULTI_DISTRIBUTION_STRATEGY", None)  # or each might train by itself
             environment.pop("TFMULTI_ALLOWED_HOSTS", None)
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL listens too
@@ -116,7 +116,9 @@ def _attempt(
                 "stdout": subprocess.PIPE,
                 "stderr": subprocess.PIPE,
             }
-            process = trees.start(command, env=environment, bufsize=0, **pipes, **options)
+            process = trees.start(
+                command, env=environment, bufsize=0, pass_fds=options["pass_fds"], **pipes
+            )
             processes.append(process)
             prefix = f"[worker {worker}] ".encode()
             start(_relay, process.stdout, sys.stdout.fileno(), prefix)

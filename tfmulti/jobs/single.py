@@ -30,13 +30,16 @@ def run(command: Sequence[str], settings: Settings) -> int:
         for warning in reservation.plan.warnings:
             logger.warning("%s", warning)
         options = popen_options(reservation)
-        for lock in options.pop("pass_fds"):
+        for lock in options["pass_fds"]:
             os.set_inheritable(lock, True)
         with Trees() as trees, _Relay() as relay:
             try:
                 # Descriptors that the caller opened for the command, such as `<(...)`, stay open.
                 process = trees.start(
-                    command, close_fds=False, start_new_session=not relay.terminal, **options
+                    command,
+                    close_fds=False,
+                    start_new_session=not relay.terminal,
+                    env=options["env"],
                 )
             except OSError as error:
                 logger.error("Cannot run %r: %s.", command[0], error.strerror)

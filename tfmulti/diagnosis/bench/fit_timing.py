@@ -10,11 +10,13 @@ import keras
 import psutil
 import tensorflow as tf
 
+from tfmulti.aliases import Logs, Nest
 from tfmulti.compat import callbacks
 from tfmulti.compat.patching import patches
 from tfmulti.data.maps import device_maps
 from tfmulti.devices import group as groups
 from tfmulti.devices.slices import example_count, has_examples
+from tfmulti.diagnosis.bench.runs import Order
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
 from tfmulti.input import batches
@@ -34,7 +36,7 @@ class _Stopwatch(keras.callbacks.Callback):
         self._calls, self._first, self._began = 0, 0, 0.0
         self.rates: list[float] = []
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._calls, now = self._calls + 1, time.perf_counter()
         steps = (self._calls - self._first) * self.model.steps_per_execution
         if self._calls > WARM_UP:
@@ -62,7 +64,7 @@ class _Input:
             raise Error("The data that the script gives to fit has no batch.")
         self.batch_size = batches.of(first).total
 
-    def _adapted(self, size: int | None) -> tuple[Any, bool]:
+    def _adapted(self, size: int | None) -> tuple[tf.data.Dataset, bool]:
         names = ("x", "y", "sample_weight", "shuffle", "validation_split")
         return callbacks.as_dataset(batch_size=size, **{name: self._call[name] for name in names})
 
@@ -70,7 +72,7 @@ class _Input:
         if self._is_arrays:
             data = self._adapted(size)[0]
             if batches.of(next(iter(data))).total < size:
-                raise Error("the data has fewer rows")
+                raise Error("the data has fewer examples")
             return _full(data, size).repeat().prefetch(tf.data.AUTOTUNE)
         if size == self.batch_size:
             return _full(self._data, size).repeat()
@@ -89,7 +91,7 @@ class _Input:
 
 
 def _full(data: tf.data.Dataset, size: int) -> tf.data.Dataset:
-    def is_full(*element: Any) -> Any:
+    def is_full(*element: Nest) -> tf.Tensor:
         return tf.equal(example_count(next(filter(has_examples, tf.nest.flatten(element)))), size)
 
     return data.filter(tf.autograph.experimental.do_not_convert(is_full))
@@ -106,7 +108,7 @@ def others_seconds() -> float:
 
 
 def measure(
-    model: keras.Model, args: Sequence[Any], kwargs: dict[str, Any], request: dict[str, Any]
+    model: keras.Model, args: Sequence[object], kwargs: dict[str, object], request: Order
 ) -> None:
     """Tell the parent each result as it comes. Of the call's arguments only the data is used."""
     bound = inspect.signature(_usual_fit()).bind(model, *args, **kwargs)
@@ -132,7 +134,7 @@ def measure(
         model.steps_per_execution = steps_per_execution
         groups.forget_functions(model)
 
-    def at(size: int) -> dict[str, Any]:
+    def at(size: int) -> dict[str, object]:
         with tf.device(groups.HOST):
             real = source.real(size)
             replayed = real.take(1).cache()

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 from tfmulti.config import settings
 from tfmulti.diagnosis import child
@@ -29,6 +29,16 @@ class Request:
     timeout: float
 
 
+class Order(TypedDict):
+    """What one child process is to measure. It travels as JSON."""
+
+    count: int  # of devices
+    settings: dict[str, object]
+    batch_sizes: list[int]
+    steps: int
+    repeats: int
+
+
 def run(request: Request, progress: Progress) -> Scaling:
     if not os.path.isfile(request.argv[0]):
         raise RequestError(
@@ -38,8 +48,10 @@ def run(request: Request, progress: Progress) -> Scaling:
     skipped: list[Skipped] = []
     sizes, planned = list(request.batch_sizes), None
 
-    def measure(count: int, asked: Mapping[str, object], options: dict[str, Any]) -> child.Outcome:
-        def heard(facts: dict[str, Any]) -> None:
+    def measure(
+        count: int, asked: Mapping[str, object], options: handover.PopenOptions
+    ) -> child.Outcome:
+        def heard(facts: child.Facts) -> None:
             if "point" in facts:
                 points.append(Point(count, **facts["point"]))
             if "skipped" in facts:
@@ -47,14 +59,20 @@ def run(request: Request, progress: Progress) -> Scaling:
             progress(len(points) + len(skipped), planned, f"{count} device{'s' * (count > 1)}")
 
         heard({})
-        order = {"count": count, "settings": dict(asked), "batch_sizes": sizes}
-        order |= {"steps": request.steps, "repeats": request.repeats}
+        order = Order(
+            count=count,
+            settings=dict(asked),
+            batch_sizes=sizes,
+            steps=request.steps,
+            repeats=request.repeats,
+        )
         arguments = [json.dumps(order), *request.argv]
         module = "tfmulti.diagnosis.bench.script"
         return child.run(module, arguments, timeout=request.timeout, heard=heard, **options)
 
     # The baseline also shows which devices and which batch size the script asks for.
-    first = measure(1, request.devices, {"env": os.environ})
+    unclaimed = handover.PopenOptions(env=dict(os.environ), pass_fds=[])
+    first = measure(1, request.devices, unclaimed)
     if not points:
         raise Error(_failure(request.argv[0], first, skipped))
     skipped += _unmeasured(1, first.told["batch_sizes"], [*points, *skipped], first)
@@ -67,7 +85,7 @@ def run(request: Request, progress: Progress) -> Scaling:
     claim = settings.Settings(devices=tuple(uuids) or "cpu")
     held = reservation.reserve(claim, survey.survey, "tfmulti bench")
     asked: dict[str, object] = {"devices": "all" if uuids else "cpu"}
-    options = handover.popen_options(held) if uuids else {"env": os.environ}
+    options = handover.popen_options(held) if uuids else unclaimed
     if pool["gpus"] and not uuids:  # GPUs that NVML does not know
         asked = dict(request.devices)
     elif shared:
@@ -90,8 +108,8 @@ def run(request: Request, progress: Progress) -> Scaling:
     )
 
 
-def _pool(pool: Mapping[str, Any], *, is_final: bool) -> tuple[int, list[str], bool]:
-    """How many devices, of which GPUs, and whether they are cuts of one processor.
+def _pool(pool: child.Facts, *, is_final: bool) -> tuple[int, list[str], bool]:
+    """How many devices, of which GPUs, and whether they share one processor.
 
     A script that takes one device is run on more, since that is the question being asked.
     """

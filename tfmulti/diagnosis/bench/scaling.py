@@ -4,7 +4,6 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 from tfmulti.tables import Table, Tabular
 
@@ -180,12 +179,12 @@ class Scaling(Tabular):
         right = set(headings) - {"Input"}
         return Table(headings, rows, right, f"{self.script} on {self.label}", notes)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         """For JSON."""
         results = []
         for point in self.points:
             for source in ("real", "replayed"):
-                row: dict[str, Any] = {"devices": point.devices, "batch_size": point.batch_size}
+                row: dict[str, object] = {"devices": point.devices, "batch_size": point.batch_size}
                 row["input"] = source
                 for name, figure in self.figures(point, source).items():
                     row |= {name: figure.value, f"{name}_spread": figure.spread}

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import keras
 import tensorflow as tf
@@ -21,6 +21,7 @@ from tfmulti.compat import keras_models
 from tfmulti.config import settings
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis.bench import fit_timing, loop_timing
+from tfmulti.diagnosis.bench.runs import Order
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import survey
@@ -40,13 +41,13 @@ _WRITERS = (
 )
 
 
-def main(request: dict[str, Any], argv: list[str]) -> None:
+def main(request: Order, argv: list[str]) -> None:
     _steer_scopes(request["settings"], request["count"])
     for owner, names in _WRITERS:
         for name in names:
             setattr(owner, name, functools.wraps(getattr(owner, name))(lambda *_, **__: None))
 
-    def fit(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    def fit(model: keras.Model, *args: object, **kwargs: object) -> None:
         def measure() -> None:
             _take_over(model, request["count"])
             fit_timing.measure(model, args, kwargs, request)
@@ -106,7 +107,7 @@ def _give_steps_a_scope() -> None:
     Step.group = group  # type: ignore[assignment, method-assign]
 
 
-def _steer_scopes(asked: dict[str, Any], count: int) -> None:
+def _steer_scopes(asked: dict[str, object], count: int) -> None:
     """Every scope gets the first `count` of the devices that bench or the script asks for."""
     resolve, mask = settings.resolve, os.environ.get(survey.VISIBLE_DEVICES)
     choice = settings.combine(asked, {}, {})

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
-from tfmulti.diagnosis.child import Outcome
+from tfmulti.diagnosis.child import Facts, Outcome
 from tfmulti.hardware.gpus import Inventory, count, numbers
 
 # The first supported release, and the first that is not.
@@ -99,7 +99,7 @@ def _cores(machine: Machine) -> Finding:
     )
 
 
-def _packages(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
+def _packages(machine: Machine, told: Facts) -> Iterator[Finding]:
     if told.get("missing"):
         yield Finding("TensorFlow", "fault", "It is not installed for this Python.", _WITH_CUDA)
     for check, package in (("TensorFlow", "tensorflow"), ("Keras", "keras")):
@@ -121,7 +121,7 @@ def _packages(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("legacy Keras", "fault", detail, "Type: unset TF_USE_LEGACY_KERAS")
 
 
-def _cuda(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
+def _cuda(machine: Machine, told: Facts) -> Iterator[Finding]:
     gpus = [gpu for gpu in machine.inventory.gpus if not gpu.unusable]
     if told.get("cuda_build") is False:
         detail = "This TensorFlow is a CPU-only wheel, built without CUDA."
@@ -166,7 +166,7 @@ def _cuda(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
             yield Finding(f"GPU {gpu.number}", "warning", detail, fix)
 
 
-def _devices(machine: Machine, told: Mapping[str, Any]) -> Iterator[Finding]:
+def _devices(machine: Machine, told: Facts) -> Iterator[Finding]:
     if refusal := told.get("refusal"):
         yield Finding("devices", "warning" if told["shortage"] else "fault", refusal)
     if "summary" in told:

@@ -9,10 +9,9 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from tfmulti.config import settings
-from tfmulti.diagnosis.child import tell
+from tfmulti.diagnosis.child import Facts, tell
 from tfmulti.errors import Error
 from tfmulti.hardware.selection import Shortage, wants_cpu
 
@@ -22,7 +21,7 @@ _SIDE = 256
 _FLOATS = 4 << 20
 
 
-def main(request: dict[str, Any]) -> None:
+def main(request: Facts) -> None:
     if importlib.util.find_spec("tensorflow") is None:
         return tell(missing=True, stage=None)
     tell(stage="importing TensorFlow")
@@ -52,7 +51,7 @@ def main(request: dict[str, Any]) -> None:
     return tell(stage=None)
 
 
-def _built_for(info: dict[str, Any], home: Path) -> dict[str, Any]:
+def _built_for(info: dict[str, object], home: Path) -> Facts:
     """Newer wheels leave these out of their build information, but their header has them."""
     header = next(home.glob("include/**/cuda/cuda_config.h"), None)
     text = header.read_text(encoding="utf-8") if header else ""
@@ -74,7 +73,7 @@ def _built_for(info: dict[str, Any], home: Path) -> dict[str, Any]:
     }
 
 
-def _libraries(majors: dict[str, str], packages: Path) -> dict[str, Any]:
+def _libraries(majors: dict[str, str], packages: Path) -> Facts:
     """Look where TensorFlow looks: on the loader's path, then in NVIDIA's wheels beside it."""
     loaded, failed, versions = {}, {}, {}
     for name, major in majors.items():
@@ -98,7 +97,7 @@ def _libraries(majors: dict[str, str], packages: Path) -> dict[str, Any]:
     return {"unloadable": failed, "loaded": versions}
 
 
-def _exercise(asked: dict[str, Any]) -> None:
+def _exercise(asked: dict[str, object]) -> None:
     import numpy as np
     import tensorflow as tf
 

@@ -27,13 +27,25 @@ class Monitor(keras.callbacks.Callback):
     Each epoch's logs gain `examples_per_second` and `input_wait`, and for each GPU `gpu0_load`
     (a fraction) and `gpu0_memory` (GiB).
 
+    Args:
+        verbose: Whether to show the report. With False it is only kept.
+
     Attributes:
         report: The last finished `fit` or block, or None. Its `bottleneck` is "input", "compute",
             "communication" or "overhead", and its `advice` says what to change.
+
+    Example:
+        >>> import keras, numpy as np, tfmulti
+        >>> x, y = np.ones((8, 4)), np.ones((8, 1))
+        >>> with tfmulti.scope():
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        >>> monitor = tfmulti.Monitor(verbose=False)
+        >>> history = model.fit(x, y, batch_size=2, callbacks=[monitor], verbose=0)
+        >>> advice = monitor.report.advice
     """
 
     def __init__(self, *, verbose: bool = True) -> None:
-        """With `verbose=False` the report is kept and not shown."""
         super().__init__()
         self.report: Report | None = None
         self._verbose = verbose

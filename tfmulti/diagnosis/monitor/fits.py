@@ -85,7 +85,7 @@ class Fit:
         )
         place, passes = reports.Place.of_model(model), functools.partial(timings.passes, model)
         gradients, timed = _dense_gradients(model), functools.partial(passes, tap.sample)
-        return reports.Steps(place, setup, totals, tap.rows, tap.busy, gradients, timed)
+        return reports.Steps(place, setup, totals, tap.examples, tap.busy, gradients, timed)
 
 
 def _best(totals: dict[bool, Totals]) -> Totals:

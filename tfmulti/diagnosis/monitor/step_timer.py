@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 import statistics
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, NestFunction
 from tfmulti.compat.epochs import FETCHES_EAGERLY
 from tfmulti.devices.slices import example_count, has_examples
 from tfmulti.diagnosis.monitor import clock
@@ -28,7 +28,7 @@ class Totals:
     """Sums over steps."""
 
     batches: float = 0
-    rows: float = 0
+    examples: float = 0
     waited: float = 0.0
     stepping: float = 0.0  # seconds in the train function, with the wait
     between: float = 0.0  # seconds from one call of it to the next
@@ -43,7 +43,7 @@ class Totals:
 
     @property
     def examples_per_second(self) -> float:
-        return self.rows / self.seconds if self.seconds else 0.0
+        return self.examples / self.seconds if self.seconds else 0.0
 
     @property
     def input_wait(self) -> float:
@@ -55,7 +55,7 @@ class Tap:
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._function: Any = None
+        self._function: NestFunction = lambda _: None  # until `begin`
         self._in_graph = model.steps_per_execution > 1 or not FETCHES_EAGERLY
         self._call = Totals()
         self._waits: collections.deque[float] = collections.deque(maxlen=9)  # the last seen
@@ -64,8 +64,8 @@ class Tap:
         self._began = self._due = 0.0
         self._ended: float | None = None
         self._tracing = self._has_run_in_graph = False
-        self.sample: Any = None  # the first batch
-        self.rows = 0  # of the largest batch
+        self.sample: Batch | Nest = None  # the first batch
+        self.examples = 0  # of the largest batch
         self.busy: collections.deque[float] = collections.deque(maxlen=1000)  # a step's seconds
 
     def new_epoch(self) -> None:
@@ -85,7 +85,7 @@ class Tap:
         self._ended = now
         if not call.batches:
             call.batches = self._model.steps_per_execution
-            call.rows = self.rows * call.batches
+            call.examples = self.examples * call.batches
             call.waited = min(self._usual_wait * call.batches, call.stepping)
         elif not self._tracing:
             if self._in_graph:  # the median, or one stall would count for all the unseen calls
@@ -95,7 +95,7 @@ class Tap:
             self._due = now + _SAMPLE_SECONDS * call.batches - call.stepping
         return call, not self._tracing
 
-    def _run(self, iterator: Iterator[Any]) -> Any:
+    def _run(self, iterator: Iterator[Batch | Nest]) -> Nest:
         vars(self._model)["train_function"] = self._function
         self._began = clock.now()  # again, now that the other callbacks have run
         if self._in_graph and self._began < self._due and isinstance(iterator, tf.data.Iterator):
@@ -104,7 +104,7 @@ class Tap:
         fetched = self._fetch(iterator)
         return self._function(itertools.chain([next(fetched)], fetched))
 
-    def _fetch(self, iterator: Iterator[Any]) -> Iterator[Any]:
+    def _fetch(self, iterator: Iterator[Batch | Nest]) -> Iterator[Batch | Nest]:
         call = self._call
         while True:
             began = clock.now()
@@ -113,13 +113,13 @@ class Tap:
                 return
             allowed = HANDOVER if self._ended or call.batches else _START
             call.waited += max(clock.now() - began - allowed, 0.0)
-            rows = examples_in(batch)
+            examples = examples_in(batch)
             call.batches += 1
-            call.rows += rows
-            if rows not in self._sizes and len(self._sizes) < MOST_SIZES:
-                self._sizes.add(rows)
+            call.examples += examples
+            if examples not in self._sizes and len(self._sizes) < MOST_SIZES:
+                self._sizes.add(examples)
                 self._tracing = True
-                self.rows = max(self.rows, rows)
+                self.examples = max(self.examples, examples)
                 self.sample = batch if self.sample is None else self.sample
             yield batch
 

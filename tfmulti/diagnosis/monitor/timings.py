@@ -5,13 +5,14 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest
 from tfmulti.compat.patching.hooks import is_library
 from tfmulti.devices import group as groups
+from tfmulti.devices import model_state
 from tfmulti.devices.group import Group
 from tfmulti.input import batches
 from tfmulti.input.batches import Batch
@@ -20,15 +21,22 @@ from tfmulti.training import signatures
 from tfmulti.training.program import Program
 
 _EFFECTS = ("Assign", "Scatter", "PyFunc", "Print", "Summary", "Collective", "Rng", "Insert")
-_passes: weakref.WeakKeyDictionary[keras.Model, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def fastest(call: Callable[[], Any]) -> float:
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """The part of a model's state that keeps the last forward and backward pass to be timed."""
+
+    key: object  # the kind of batch and the weights that it was traced for
+    function: "Function | None"
+
+
+def fastest(call: Callable[[], object]) -> float:
     """The seconds of the quickest of several calls: more of them if they are short."""
     return in_turn([call], 0.02)[0]
 
 
-def in_turn(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
+def in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """The quickest time of each call. They alternate, so that a busy spell slows all alike."""
     rounds: list[list[float]] = []
     while len(rounds) < 3 or (sum(map(sum, rounds)) < seconds and len(rounds) < 20):
@@ -36,7 +44,7 @@ def in_turn(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def _seconds(call: Callable[[], Any]) -> float:
+def _seconds(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     call()
     tf.test.experimental.sync_devices()
@@ -45,19 +53,19 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 def reduction(
     group: Group, values: Sequence[Sequence[tf.Tensor]], *, from_each: bool = False
-) -> Callable[[], Any]:
+) -> Callable[[], Nest]:
     """A call that all-reduces `values[device][i]`, which have a first axis of 1, as a step does.
 
     It returns the sums, or `from_each` device the sums that it got.
     """
 
-    def add(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def all_reduce(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         sums = [tf.reduce_sum(tensor, 0) for tensor in tensors]
         pairs = zip(tensors, sums, strict=True)
         return [tf.zeros_like(tensor) + total for tensor, total in pairs] if from_each else sums
 
     batch = dataclasses.replace(batches.of(list(values[0])), parts=values, total=group.replicas)
-    return functools.partial(Program(group, add, "The sum"), batch)
+    return functools.partial(Program(group, all_reduce, "The sum"), batch)
 
 
 def on_each(group: Group, make: Callable[[int], Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
@@ -74,7 +82,7 @@ def communication(group: Group, dense: Sequence[tf.TensorSpec]) -> float:
     if sum(gradient.shape.num_elements() for gradient in dense) < 10_000:
         return 0.0
 
-    def seconds(shape: Callable[[Any], Any]) -> float:
+    def seconds(shape: Callable[[tf.TensorSpec], Sequence[int]]) -> float:
         values = on_each(group, lambda _: [tf.ones([1, *shape(w)], w.dtype) for w in dense])
         return fastest(reduction(group, values))
 
@@ -82,8 +90,8 @@ def communication(group: Group, dense: Sequence[tf.TensorSpec]) -> float:
         return max(seconds(lambda weight: weight.shape) - seconds(lambda _: [1]), 0.0)
 
 
-def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | None:
-    """The seconds of a forward and backward pass over one row and over `rows`, on one device.
+def passes(model: keras.Model, sample: Batch | Nest, examples: int) -> tuple[float, float] | None:
+    """The seconds of one device's forward and backward pass over 1 and over `examples`.
 
     None if such a pass would not stand for the step, or would leave a trace.
     """
@@ -92,47 +100,47 @@ def passes(model: keras.Model, sample: Any, rows: int) -> tuple[float, float] | 
     try:
         batch = sample if isinstance(sample, Batch) else batches.of(sample)
         with groups.outside_scope():
-            few, many = batch.head(1 + (rows > 2)), batch.head(rows)
+            few, many = batch.head(1 + (examples > 2)), batch.head(examples)
             specs = tuple(signatures.covering([tf.type_spec_from_value(tensor)]) for tensor in many)
-            known = _passes.setdefault(model, {})
+            state = model_state.of(model)
             key = (batch.form.key, specs, *map(id, model.trainable_weights))
-            if key not in known:
-                known.clear()
-                known[key] = _trace(model, batch, specs)
-            if function := known[key]:
+            traced = state.find(_Traced)
+            if traced is None or traced.key != key:
+                traced = state.put(_Traced(key, _trace(model, batch, specs)))
+            if function := traced.function:
                 least, whole = in_turn([lambda: function(*few), lambda: function(*many)], 0.4)
-                return _one_row(min(least, whole), whole, rows), whole
+                return _one_example(min(least, whole), whole, examples), whole
     except Exception:  # whatever the user's layers make of this, their training is done and safe
         logger.debug("%s cannot be timed apart from its step.", model.name, exc_info=True)
     return None
 
 
-def _one_row(least: float, whole: float, rows: int) -> float:
-    """What one row would take in the kernels that the batch uses.
+def _one_example(least: float, whole: float, examples: int) -> float:
+    """What one example would take in the kernels that the batch uses.
 
-    A lone row takes a shortcut in matrix products, past a cost that depends on the weights alone.
-    So `least` is the time for two rows, unless the batch has no more.
+    A lone example takes a shortcut in matrix products, past a cost that depends only on weights.
+    So `least` is the time for two examples, unless the batch has no more.
     """
-    if rows > 2:
-        return max(least - (whole - least) / (rows - 2), 0.0)
-    return max(least, whole - least)  # the second row costs no more than the first
+    if examples > 2:
+        return max(least - (whole - least) / (examples - 2), 0.0)
+    return max(least, whole - least)  # the second example costs no more than the first
 
 
 def dispatch(weights: int, devices: int) -> float:
-    """An estimate of the seconds that a step takes with no rows, from the cost of an empty call."""
+    """Estimate the seconds of a step with no examples, from the cost of an empty call."""
     return fastest(_empty()) * (3 + devices * (1 + weights / 10))
 
 
 @functools.cache
-def _empty() -> Any:
+def _empty() -> tf.types.experimental.PolymorphicFunction:
     return tf.function(lambda: tf.zeros(()), autograph=False)
 
 
-def _trace(model: keras.Model, batch: Batch, specs: Sequence[tf.TypeSpec]) -> Any:
+def _trace(model: keras.Model, batch: Batch, specs: Sequence[tf.TypeSpec]) -> "Function | None":
     reference, form = weakref.ref(model), batch.form
 
-    def both_ways(*tensors: Any) -> Any:
-        model: Any = reference()
+    def both_ways(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        model: keras.Model = reference()
         x, y, weight = keras.utils.unpack_x_y_sample_weight(form.fill(tensors))
         with keras.StatelessScope(collect_losses=True), tf.GradientTape() as tape:
             loss = model.compute_loss(x, y, model(x, training=True), weight)

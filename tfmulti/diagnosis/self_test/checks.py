@@ -6,17 +6,18 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import tfmulti
+from tfmulti.aliases import NestFunction
 from tfmulti.config import settings
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.diagnosis.child import tell
+from tfmulti.diagnosis.child import Facts, tell
 from tfmulti.diagnosis.self_test import networks
 from tfmulti.diagnosis.self_test.networks import Subject
 from tfmulti.errors import Error
@@ -29,7 +30,7 @@ _ROUNDING = 0.05  # of the largest prediction; fp16 and TF32 stay far below it
 Verdict = tuple[bool, str]
 
 
-def main(asked: dict[str, Any]) -> None:
+def main(asked: Facts) -> None:
     tell(tensorflow=tf.__version__, keras=keras.__version__, stage="opening the devices")
     try:
         placed = placement.place(settings.resolve(**asked))
@@ -61,19 +62,19 @@ def main(asked: dict[str, Any]) -> None:
     return tell(stage=None)
 
 
-def _sum(x: Any) -> Any:
+def _sum(x: tf.Tensor) -> tf.Tensor:
     return tf.zeros_like(x) + tf.reduce_sum(x, 0)
 
 
 # A function whose every example depends on all others, a dtype, and the numbers in an example.
-_COLLECTIVES: dict[str, tuple[Callable[[Any], Any], str, int]] = {
+_COLLECTIVES: dict[str, tuple[NestFunction, str, int]] = {
     "all-reduce of floats": (_sum, "float32", 1 << 20),
     "all-reduce of integers": (_sum, "int64", 1000),
     "all-gather": (lambda x: tf.reverse(x, [0]), "float32", 1000),
 }
 
 
-def _collective(group: Group, function: Callable[[Any], Any], dtype: str, width: int) -> Verdict:
+def _collective(group: Group, function: NestFunction, dtype: str, width: int) -> Verdict:
     """Whole numbers add up exactly. The slices are uneven, and every device's result counts."""
     given = np.random.default_rng(0).integers(-999, 999, (group.replicas + 1, width)).astype(dtype)
     with groups.entered(group):
@@ -83,7 +84,7 @@ def _collective(group: Group, function: Callable[[Any], Any], dtype: str, width:
     return not wrong, f"{wrong} of {got.size} numbers are wrong" if wrong else "exact"
 
 
-def _compared(group: Group, asked: dict[str, Any], subject: Subject) -> Verdict:
+def _compared(group: Group, asked: Facts, subject: Subject) -> Verdict:
     models, starts = [], []
 
     def build() -> keras.Model:
@@ -118,7 +119,7 @@ def _time_all(group: Group, *, shared: bool) -> None:
     # NCCL, which is stock's default, refuses logical devices that share a GPU.
     copying = tf.distribute.ReductionToOneDevice() if shared else None
     stock = functools.cache(lambda: tf.distribute.MirroredStrategy(group.devices, copying))
-    contenders: dict[str, tuple[int, Callable[[], Any]]] = {
+    contenders: dict[str, tuple[int, Callable[[], AbstractContextManager[object]]]] = {
         "one": (1, lambda: groups.entered(strategy.narrowed(group, group.devices[:1]))),
         "tfmulti": (group.replicas, lambda: groups.entered(group)),
         "stock": (group.replicas, lambda: stock().scope()),  # last, in case it fails
@@ -141,7 +142,7 @@ def _examples_a_second(model: keras.Model, subject: Subject, size: int) -> float
     def seconds(steps: int) -> float:
         clock = []
 
-        def note(*_: Any) -> None:
+        def note(*_: object) -> None:
             tf.test.experimental.sync_devices()
             clock.append(time.perf_counter())
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
+
+from tfmulti.aliases import Array
 
 _CLASSES, _WORDS = 10, 1000
 
@@ -15,7 +17,7 @@ _CLASSES, _WORDS = 10, 1000
 class Subject:
     """A model for images of `size` pixels a side, or for sequences of `size` tokens."""
 
-    body: Callable[[Any, int], Any]
+    body: Callable[[keras.KerasTensor, int], keras.KerasTensor]
     width: int
     size: int
     tokens: bool = False
@@ -32,7 +34,7 @@ class Subject:
         model.compile(keras.optimizers.SGD(0.05, momentum=0.9), loss, metrics=["accuracy"])
         return model
 
-    def examples(self, count: int) -> tuple[Any, Any]:
+    def examples(self, count: int) -> tuple[Array, Array]:
         rng = np.random.default_rng(0)
         labels = rng.integers(0, _CLASSES, count)
         if self.tokens:
@@ -40,31 +42,31 @@ class Subject:
         return rng.standard_normal((count, self.size, self.size, 3), np.float32), labels
 
 
-def _dense(x: Any, width: int) -> Any:
+def _dense(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
     return layers.Dropout(0.3)(layers.Dense(width, "tanh")(layers.Flatten()(x)))
 
 
-def _convolutional(x: Any, width: int) -> Any:
+def _convolutional(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
     for filters in (width, 2 * width):
         x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
         x = layers.AveragePooling2D(2)(layers.Activation("silu")(layers.BatchNormalization()(x)))
     return layers.GlobalAveragePooling2D()(x)
 
 
-def _recurrent(x: Any, width: int) -> Any:
+def _recurrent(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
     return layers.LSTM(width)(layers.Embedding(_WORDS, width)(x))
 
 
 class _Positions(layers.Layer):
-    def build(self, shape: Any) -> None:
+    def build(self, shape: tuple[int, ...]) -> None:
         self.table = layers.Embedding(*shape[1:])
         self.table.build()
 
-    def call(self, x: Any) -> Any:
+    def call(self, x: tf.Tensor) -> tf.Tensor:
         return x + self.table(keras.ops.arange(x.shape[1]))
 
 
-def _transformer(x: Any, width: int) -> Any:
+def _transformer(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
     x = _Positions()(layers.Embedding(_WORDS, width)(x))
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, width // 4)(x, x))
     x = layers.LayerNormalization()(x + layers.Dense(width)(layers.Dense(4 * width, "gelu")(x)))

@@ -5,13 +5,21 @@ import json
 import os
 import platform
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypedDict
 
 import tfmulti
 from tfmulti.diagnosis import child
 from tfmulti.errors import RequestError
 from tfmulti.hardware import limits, nvml
 from tfmulti.tables import Table
+
+
+class Check(TypedDict):
+    """The result of one check."""
+
+    check: str
+    ok: bool
+    detail: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Report:
     count: int
     shared: bool  # they are logical devices on one processor
     all_reduce: str
-    checks: list[dict[str, Any]]  # each has "check", "ok" and "detail"
+    checks: list[Check]
     speeds: dict[str, dict[str, float]]  # examples a second, by model and then by contender
     failure: str  # why the test did not run to its end
     output: str  # the last lines before that
@@ -65,7 +73,7 @@ class Report:
 def run(asked: Mapping[str, object], timeout: float, show: Callable[[str], None]) -> Report:
     """`asked` are settings of the scope to test. `show` is told each stage as it begins."""
 
-    def heard(facts: dict[str, Any]) -> None:
+    def heard(facts: child.Facts) -> None:
         if facts.get("stage"):
             show(facts["stage"])
 
