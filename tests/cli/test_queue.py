@@ -39,13 +39,17 @@ def test_results_logs_and_exit_code(write, tmp_path):
         assert markup.replace("\x1b", r"\x1b") in stream
 
 
-def test_progress_on_a_terminal_shows_commands_as_text(write, monkeypatch):
+def test_progress_on_a_terminal_shows_commands_as_text(write, spawn, tmp_path, monkeypatch):
     for name, value in {"TTY_COMPATIBLE": "1", "FORCE_COLOR": "1", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
-    write("sleep 0.6 # [/b]")
-    result = command("queue", "jobs.txt")
-    assert result.returncode == 0
-    assert re.search(r"GPU 0 .* line 1: sleep 0.6 # \[/b\]", result.stderr)
+    os.mkfifo(tmp_path / "go")
+    write("timeout 120 cat go # [/b]")  # it runs until the test has seen it
+    queue = spawn("queue", "jobs.txt")
+    shown = re.compile(r"GPU 0 .* line 1: timeout 120 cat go # \[/b\]")
+    assert any(map(shown.search, queue.stderr))
+    (tmp_path / "go").write_text("")
+    queue.communicate(timeout=120)
+    assert queue.returncode == 0
 
 
 def test_a_command_keeps_its_bytes_in_any_locale(write, tmp_path, monkeypatch):
