@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.jobs.test_trees import gone
+from tests.jobs.test_process_trees import gone
 from tests.null_driver import command, eventually
 
 HEAD = """

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.jobs.test_trees import gone
+from tests.jobs.test_process_trees import gone
 from tests.null_driver import TFMULTI, Gpu, command, eventually
 
 # Fails if another job has one of its GPUs.

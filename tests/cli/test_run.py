@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.jobs.test_trees import gone
+from tests.jobs.test_process_trees import gone
 from tests.null_driver import TFMULTI, Gpu, command, eventually
 
 SHOW = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES")

@@ -25,7 +25,7 @@ class Clock:
         self._patch.setattr(timings, "passes", lambda *_: (0, compute))
         self._patch.setattr(timings, "communication", lambda *_: communication)
         self._patch.setattr(timings, "dispatch", lambda *_: step - compute - communication)
-        fetch = step_timer.Tap._fetch
+        fetch = step_timer.StepTimer._fetch
 
         def slowly(batches):
             for batch in batches:
@@ -44,7 +44,7 @@ class Clock:
             return call
 
         self._patch.setattr(
-            step_timer.Tap, "_fetch", lambda own, batches: fetch(own, slowly(batches))
+            step_timer.StepTimer, "_fetch", lambda own, batches: fetch(own, slowly(batches))
         )
         model.make_train_function()
         model.make_test_function()

@@ -12,7 +12,7 @@ import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
 from tests.null_driver import GIB, Gpu
 from tfmulti.devices import group as groups
-from tfmulti.diagnosis.monitor import gauges, reports, timings
+from tfmulti.diagnosis.monitor import gpu_usage, reports, timings
 from tfmulti.diagnosis.monitor.verdict import Report
 
 
@@ -74,7 +74,7 @@ def test_communication_is_what_the_gradients_size_adds(path, monkeypatch):
         ({1: 10, 2: 20, 8: 80}, 70),
     ],
 )
-def test_only_what_grows_with_the_rows_is_compute(milliseconds, compute, monkeypatch):
+def test_only_what_grows_with_the_examples_is_compute(milliseconds, compute, monkeypatch):
     monkeypatch.setattr(timings, "_trace", lambda *_: lambda x, y: milliseconds[len(x)])
     monkeypatch.setattr(timings, "_seconds", lambda call: call())
     rows = max(milliseconds)
@@ -279,8 +279,8 @@ def test_on_gpus_their_load_tells_compute_from_overhead(
     load, verdict, driver_here, monkeypatch, clock
 ):
     driver_here.set(Gpu(load=load))
-    monkeypatch.setattr(gauges, "_PERIOD", 0)
-    monkeypatch.setattr(gauges, "_COST", 1)
+    monkeypatch.setattr(gpu_usage, "_PERIOD", 0)
+    monkeypatch.setattr(gpu_usage, "_COST", 1)
     with scope(1):
         model = net(8)
     groups.assign(model, dataclasses.replace(groups.owner(model), uuids=(*driver_here.uuids,)))

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.jobs.test_trees import gone
+from tests.jobs.test_process_trees import gone
 
 # On a signal to any worker, all stop. The chief's backup takes until the test allows it to end.
 WORKER = """

@@ -6,7 +6,7 @@ import signal
 
 from tfmulti.config import settings, values
 from tfmulti.errors import RequestError
-from tfmulti.jobs import single
+from tfmulti.jobs import single_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise RequestError("A list of devices that has spaces needs quotes: --devices '0, 2'.")
     flags = {name: getattr(arguments, name) for name in ("devices", "num_gpus", "wait")}
     variables = {name: os.environ.get(f"TFMULTI_{name.upper()}") for name in ("devices", "wait")}
-    return exit_code(single.run(command, settings.combine({}, flags, variables)))
+    return exit_code(single_job.run(command, settings.combine({}, flags, variables)))
 
 
 def exit_code(status: int) -> int:

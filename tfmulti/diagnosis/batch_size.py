@@ -1,4 +1,4 @@
-"""`tfmulti.find_batch_size`."""
+"""`tfmulti.find_batch_size`: try real steps to find the largest batch that fits in memory."""
 
 import contextlib
 import dataclasses

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tfmulti.hardware.clusters import cluster
-from tfmulti.jobs.trees import Trees
+from tfmulti.jobs.process_trees import Trees
 
 # A decoded JSON object. Each command knows the keys that its own child writes.
 Facts: TypeAlias = dict[str, Any]

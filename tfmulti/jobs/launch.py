@@ -21,7 +21,7 @@ from tfmulti.hardware.clusters.cluster import alone
 from tfmulti.hardware.gpus import count, numbers
 from tfmulti.hardware.reservation import Reservation, reserve
 from tfmulti.jobs.handover import as_flag, popen_options
-from tfmulti.jobs.trees import Process, Trees
+from tfmulti.jobs.process_trees import Process, Trees
 from tfmulti.log import logger
 
 GRACE_PERIOD = 120.0  # seconds that pre-empted workers get for their backup

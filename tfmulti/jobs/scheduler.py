@@ -24,7 +24,7 @@ from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.job_list import Job
 from tfmulti.jobs.journal import Journal, log_name
 from tfmulti.jobs.output import JobLog
-from tfmulti.jobs.trees import Process, Trees
+from tfmulti.jobs.process_trees import Process, Trees
 from tfmulti.log import logger
 
 

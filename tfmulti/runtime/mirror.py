@@ -51,7 +51,7 @@ def multi_gpu_model(
     Args:
         model: Changed in place and returned, so saving either name saves the trained weights.
         gpus: A count or a list of GPU numbers. With 0 or 1 the model stays on one device, unless
-            it is inside a scope that cuts one device into several.
+            it is inside a scope that divides one device into several logical ones.
         cpu_merge: Accepted so that old calls run. Every device keeps its own weights.
         cpu_relocation: Accepted so that old calls run, and has no effect.
 

@@ -1,4 +1,4 @@
-"""Match the machine's GPUs with the GPUs that TensorFlow has in this process."""
+"""Find out which of the machine's GPUs TensorFlow sees in this process, and by which numbers."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence

@@ -127,7 +127,7 @@ def _steer_scopes(asked: dict[str, object], count: int) -> None:
 
     vars(settings)["resolve"] = lambda **given: dataclasses.replace(resolve(**given), **forced)
     vars(scope)["place"] = place
-    # The cuts that stay idle must not keep their cores from the ones being measured.
+    # Logical devices that stay idle must not keep their cores from the ones being measured.
     share_cpu = placement.share_cpu
     vars(placement)["share_cpu"] = lambda _: share_cpu(count)
     # A script with no scope starts TensorFlow itself. One with a scope may yet ask for less.

@@ -11,9 +11,9 @@ from tfmulti.compat import keras_models
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis.monitor import reports, timings
 from tfmulti.diagnosis.monitor.advice import Setup
-from tfmulti.diagnosis.monitor.gauges import Gauges
-from tfmulti.diagnosis.monitor.ledger import Ledger, Spent
-from tfmulti.diagnosis.monitor.step_timer import Tap, Totals
+from tfmulti.diagnosis.monitor.gpu_usage import Gauges
+from tfmulti.diagnosis.monitor.step_timer import StepTimer, Totals
+from tfmulti.diagnosis.monitor.time_spent import Ledger, Spent
 from tfmulti.hardware.gpus import GIB
 from tfmulti.training import small_models
 
@@ -23,7 +23,7 @@ class Fit:
 
     def __init__(self, model: keras.Model, data: object) -> None:
         self._model, self._setup = model, _setup_of(data)
-        self._tap = Tap(model)
+        self._timer = StepTimer(model)
         self._run = {True: Totals(), False: Totals()}  # by whether the steps were steady
         self._epoch = {True: Totals(), False: Totals()}
         self._first_reading = 0
@@ -33,7 +33,7 @@ class Fit:
 
     def begin_epoch(self) -> None:
         self._epoch = {True: Totals(), False: Totals()}
-        self._tap.new_epoch()
+        self._timer.new_epoch()
         self.gauges.thin()
         self.gauges.postpone()
         self._first_reading = len(self.gauges.readings)
@@ -41,10 +41,10 @@ class Fit:
 
     def begin_step(self) -> None:
         self.ledger.begin_step(is_first=not _best(self._epoch).batches)
-        self._tap.begin()
+        self._timer.begin()
 
     def end_step(self) -> None:
-        call, steady = self._tap.end()
+        call, steady = self._timer.end()
         self._epoch[steady].add(call)
         self._run[steady].add(call)
         if steady:
@@ -71,7 +71,7 @@ class Fit:
 
     def steps(self) -> reports.Steps | None:
         """None if there were none."""
-        model, tap, totals = self._model, self._tap, _best(self._run)
+        model, timer, totals = self._model, self._timer, _best(self._run)
         if not totals.batches:
             return None
         setup = dataclasses.replace(
@@ -84,8 +84,8 @@ class Fit:
             is_small=small_models.trains_whole(model),
         )
         place, passes = reports.Place.of_model(model), functools.partial(timings.passes, model)
-        gradients, timed = _dense_gradients(model), functools.partial(passes, tap.sample)
-        return reports.Steps(place, setup, totals, tap.examples, tap.busy, gradients, timed)
+        gradients, timed = _dense_gradients(model), functools.partial(passes, timer.sample)
+        return reports.Steps(place, setup, totals, timer.examples, timer.busy, gradients, timed)
 
 
 def _best(totals: dict[bool, Totals]) -> Totals:

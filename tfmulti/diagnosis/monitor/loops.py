@@ -12,9 +12,9 @@ from tfmulti.data.maps import programs
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis.monitor import clock, reports
 from tfmulti.diagnosis.monitor.advice import Setup
-from tfmulti.diagnosis.monitor.gauges import Gauges
-from tfmulti.diagnosis.monitor.ledger import Spent
+from tfmulti.diagnosis.monitor.gpu_usage import Gauges
 from tfmulti.diagnosis.monitor.step_timer import HANDOVER, MOST_SIZES, Totals, examples_in
+from tfmulti.diagnosis.monitor.time_spent import Spent
 from tfmulti.training.step import Step
 
 Result = TypeVar("Result")

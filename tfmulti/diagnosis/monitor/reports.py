@@ -12,9 +12,9 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.diagnosis.monitor import timings
 from tfmulti.diagnosis.monitor.advice import Setup
-from tfmulti.diagnosis.monitor.gauges import Gauges
-from tfmulti.diagnosis.monitor.ledger import Spent
+from tfmulti.diagnosis.monitor.gpu_usage import Gauges
 from tfmulti.diagnosis.monitor.step_timer import Totals
+from tfmulti.diagnosis.monitor.time_spent import Spent
 from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware import survey
 from tfmulti.hardware.gpus import Gpu

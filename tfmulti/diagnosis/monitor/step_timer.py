@@ -50,7 +50,7 @@ class Totals:
         return min(self.waited / self.seconds, 1.0) if self.seconds else 0.0
 
 
-class Tap:
+class StepTimer:
     """Stands between Keras's loop and the model's train function, one call at a time."""
 
     def __init__(self, model: keras.Model) -> None:

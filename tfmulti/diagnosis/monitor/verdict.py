@@ -5,7 +5,7 @@ from typing import Literal
 
 from tfmulti.diagnosis.monitor import advice
 from tfmulti.diagnosis.monitor.advice import Setup
-from tfmulti.diagnosis.monitor.gauges import GpuUse
+from tfmulti.diagnosis.monitor.gpu_usage import GpuUse
 from tfmulti.hardware.gpus import GIB
 from tfmulti.tables import Table, Tabular
 
@@ -30,7 +30,7 @@ class Report(Tabular):
     steps: int  # those that were measured
     batch_size: int
     devices: int
-    shared: bool = False  # the devices are cuts of one processor
+    shared: bool = False  # they are logical devices on one processor
     split: bool = False
     idle_devices: int = 0  # that the process has, and the model does not use
     cards: tuple[GpuUse, ...] = ()

@@ -13,7 +13,7 @@ from tfmulti.errors import Error
 from tfmulti.hardware import survey
 from tfmulti.hardware.reservation import reserve
 from tfmulti.jobs.handover import as_flag, popen_options
-from tfmulti.jobs.trees import Process, Trees
+from tfmulti.jobs.process_trees import Process, Trees
 from tfmulti.log import logger
 
 _SI_KERNEL = 0x80  # Linux's `si_code` for a signal that a terminal sent

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.null_driver import eventually
-from tfmulti.jobs.trees import Trees
+from tfmulti.jobs.process_trees import Trees
 
 # Each prints its pid: one leaves the session and loses its parent, one clears its environment,
 # and one ignores SIGTERM.
@@ -76,7 +76,7 @@ def test_no_shell_goes_on_to_its_next_command(prelude, monkeypatch, tmp_path):
 
 def test_nothing_outlives_a_parent_that_is_killed():
     script = (
-        "import sys; from tfmulti.jobs.trees import Trees\n"
+        "import sys; from tfmulti.jobs.process_trees import Trees\n"
         "with Trees(grace=0.2) as trees:\n"
         "    process = trees.start(['sh', '-c', sys.argv[1]])\n"
         "    print(process.pid, flush=True); process.wait()"
