@@ -149,7 +149,7 @@ MIXING = {
 @pytest.mark.parametrize("fn", MIXING.values(), ids=MIXING)
 def test_a_map_that_mixes_rows_stays(fn, fixed, caplog):
     assert detach(tfmulti.offload(pixels().batch(7, fixed).map(fn)))[1] is None
-    assert "mix a batch's rows" in caplog.text or "one batch size" in caplog.text
+    assert "needs the whole batch" in caplog.text or "one batch size" in caplog.text
 
 
 def test_a_map_that_uses_the_number_of_rows_stays():

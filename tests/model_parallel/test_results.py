@@ -112,6 +112,19 @@ def test_masks_and_the_sparse_gradients_of_tokens_and_positions(run_eagerly):
     assert_trains_the_same(build, data, compile, devices=3, at=["pool", "head"], micro_batches=3)
 
 
+def test_a_layer_may_look_its_table_up_twice_and_with_time_first():
+    class Pairs(layers.Embedding):
+        def call(self, tokens):
+            turned = super().call(ops.transpose(tokens))
+            return super().call(tokens) * ops.transpose(turned, [1, 0, 2])[:, ::-1]
+
+    def build():
+        return keras.Sequential([keras.Input((5,), dtype="int32"), Pairs(9, 4), layers.Dense(2)])
+
+    data = np.random.default_rng(0).integers(0, 9, (10, 5)), floats(10, 5, 2)
+    assert_trains_the_same(build, data, lambda m: m.compile("adam", "mse"), micro_batches=2)
+
+
 @pytest.mark.parametrize("softmax", ["softmax", tf.nn.softmax])
 def test_cross_entropy_still_sees_the_logits(softmax):
     def build():
@@ -188,6 +201,30 @@ class Stash(layers.Layer):
         return x
 
 
+class Gated(layers.Layer):
+    """It mixes examples only once its gate has opened."""
+
+    def build(self, shape):
+        self.gate = self.add_weight(shape=(), initializer="zeros")
+
+    def call(self, x):
+        return x + self.gate * ops.mean(x, axis=0)
+
+
+class Counted(layers.Layer):
+    """It needs the batch size as a number."""
+
+    def __init__(self, divides, **options):
+        super().__init__(**options)
+        self.divides = divides
+
+    def call(self, x):
+        return x / x.shape[0] if self.divides else tf.reshape(x, [x.shape[0], 6])
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
 def center():
     return layers.Lambda(lambda x: x - ops.mean(x, axis=0), name="odd")
 
@@ -197,8 +234,10 @@ def center():
     [
         (lambda: Penalty(name="odd"), "adds a loss"),
         (lambda: layers.ActivityRegularization(l2=0.1, name="odd"), "adds a loss"),
-        (center, "mixes the rows"),
-        (lambda: layers.Lambda(lambda x: x / ops.max(x), name="odd"), "mixes the rows"),
+        (center, "mixes the examples"),
+        (lambda: layers.Lambda(lambda x: x / ops.max(x), name="odd"), "mixes the examples"),
+        (lambda: Gated(name="odd"), "mixes the examples of a batch (Mean)"),
+        (lambda: Counted(divides=True, name="odd"), "depends on the batch size"),
         (lambda: Count(name="odd"), "updates its own state"),
         (lambda: Stash(name="odd"), "keeps a tensor"),
     ],
@@ -216,6 +255,20 @@ def test_text_padded_to_the_longest_needs_the_whole_batch():
 
     texts = tf.constant(["a"] * 5 + ["b c d e"] * 5)
     assert_trains_the_same(build, (texts, floats(10, 2)), micro_batches=2)
+
+
+def test_text_of_a_set_length_and_a_masked_rnn_take_micro_batches():
+    def build():
+        words = layers.TextVectorization(vocabulary=list("abcde"), output_sequence_length=4)
+        rest = [layers.Embedding(7, 3, mask_zero=True), layers.GRU(6, return_sequences=True)]
+        return keras.Sequential([keras.Input((), dtype="string"), words, *rest])
+
+    texts = tf.constant(["a"] * 5 + ["b c d e"] * 5)
+    assert_trains_the_same(build, (texts, floats(10, 4, 6)), micro_batches=2)
+
+
+def test_a_layer_may_need_its_batch_size_as_a_number():
+    assert_trains_the_same(lambda: mlp(Counted(divides=False)), one_batch(), micro_batches=2)
 
 
 def test_dropout_and_batch_norm_are_the_same_without_micro_batches():

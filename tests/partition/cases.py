@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow import raw_ops as raw
@@ -178,6 +179,12 @@ LAST_AXES = {
     "real_fft2": lambda o: forward(tf.signal.irfft2d(tf.signal.rfft2d(o.images, [2, 2]), [2, 2])),
     "band": lambda o: tf.linalg.band_part(o.rows, 1, 0),
     "cross": lambda o: tf.linalg.cross(o.images, o.images**2),
+    "qr": lambda o: forward(*tf.linalg.qr(o.positive)),
+    "svd": lambda o: forward(*tf.linalg.svd(o.positive), tf.linalg.svd(o.rows, compute_uv=False)),
+    "eigen": lambda o: forward(*tf.linalg.eigh(o.positive), tf.linalg.eigvalsh(o.positive)),
+    "update_slice": lambda o: forward(
+        keras.ops.slice_update(o.rows, [0, 0, 1], o.more_rows[..., :1])
+    ),
     "log_determinant": lambda o: forward(*tf.linalg.slogdet(o.positive)),
     "in_top": lambda o: tf.math.in_top_k(o.labels, o.matrix, 1),
     "nth": lambda o: raw.NthElement(input=o.rows, n=0),
@@ -342,6 +349,7 @@ IMAGES = {
     **each("AvgPool MaxPoolV2", lambda op, o: op(o.images, WINDOW, WINDOW, "SAME")),
     "pool": lambda o: _second_order(lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME"), o.images),
     "pool3": lambda o: _second_order(lambda x: tf.nn.max_pool3d(x, 2, 2, "SAME"), o.volumes),
+    "pool_places": lambda o: forward(*tf.nn.max_pool_with_argmax(o.images, 2, 2, "SAME")),
     "average3": lambda o: tf.nn.avg_pool3d(o.volumes, 2, 2, "SAME"),
     "blocks": lambda o: tf.nn.depth_to_space(tf.nn.space_to_depth(o.images, 2) ** 2, 2),
     "patches": lambda o: forward(tf.image.extract_patches(o.images, WINDOW, ONES, ONES, "SAME")),

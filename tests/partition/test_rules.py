@@ -67,7 +67,11 @@ def _seeded(name, **given):
 def _stateless(name):
     given = {"minval": 0, "maxval": 99} if "mInt" in name else {}
     given |= {"dtype": tf.int64} if "Full" in name else {}
-    return (_counted if name.endswith("V2") else _seeded)(name, **given)
+    given |= {"alpha": 0.5} if "Gamma" in name else {}
+    given |= {"lam": 2.0, "dtype": tf.int32} if "Poisson" in name else {}
+    given |= {"counts": 5.0, "probs": 0.5} if "Binomial" in name else {}
+    has_key = name.endswith(("V2", "V3")) and name != "StatelessRandomGammaV2"
+    return (_counted if has_key else _seeded)(name, **given)
 
 
 STATELESS = f"{random.COUNTED} {random.SLICED}".split()
@@ -76,6 +80,8 @@ STATEFUL = {
     "RandomUniform": lambda x: tf.random.uniform(tf.shape(x), seed=1),
     "RandomUniformInt": lambda x: tf.random.uniform(tf.shape(x), 0, 99, tf.int32, seed=1),
     "TruncatedNormal": lambda x: tf.random.truncated_normal(tf.shape(x), seed=1),
+    "RandomGamma": lambda x: tf.random.gamma([], x, seed=1),
+    "RandomPoissonV2": lambda x: tf.random.poisson(tf.shape(x), 9.0, seed=1),
     "Multinomial": lambda x: tf.random.categorical(tf.zeros_like(x), 50, seed=1),
 }
 DRAWS = [*STATELESS, *STATEFUL]

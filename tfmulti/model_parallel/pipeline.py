@@ -6,7 +6,7 @@ and a custom `train_step` are Keras's or the user's, see the whole batch, and ru
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,7 +17,8 @@ from tfmulti.compat.graph import stage_ops
 from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.log import logger
-from tfmulti.model_parallel import placement, probe
+from tfmulti.model_parallel import placement
+from tfmulti.model_parallel.micro_batches import Decision, InputSpec, decide
 from tfmulti.model_parallel.route import Route, is_dense, with_mask
 
 
@@ -38,7 +39,8 @@ class Pipeline:
         for call, device in zip(calls, homes, strict=True):
             self._devices.setdefault(id(call.operation), []).append(device)
         self._count = micro_batches
-        self._verdicts: dict[tuple[bool, ...], probe.Verdict] = {}
+        self._decisions: dict[Hashable, Decision] = {}
+        self._warned: set[Hashable] = set()
 
     def __call__(self, walk: compat.Walk, inputs: list[Any]) -> Any:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
@@ -46,8 +48,8 @@ class Pipeline:
         placer = placement.placer()
         if self._count == 1 or compat.is_stateless():
             return walk(inputs, Route(self._devices))
-        verdict = self._verdict(walk, inputs)
-        if verdict.obstacle or _is_left_to_tape(verdict.fixed_lookups):
+        decision = self._decision(walk, inputs)
+        if decision.obstacle or _is_left_to_tape(decision.fixed_lookups):
             return walk(inputs, Route(self._devices))
 
         # A fresh tensor for each input, so that its gradient is its own and ends there.
@@ -66,7 +68,7 @@ class Pipeline:
 
         joined = [_join(pieces) for pieces in zip(*(part.outputs for part in parts), strict=True)]
         if sources := self._watched(inputs):
-            joined = _with_backward(joined, sources, parts, verdict.fixed_lookups)
+            joined = _with_backward(joined, sources, parts, decision.fixed_lookups)
         for i, z in zip(logits, joined[len(outputs) :], strict=True):
             linked = compat.with_logits(joined[i], z, like=outputs[i])
             joined[i] = with_mask(linked, get_mask(joined[i]))
@@ -80,20 +82,32 @@ class Pipeline:
         watched = [each for each in candidates if stage_ops.is_watched(_tensor(each))]
         return watched if stage_ops.is_first_order([_tensor(each) for each in watched]) else []
 
-    def _verdict(self, walk: compat.Walk, inputs: list[Any]) -> probe.Verdict:
+    def _decision(self, walk: compat.Walk, inputs: list[Any]) -> Decision:
         training = compat.training()
-        key = (training, *(layer.trainable for layer in compat.layers_in(self._model)))
-        if key not in self._verdicts:
-            self._verdicts[key] = probe.examine(self._model, walk, inputs, self._devices)
-            if found := self._verdicts[key].obstacle:
-                logger.warning(
-                    "micro_batches=%d is not used for %s, because %s. Each batch goes through "
-                    "whole, so the result is right but the stages take turns.",
-                    self._count,
-                    "training" if training else "inference",
-                    found,
-                )
-        return self._verdicts[key]
+        mode = (training, *(layer.trainable for layer in compat.layers_in(self._model)))
+        decision = Decision("an input is sparse or ragged")
+        if all(x is None or (is_dense(x) and x.shape.rank) for x in inputs):
+            # What holds for any length of a sequence is proved once. The rest takes this batch's.
+            declared = compat.graph_of(self._model).inputs
+            for specs in (
+                tuple(map(InputSpec.of, inputs, declared)),
+                tuple(map(InputSpec.of, inputs)),
+            ):
+                if (mode, specs) not in self._decisions:
+                    self._decisions[mode, specs] = decide(self._model, walk, specs)
+                decision = self._decisions[mode, specs]
+                if not decision.obstacle:
+                    return decision
+        if mode not in self._warned:
+            self._warned.add(mode)
+            logger.warning(
+                "micro_batches=%d is not used for %s, because %s. Each batch goes through "
+                "whole, so the result is right but the stages take turns.",
+                self._count,
+                "training" if training else "inference",
+                decision.obstacle,
+            )
+        return decision
 
 
 def _is_left_to_tape(lookups: Sequence[Any]) -> bool:

@@ -42,9 +42,7 @@ from tfmulti.partition.traced import (
 # These draw other numbers on slices than whole. For the normal ones that is so only under XLA.
 _OTHER_ON_SLICES = random.STREAMS | {"StatelessRandomNormalV2"}
 # What these make is split at once if its first axis is the batch, though nothing before it was.
-_SOURCES = frozenset(
-    " ".join([random.COUNTED, random.STATEFUL, random.SLICED, strings.DENSIFYING]).split()
-)
+_SOURCES = random.SHAPED | frozenset(strings.DENSIFYING.split())
 _DENSE_GRADIENTS = ("ScatterNd", "UnsortedSegmentSum")  # which are made of sparse ones
 _COPIES = frozenset({"AddN", "Identity", "StopGradient", "ZerosLike"})
 _ON_LISTS = ("TensorList", "Optional", *_COPIES)

@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from tfmulti.data.maps import programs
 from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.partition.rules import random
 
 _FRESH = "fresh_seed"
-_STATE_NAMES = ("seed_generator_state", "StateVar")
 
 
 def mix(*values: object) -> int:
@@ -25,8 +25,7 @@ def mix(*values: object) -> int:
 
 
 def is_draw(op: tf.Operation) -> bool:
-    """Whether `op` is a random op that keeps its own state."""
-    return "seed2" in op.node_def.attr
+    return random.keeps_state(op.type)
 
 
 def is_fresh(seed: tf.Tensor) -> bool:
@@ -81,7 +80,7 @@ def without_generators(program: Program) -> Program:
     with tf.init_scope():
         for variable in program.function.graph.variables:
             for copy in getattr(variable, "values", [variable]):
-                if copy.dtype == tf.int64 and any(name in copy.name for name in _STATE_NAMES):
+                if random.is_generator(copy):
                     state = copy.numpy()
                     generators[id(copy.handle)] = _Generator(state.tolist())
                     # Another dataset made with the same layer must not repeat these draws.

@@ -8,9 +8,10 @@ import keras
 import tensorflow as tf
 
 from tfmulti.compat import datasets
-from tfmulti.data.maps import device_maps, draws, kernels, layers, programs, row_flow, vectorize
+from tfmulti.data.maps import any_size, device_maps, draws, kernels, layers, programs, vectorize
 from tfmulti.data.maps.programs import Program
 from tfmulti.log import logger
+from tfmulti.partition import mixing
 
 _BARRIERS = {
     "cache": "a later cache keeps its results, which the devices would compute anew each epoch",
@@ -75,11 +76,14 @@ def _sliceable(program: Program) -> Program:
     """A program for a batch, once it is shown to give the same rows on any slice."""
     if not all(part.shape.rank for part in tf.nest.flatten((program.takes, program.gives))):
         raise _Stays("what it takes or gives is not known to be a batch")
-    flexible = row_flow.for_any_size(program)
+    flexible = any_size.for_any_size(program)
     if flexible is None:
         raise _Stays("it was traced for one batch size, and a device gets a slice")
-    if op := row_flow.mixing_op(flexible):
-        raise _Stays(f"it may mix a batch's rows, or depend on their number ({op})")
+    for verdict in mixing.examine(flexible.function):
+        if isinstance(verdict, mixing.Mixing):
+            raise _Stays(f"it needs the whole batch, since it {verdict.reason}")
+        if verdict in (mixing.Verdict.SHARED, mixing.Verdict.DRAWN):
+            raise _Stays("one of its results has no entry for each example")
     return flexible
 
 

@@ -9,20 +9,21 @@ from tfmulti.compat import datasets
 from tfmulti.compat.graph import graphs
 from tfmulti.data.maps import draws, kernels, op_kinds, programs
 from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.partition.rules import random
+from tfmulti.partition.rules.elementwise import ELEMENTWISE
 
 _DRAW = "draw_for_each_row"
 # The forms of the stateless random ops that take the seed itself, and not a key made from it.
 _SEEDED = {
-    "StatelessRandomNormalV2": "StatelessRandomNormal",
-    "StatelessRandomUniformIntV2": "StatelessRandomUniformInt",
-    "StatelessRandomUniformV2": "StatelessRandomUniform",
-    "StatelessTruncatedNormalV2": "StatelessTruncatedNormal",
+    name: name.removesuffix("V2")
+    for name in random.STATELESS
+    if name.endswith("V2") and name.removesuffix("V2") in random.STATELESS
 }
 # Ops that cannot fail on a row for which their branch was not meant. Integer division can.
+_FALLIBLE = ("CheckNumerics", "Div", "FloorDiv", "FloorMod", "Mod", "Pow", "Truncate")
 _HARMLESS = {
-    *op_kinds.ELEMENTWISE
-    - {"CheckNumerics", "Div", "FloorDiv", "FloorMod", "Mod", "Pow", "TruncateDiv"},
-    *("Const", "NoOp", "RandomUniform", "ReverseV2", "Transpose"),
+    *(name for name in ELEMENTWISE.split() if not name.startswith(_FALLIBLE)),
+    *("BiasAdd", "Const", "DivNoNan", "NoOp", "RandomUniform", "ReverseV2", "Transpose"),
 }
 
 

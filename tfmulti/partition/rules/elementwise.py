@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfmulti.partition.layouts import PARTIAL, NoRuleError, Site, Split
+from tfmulti.partition.layouts import PARTIAL, REPLICATED, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules import lists
 from tfmulti.partition.rules.base import Axes, Local, Rule, rule, trailing
@@ -71,6 +71,18 @@ def last_axes(site: Site) -> Rule:
     inputs = {i: [*trailing(rank), *last(site.rank(i) - rank)] for i, rank in leading.items()}
     outputs = [[*trailing(max(leading.values())), *last(count)] for count in gives]
     return Axes(site, inputs, outputs, whole=trailing(3, "last"), broadcasts=True)
+
+
+@rule("Qr SelfAdjointEigV2 Svd")
+def decomposition(site: Site) -> Rule:
+    """Vectors that were not asked for are placeholders, which have no axis for the batch."""
+    op, leading = site.op, list(range(site.rank(0) - 2))
+    matrix = [*leading, None, None]
+    if op.type == "Qr":
+        return Axes(site, {0: leading}, [matrix, matrix])
+    vectors = matrix if op.attr("compute_uv", op.attr("compute_v")) else None
+    outputs = [[*leading, None], *[vectors] * (len(op.dtypes) - 1)]
+    return Axes(site, {0: leading}, outputs, otherwise=REPLICATED)
 
 
 @rule("MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tfmulti.partition.layouts import PARTIAL, Site
+from tfmulti.partition.layouts import PARTIAL, NoRuleError, Site
 from tfmulti.partition.rules.base import Axes, PartlyKnown, Rule, rule
 from tfmulti.partition.shapes import sizes
 
@@ -56,6 +56,14 @@ def by_example(site: Site) -> Rule:
     inputs = dict.fromkeys(form.batched, "b")
     outputs = ["" if form.sums else "b"]
     return Axes(site, inputs, outputs, entries, otherwise=PARTIAL, given={0: shape})
+
+
+@rule("MaxPoolWithArgmax")
+def pool_with_places(site: Site) -> Rule:
+    if site.op.attr("include_batch_in_index"):
+        raise NoRuleError
+    pooled = ["b", None, None, "c"]
+    return Axes(site, {0: pooled}, [pooled, pooled], whole=["c"])
 
 
 @rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")

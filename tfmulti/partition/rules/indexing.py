@@ -114,6 +114,13 @@ def window(site: Site) -> Rule:
     return _Window(site, site.shape(0), list(map(item, site.entries(1), site.entries(2))), 1)
 
 
+@rule("XlaDynamicUpdateSlice")
+def update_slice(site: Site) -> Rule:
+    """An update that is as long as an axis starts at 0 there, whatever start is given."""
+    axes = list(range(site.rank(0)))
+    return Axes(site, {0: axes, 1: axes}, [axes], given={0: site.shape(0)})
+
+
 def _named(name: str, count: int) -> list[Hashable]:
     if count < 0:
         raise NoRuleError

@@ -1,24 +1,61 @@
-"""Random draws, which each device makes for its own examples."""
+"""Which ops are random, and how each device makes the draws for its own examples."""
 
 import dataclasses
 import hashlib
 
 import tensorflow as tf
 
+from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
-from tfmulti.partition.layouts import Site, Split
+from tfmulti.partition.layouts import Site, Split, Value
 from tfmulti.partition.nodes import Tensor
-from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule
+from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule, trailing
 from tfmulti.partition.shapes import sizes
 
 COUNTED = "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2"
 STATEFUL = "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal"
-STREAMS = frozenset({*STATEFUL.split(), "Multinomial"})
+WITH_PARAMETERS = "RandomGamma RandomPoissonV2"
+STREAMS = frozenset({*STATEFUL.split(), *WITH_PARAMETERS.split(), "Multinomial"})
 # These cannot start in the middle of their numbers, so they are drawn whole and then sliced.
 SLICED = """
-    StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformFullIntV2
+    StatelessRandomBinomial StatelessRandomGammaV2 StatelessRandomGammaV3 StatelessRandomNormal
+    StatelessRandomPoisson StatelessRandomUniform StatelessRandomUniformFullIntV2
     StatelessRandomUniformInt StatelessTruncatedNormal StatelessTruncatedNormalV2
 """
+# The draws that take a seed, or a key made from one, as an input.
+STATELESS = frozenset({*COUNTED.split(), *SLICED.split(), "StatelessMultinomial"})
+# The draws whose first input is the shape of their result, or the start of that shape.
+SHAPED = (STREAMS | STATELESS) - {"Multinomial", "StatelessMultinomial"}
+_GENERATORS = ("seed_generator_state", "StateVar")
+
+
+def keeps_state(op_type: str) -> bool:
+    """Whether this is a random op with a stream of its own, be there a rule for it or not."""
+    definition = functions.op_def(op_type)
+    return bool(definition) and any(attr.name == "seed2" for attr in definition.attr)
+
+
+def is_generator(variable: tf.Variable) -> bool:
+    """Whether this variable holds the seed of a Keras layer or of a `tf.random.Generator`."""
+    return variable.dtype == tf.int64 and any(name in variable.name for name in _GENERATORS)
+
+
+def seed_of(site: Site) -> Value:
+    """The input of a stateless draw that decides its numbers."""
+    return site.inputs[1 if site.op.type in SHAPED else 2]
+
+
+def afresh(site: Site) -> Rule:
+    """A stateless draw on slices, where any numbers of the right distribution will do."""
+    if site.op.type not in SHAPED:
+        return Axes(site, {0: "b"}, ["b"], given={0: [site.shape(0)[0], *site.entries(1)]})
+    axes = trailing(len(site.entries(0)))
+    parameters = {
+        index: trailing(site.rank(index))
+        for index, value in enumerate(site.inputs)
+        if index > 1 and value.dtype != tf.uint64  # which is the counter
+    }
+    return Axes(site, parameters, [axes], {0: axes}, broadcasts=True, given={0: site.entries(0)})
 
 
 @dataclasses.dataclass
@@ -61,6 +98,14 @@ def _skip_ahead(local: Local) -> list[Tensor]:
 def stateful(site: Site) -> Rule:
     axes = list(range(len(site.entries(0))))
     return Axes(site, {}, [axes], {0: axes}, emit=_reseeded)
+
+
+@rule(WITH_PARAMETERS)
+def with_parameters(site: Site) -> Rule:
+    """The result has the axes of the parameter after those that are asked for."""
+    axes = list(range(len(site.entries(0))))
+    own = trailing(site.rank(1))
+    return Axes(site, {1: own}, [[*axes, *own]], {0: axes}, emit=_reseeded)
 
 
 @rule("Multinomial")

@@ -126,6 +126,27 @@ def _reduced(function: Callable[[Any], Size]) -> Callable[[Site], Any]:
     return reduce
 
 
+def _largest(entries: list[Size]) -> Size:
+    if not entries:
+        raise NoRuleError
+    return functools.reduce(sizes.maximum, entries)
+
+
+def _cast(site: Site) -> Array:
+    """`tf.vectorized_map` moves an op's axes on by adding `cast(axes >= 0)` to them."""
+    test = site.inputs[0].origin
+    if test is None or test.op.type != "GreaterEqual":
+        return _held(site)
+    test.ints(0), test.ints(1)
+    return np.asarray(_held(test) >= _held(test, 1), int)
+
+
+def _padded(site: Site) -> list[Size | None]:
+    before, after = site.ints(1)  # only a vector has two margins
+    _few([before + after])
+    return [*site.entries(2) * before, *site.entries(0), *site.entries(2) * after]
+
+
 def _strided_slice(site: Site) -> Any:
     site.ints(1), site.ints(2)
     return _known(site, 0)[tuple(index(site))]
@@ -230,7 +251,7 @@ _OPS: dict[str, Callable[[Site], Any]] = {
     "ShapeN": lambda site: tuple(list(site.shape(at)) for at in range(len(site.inputs))),
     "Size": lambda site: sizes.product(site.shape(0)),
     "Rank": lambda site: site.rank(0),
-    "Cast": lambda site: _held(site) if site.op.dtypes[0] in _DTYPES else None,
+    "Cast": _cast,
     "Identity": _held,
     "StopGradient": _held,
     "Pack": lambda site: np.stack(_all(site), site.op.attr("axis")),
@@ -241,6 +262,7 @@ _OPS: dict[str, Callable[[Site], Any]] = {
     "Squeeze": lambda site: _known(site, 0).squeeze(tuple(site.op.attr("squeeze_dims")) or None),
     "Transpose": lambda site: _known(site, 0).transpose(site.ints(1)),
     "ReverseV2": lambda site: np.flip(_known(site, 0), tuple(site.ints(1))),
+    "PadV2": _padded,
     "StridedSlice": _strided_slice,
     "Slice": _slice,
     "Split": lambda site: tuple(np.split(_known(site, 1), len(site.op.dtypes), site.ints(0)[0])),
@@ -266,7 +288,7 @@ _OPS: dict[str, Callable[[Site], Any]] = {
     "Minimum": _entrywise(sizes.minimum),
     "Prod": _reduced(sizes.product),
     "Sum": _reduced(sizes.total),
-    "Max": lambda site: None if site.ints(1) else _held(site),  # an RNN's number of steps
+    "Max": lambda site: (_reduced(_largest) if site.ints(1) else _held)(site),
     "StringSplitV2": lambda site: (None, None, [site.shape(0)[0], None]),
     "TensorListPushBack": _pushed,
     "TensorListPopBack": lambda site: (_held(site), _held(site)),
