@@ -84,7 +84,7 @@ def test_labels_are_mixed_as_the_images_are(mixer):
 
 def test_ragged_batches_work_on_a_slice():
     data = tfmulti.dataset(tf.ragged.range([1, 2, 3]), batch_size=3)
-    padded = tfmulti.map_on_device(data, lambda rows: rows.to_tensor(-1, shape=[None, 3]))
+    padded = tfmulti.map_on_device(data, lambda examples: examples.to_tensor(-1, shape=[None, 3]))
     assert on_device(padded, slice(1, 3)).tolist() == [[0, 1, -1], [0, 1, 2]]
 
 
@@ -174,7 +174,7 @@ def test_a_loop_is_right_and_is_warned_of(fn, op, caplog):
     assert "falls back to a loop" in caplog.text and (op in caplog.text or "Key" in caplog.text)
 
 
-def test_a_check_in_the_function_still_checks_every_row():
+def test_a_check_in_the_function_still_checks_every_example():
     def small(n):
         tf.debugging.assert_less(n, tf.constant(2, tf.int64), "too big")
         return n
@@ -209,7 +209,7 @@ RANDOM = {
 
 @pytest.mark.core
 @pytest.mark.parametrize("make", RANDOM.values(), ids=RANDOM)
-def test_draws_differ_between_rows_and_steps_with_no_loop(make, caplog):
+def test_draws_differ_between_examples_and_steps_with_no_loop(make, caplog):
     keras.utils.set_random_seed(0)
     data = tfmulti.map_on_device(batches(same=True), make(), per_example=True)
     steps = [tf.nest.flatten(on_device(data))[0] for _ in range(2)]

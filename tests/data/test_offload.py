@@ -24,7 +24,7 @@ def add_one(n):
     return n + 1
 
 
-def rows(x):
+def batch_size(x):
     return tf.shape(x)[0]
 
 
@@ -131,8 +131,8 @@ MIXING = {
     "roll": lambda x: tf.roll(x, 1, 0),
     "cumsum": tf.cumsum,
     "first": lambda x: x - x[:1],
-    "shuffle": lambda x: tf.gather(x, tf.argsort(tf.random.uniform([rows(x)]))),
-    "place": lambda x: tf.cast(tf.range(rows(x)), x.dtype) + x[:, 0, 0, 0],
+    "shuffle": lambda x: tf.gather(x, tf.argsort(tf.random.uniform([batch_size(x)]))),
+    "place": lambda x: tf.cast(tf.range(batch_size(x)), x.dtype) + x[:, 0, 0, 0],
     "constant place": lambda x: np.arange(7, dtype="f") + x[:, 0, 0, 0],
     "outer": lambda x: x[:, 0, 0, :1] * x[:, 0, 0, 0],
     "gram": lambda x: tf.matmul(x[:, 0, 0], x[:, 0, 0], transpose_b=True),
@@ -147,21 +147,21 @@ MIXING = {
 
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize("fn", MIXING.values(), ids=MIXING)
-def test_a_map_that_mixes_rows_stays(fn, fixed, caplog):
+def test_a_map_that_mixes_examples_stays(fn, fixed, caplog):
     assert detach(tfmulti.offload(pixels().batch(7, fixed).map(fn)))[1] is None
     assert "needs the whole batch" in caplog.text or "one batch size" in caplog.text
 
 
-def test_a_map_that_uses_the_number_of_rows_stays():
-    data = pixels().batch(7).map(lambda x: x / tf.cast(rows(x), x.dtype))
+def test_a_map_that_uses_the_number_of_examples_stays():
+    data = pixels().batch(7).map(lambda x: x / tf.cast(batch_size(x), x.dtype))
     assert detach(tfmulti.offload(data))[1] is None
 
 
-ROW_BY_ROW = {
+PER_EXAMPLE = {
     "scale": lambda x: (x - [1.0, 2.0, 3.0]) / 255,
     "standardize": tf.image.per_image_standardization,
     "flatten": lambda x: tf.reshape(x, [-1, 192]),
-    "flatten by count": lambda x: tf.reshape(x, [rows(x), -1]),
+    "flatten by count": lambda x: tf.reshape(x, [batch_size(x), -1]),
     "crop and pad": lambda x: tf.image.resize_with_crop_or_pad(x[..., :2], 6, 10),
     "resize": lambda x: tf.image.resize(x[:, ::-1], (3, 3)),
     "one hot": lambda x: tf.one_hot(tf.argmax(x[:, 0, 0], -1), 3),
@@ -171,8 +171,8 @@ ROW_BY_ROW = {
 
 
 @pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize("fn", ROW_BY_ROW.values(), ids=ROW_BY_ROW)
-def test_a_map_that_keeps_rows_apart_gives_the_same_on_slices(fn, fixed):
+@pytest.mark.parametrize("fn", PER_EXAMPLE.values(), ids=PER_EXAMPLE)
+def test_a_map_that_keeps_examples_apart_gives_the_same_on_slices(fn, fixed):
     plain = pixels().batch(7, fixed).map(fn)
     data = tfmulti.offload(plain)
     slices = [on_device(data, part) for part in (slice(1), slice(1, 7))]
@@ -181,7 +181,7 @@ def test_a_map_that_keeps_rows_apart_gives_the_same_on_slices(fn, fixed):
 
 @pytest.mark.core
 @pytest.mark.parametrize("where", ["before", "after", "after a fixed batch"])
-def test_keras_augmentation_moves_and_draws_for_each_row(where, caplog):
+def test_keras_augmentation_moves_and_draws_for_each_example(where, caplog):
     stages = [layers.RandomFlip(), layers.RandomRotation(0.2), layers.RandomTranslation(0.2, 0.2)]
 
     def augment(x, y):

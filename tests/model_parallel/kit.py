@@ -8,7 +8,7 @@ from keras import layers
 import tfmulti
 from tests.graphs import executed
 
-ROWS, BATCH = 23, 10  # the last batch has 3 rows
+EXAMPLES, BATCH = 23, 10  # the last batch has 3 examples
 
 
 def scope(devices=2, **settings):
@@ -40,7 +40,7 @@ def mlp(*extra, **options):
 
 
 def regression():
-    return floats(ROWS, 4), floats(ROWS, 2, seed=1)
+    return floats(EXAMPLES, 4), floats(EXAMPLES, 2, seed=1)
 
 
 def one_batch():

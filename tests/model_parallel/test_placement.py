@@ -13,7 +13,7 @@ from tests.model_parallel import kit
 from tests.model_parallel.kit import device, floats, mlp
 from tfmulti.compat.state import variables
 
-ROWS = 6
+EXAMPLES = 6
 
 
 def plain_homes(held):
@@ -74,7 +74,7 @@ def test_the_partitioned_graph(path, micro_batches, optimizer):
     ]
     assert len(shaped) > 30
     assert [x.name for x in shaped if device(x.device) != home[tuple(x.shape)]] == []
-    # Only rows of the batch and single numbers travel.
+    # Only examples of the batch and single numbers travel.
     for x in kit.transfers(graph):
         assert x.shape.num_elements() == 1 or x.shape[0] in (15, 15 // micro_batches), x
 
@@ -155,7 +155,7 @@ def test_factored_slots_follow_their_weights():
     with kit.scope(3):
         model = tfmulti.split_model(mlp)
         model.compile(optimizers.Adafactor(), "mse")
-    model.train_on_batch(floats(ROWS, 4), floats(ROWS, 2))
+    model.train_on_batch(floats(EXAMPLES, 4), floats(EXAMPLES, 2))
     for slots in (model.optimizer._r, model.optimizer._c, model.optimizer._v):
         assert plain_homes(slots[::2]) == weight_homes(model)[::2]
 

@@ -9,7 +9,7 @@ from keras import layers, ops, optimizers
 import tfmulti
 from tests.model_parallel import kit
 from tests.model_parallel.kit import (
-    ROWS,
+    EXAMPLES,
     assert_close,
     assert_trains_the_same,
     floats,
@@ -40,8 +40,8 @@ def test_fit_evaluate_and_predict(devices, micro_batches):
         (x, y),
         compile,
         devices=devices,
-        micro_batches=micro_batches,  # more than the last batch has rows
-        fit_options={"sample_weight": np.abs(floats(ROWS)), "validation_data": (x, y)},
+        micro_batches=micro_batches,  # more than the last batch has examples
+        fit_options={"sample_weight": np.abs(floats(EXAMPLES)), "validation_data": (x, y)},
     )
     assert len(model.split_plan.stages) == devices
     assert_close(*(each.predict(x, batch_size=11, verbose=0) for each in (model, plain)))
@@ -107,8 +107,8 @@ def test_masks_and_the_sparse_gradients_of_tokens_and_positions(run_eagerly):
         model.compile("adam", "sparse_categorical_crossentropy", run_eagerly=run_eagerly)
 
     random = np.random.default_rng(0)
-    x = random.integers(1, 9, (ROWS, 5)) * (np.arange(5) < random.integers(1, 6, (ROWS, 1)))
-    data = x, random.integers(0, 9, (ROWS, 5))
+    x = random.integers(1, 9, (EXAMPLES, 5)) * (np.arange(5) < random.integers(1, 6, (EXAMPLES, 1)))
+    data = x, random.integers(0, 9, (EXAMPLES, 5))
     assert_trains_the_same(build, data, compile, devices=3, at=["pool", "head"], micro_batches=3)
 
 
@@ -138,7 +138,7 @@ def test_cross_entropy_still_sees_the_logits(softmax):
     assert_trains_the_same(build, data, compile, micro_batches=2)
 
 
-def test_a_loss_that_couples_rows_and_a_custom_train_step():
+def test_a_loss_that_couples_examples_and_a_custom_train_step():
     class Custom(keras.Model):
         def train_step(self, data):
             x, y = data

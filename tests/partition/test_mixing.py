@@ -75,6 +75,7 @@ MIXING = {
     "behind a closed gate": (lambda x: x + 0 * tf.reduce_mean(x, 0), f"{MIXED} of a batch (Mean)"),
     "a sum": (lambda x: tf.reduce_sum(x, 0), f"{MIXED} of a batch (Sum)"),
     "no rule": (lambda x: tf.random.shuffle(x), "may mix examples (RandomShuffle)"),
+    "python": (lambda x: x * tf.reshape(tf.py_function(lambda: 2.0, [], x.dtype), []), "PyFunc"),
     "transposed": (tf.transpose, "first axis (Transpose)"),
     "twice": (lambda x: tf.concat([x, x], 0), "first axis"),
     "squeezed": (lambda x: tf.squeeze(x[:, :1]), MIXED),
@@ -137,3 +138,4 @@ def test_code_that_needs_its_batch_size_as_a_number_is_traced_for_two():
     assert both(lambda x: tf.reshape(x, [x.shape[0], 12])) is Verdict.PER_EXAMPLE
     assert SIZE in both(lambda x: x / x.shape[0] ** 0.5).reason
     assert SIZE in both(lambda x: x[:, : x.shape[0] // 2]).reason
+    assert isinstance(both(lambda x: tf.map_fn(lambda each: each / x.shape[0], x)), Mixing)

@@ -1,16 +1,17 @@
 """The graph of layers inside a Functional model: read it, and stand between it and its layers."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, NestFunction, Original
 from tfmulti.compat import keras_models
 from tfmulti.compat.patching import hooks, patches
 
@@ -20,28 +21,33 @@ Functional = hooks.find("keras.src.models.functional:Functional")
 _state = hooks.find("keras.src.backend.common.global_state")
 _global = _state.get_global_attribute
 
+Inputs: TypeAlias = list[tf.Tensor | None]  # of a model, flattened
+Args: TypeAlias = tuple[Nest, ...]
+Kwargs: TypeAlias = dict[str, Nest]
 # Called as `visit(operation, call, args, kwargs)`, in place of `call(*args, **kwargs)`.
-Visit = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Visit: TypeAlias = Callable[[keras.Operation, NestFunction, Args, Kwargs], Nest]
 # Called as `walk(inputs, visit)`: one pass of Keras's own through the whole graph.
-Walk = Callable[[list[Any], Visit], Any]
+Walk: TypeAlias = Callable[[Inputs, Visit], Nest]
+# Runs a model's graph, by as many walks as it likes.
+Driver: TypeAlias = Callable[[Walk, Inputs], Nest]
 
 Result = TypeVar("Result")
 
 _DRIVER = "_tfmulti_driver"
 _SQUASHES = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
-_thread = threading.local()
+_visit: contextvars.ContextVar[Visit | None] = contextvars.ContextVar("visit", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One call of a layer or an op. `path` has the names of the models around it, then its own."""
 
-    operation: Any
+    operation: keras.Operation
     path: tuple[str, ...]
-    outputs: tuple[Any, ...]
+    outputs: tuple[keras.KerasTensor, ...]
 
 
-def graph_of(model: Any) -> Any:
+def graph_of(model: keras.Model) -> keras.Function:
     """The graph that a call of `model` runs, or None if it has none or has a `call` of its own."""
     if isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call:
         return model._functional  # a built Sequential delegates to a hidden Functional
@@ -50,7 +56,7 @@ def graph_of(model: Any) -> Any:
     return None
 
 
-def calls(model: Any, path: tuple[str, ...] = ()) -> Iterator[Call]:
+def calls(model: keras.Model, path: tuple[str, ...] = ()) -> Iterator[Call]:
     """Every call that `model` makes, in the order Keras makes them, with nested models opened."""
     by_depth = graph_of(model)._nodes_by_depth  # the only record of that order
     for depth in sorted(by_depth, reverse=True):
@@ -64,23 +70,23 @@ def calls(model: Any, path: tuple[str, ...] = ()) -> Iterator[Call]:
                 yield from calls(node.operation, inner)
 
 
-def layers_in(operation: Any) -> list[Any]:
+def layers_in(operation: keras.Operation) -> list[keras.Layer]:
     """`operation` and all the layers inside it. An op such as `x + y` has none."""
     return keras_models.layers(operation) if isinstance(operation, keras.Layer) else []
 
 
-def drive(model: Any, driver: Callable[[Walk, list[Any]], Any]) -> None:
+def drive(model: keras.Model, driver: Driver) -> None:
     """From now on, hand each run of the graph of `model` to `driver(walk, flat_inputs)`."""
     _install()
     vars(graph_of(model))[_DRIVER] = driver
 
 
-def driver_of(model: Any) -> Any | None:
+def driver_of(model: keras.Model) -> Driver | None:
     graph = graph_of(model)
     return None if graph is None else vars(graph).get(_DRIVER)
 
 
-def pass_on(operation: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def pass_on(operation: keras.Operation, call: NestFunction, args: Args, kwargs: Kwargs) -> Nest:
     """The visit that changes nothing."""
     return call(*args, **kwargs)
 
@@ -89,12 +95,11 @@ def pass_on(operation: Any, call: Callable[..., Any], args: Any, kwargs: Any) ->
 def visiting(visit: Visit | None) -> Iterator[None]:
     """Send the layer calls of any graph that runs in this block through `visit`."""
     _install()
-    outer = getattr(_thread, "visit", None)
-    _thread.visit = visit
+    token = _visit.set(visit)
     try:
         yield
     finally:
-        _thread.visit = outer
+        _visit.reset(token)
 
 
 @functools.cache
@@ -104,18 +109,26 @@ def _install() -> None:
     patches.install({"Function._run_through_graph": _run_graph})
 
 
-def _run_graph(original: Callable[..., Any], graph: Any, inputs: Any, *rest: Any, **kw: Any) -> Any:
-    visit, driver = getattr(_thread, "visit", None), vars(graph).get(_DRIVER)
+def _run_graph(
+    original: Original[Nest],
+    graph: keras.Function,
+    inputs: Nest,
+    *rest: NestFunction,
+    **kw: NestFunction,
+) -> Nest:
+    visit, driver = _visit.get(), vars(graph).get(_DRIVER)
     if not (visit or driver) or rest or "call_fn" in kw or _is_symbolic(inputs):
         return original(graph, inputs, *rest, **kw)
-    prepare = kw.get("operation_fn", lambda operation: operation)
+    prepare: Callable[[keras.Operation], NestFunction] = kw.get(
+        "operation_fn", lambda operation: operation
+    )
 
-    def run(values: list[Any], visit: Visit) -> Any:
-        def intercept(operation: Any) -> Callable[..., Any]:
+    def run(values: Inputs, visit: Visit) -> Nest:
+        def intercept(operation: keras.Operation) -> NestFunction:
             if graph_of(operation) is not None:
-                return prepare(operation)  # type: ignore[no-any-return]
+                return prepare(operation)
 
-            def call(*args: Any, **kwargs: Any) -> Any:
+            def call(*args: Nest, **kwargs: Nest) -> Nest:
                 with visiting(None):  # graphs hidden inside a custom layer are its own affair
                     return visit(operation, prepare(operation), args, kwargs)
 
@@ -130,7 +143,7 @@ def _run_graph(original: Callable[..., Any], graph: Any, inputs: Any, *rest: Any
     context = getattr(_global("current_call_ctx"), "__dict__", {})
     entry = dict(context)
 
-    def walk(values: list[Any], visit: Visit) -> Any:
+    def walk(values: Inputs, visit: Visit) -> Nest:
         # Layers write their arguments to the context, and each pass must start from the same one.
         context.clear()
         context.update(entry)
@@ -140,18 +153,18 @@ def _run_graph(original: Callable[..., Any], graph: Any, inputs: Any, *rest: Any
     return driver(walk, keras.tree.flatten(inputs))
 
 
-def _is_symbolic(inputs: Any) -> bool:
+def _is_symbolic(inputs: Nest) -> bool:
     return any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(inputs))
 
 
-def logits_of(y: Any) -> Any | None:
+def logits_of(y: tf.Tensor) -> tf.Tensor | None:
     """What went into the softmax or sigmoid that gave `y`, which cross-entropy prefers to `y`."""
     if hasattr(y, "_keras_logits"):
         return y._keras_logits
     return y.op.inputs[0] if tf.is_symbolic_tensor(y) and y.op.type in _SQUASHES else None
 
 
-def with_logits(y: Any, logits: Any, like: Any) -> Any:
+def with_logits(y: tf.Tensor, logits: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """`y`, linked to its `logits` in the way that `like` is to its own."""
     if hasattr(like, "_keras_logits"):
         y._keras_logits = logits
@@ -184,7 +197,7 @@ def is_stateless() -> bool:
 
 
 @contextlib.contextmanager
-def frozen(layers: list[Any]) -> Iterator[None]:
+def frozen(layers: list[keras.Layer]) -> Iterator[None]:
     """Make `layers` act as if frozen. The public setter would also rewrite their weights' flags."""
     before = [layer._trainable for layer in layers]
     try:

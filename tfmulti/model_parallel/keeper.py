@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -25,7 +24,11 @@ class Keeper:
     """Holds `model` to `homes`, the device of each of its `calls`."""
 
     def __init__(
-        self, model: Any, group: groups.Group, calls: Sequence[compat.Call], homes: Sequence[str]
+        self,
+        model: keras.Model,
+        group: groups.Group,
+        calls: Sequence[compat.Call],
+        homes: Sequence[str],
     ) -> None:
         self._model = model
         self._group = group
@@ -72,7 +75,7 @@ class Keeper:
                 "XLA cannot compile a step that spans devices, so %s runs without it.", model.name
             )
 
-    def _compile(self, *args: Any, **kwargs: Any) -> None:
+    def _compile(self, *args: object, **kwargs: object) -> None:
         model, scale = self._model, self._group.settings.loss_scale
         fixed = isinstance(scale, float | int) and model.dtype_policy.name == "mixed_float16"
         fixed &= "auto_scale_loss" in inspect.signature(type(model).compile).parameters
@@ -85,11 +88,13 @@ class Keeper:
             self._place()
         self._choose_xla(asked=kwargs.get("jit_compile") is True)
 
-    def _within(self, name: str, surroundings: Callable[[], Any]) -> Callable[..., Any]:
+    def _within(
+        self, name: str, surroundings: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> Callable[..., object]:
         model = self._model
 
         @functools.wraps(getattr(type(model), name).__get__(model))
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: object, **kwargs: object) -> object:
             with surroundings():
                 return getattr(type(model), name)(model, *args, **kwargs)
 
@@ -117,5 +122,5 @@ class Keeper:
             yield
 
 
-def _refuse_change(*args: Any, **kwargs: Any) -> None:
+def _refuse_change(*args: object, **kwargs: object) -> None:
     raise RequestError("A split model's layers are fixed. Add or remove them before split_model.")

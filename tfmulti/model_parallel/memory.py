@@ -2,14 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, NestFunction
 from tfmulti.compat import stages as compat
 from tfmulti.model_parallel.plan import Unit
+
+_Shaped: TypeAlias = tf.Tensor | keras.KerasTensor | keras.Variable
 
 _UNKNOWN_DIMENSION = 128
 _ADAM_SLOTS = 2
@@ -17,7 +20,7 @@ _ADAM_SLOTS = 2
 _HEAVY = ("MatMul", "Einsum", "Conv", "Softmax")
 
 
-def units(model: Any, calls: Sequence[compat.Call], batch_size: int) -> list[Unit]:
+def units(model: keras.Model, calls: Sequence[compat.Call], batch_size: int) -> list[Unit]:
     """A unit for each of `calls`. A shared weight is counted once, at its first use."""
     copies = 1 + _slots_per_value(model)  # a gradient, and the optimizer's slots
     activations = [sum(_bytes(y, batch_size) for y in call.outputs) for call in calls]
@@ -55,7 +58,7 @@ def _anchors(calls: Sequence[compat.Call]) -> list[int]:
     return anchors
 
 
-def _slots_per_value(model: Any) -> int:
+def _slots_per_value(model: keras.Model) -> int:
     optimizer = getattr(model, "optimizer", None)
     values = sum(math.prod(w.shape) for w in model.trainable_weights)
     if optimizer is None or not optimizer.built or not values:
@@ -63,20 +66,22 @@ def _slots_per_value(model: Any) -> int:
     return round(sum(math.prod(v.shape) for v in optimizer.variables if v.ndim) / values)
 
 
-def _shape(x: Any, batch_size: int | None) -> list[int]:
+def _shape(x: _Shaped, batch_size: int | None) -> list[int]:
     sizes = [batch_size if axis == 0 and n is None else n for axis, n in enumerate(x.shape)]
     return [_UNKNOWN_DIMENSION if n is None else n for n in sizes]
 
 
-def _bytes(x: Any, batch_size: int | None = None) -> int:
+def _bytes(x: _Shaped | None, batch_size: int | None = None) -> int:
     return math.prod(_shape(x, batch_size)) * int(tf.as_dtype(x.dtype).size) if x is not None else 0
 
 
-def _traced_activations(model: Any, batch_size: int) -> list[int]:
+def _traced_activations(model: keras.Model, batch_size: int) -> list[int]:
     """Sizes from a trace, which sees inside layers and follows free dimensions through strides."""
     sizes = []
 
-    def measure(operation: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def measure(
+        operation: keras.Operation, call: NestFunction, args: compat.Args, kwargs: compat.Kwargs
+    ) -> Nest:
         graph = tf.compat.v1.get_default_graph()
         before = graph.version
         outputs = call(*args, **kwargs)
@@ -90,7 +95,7 @@ def _traced_activations(model: Any, batch_size: int) -> list[int]:
 
     @tf.function(autograph=False)
     def forward() -> None:
-        def placeholder(x: Any) -> Any:
+        def placeholder(x: keras.KerasTensor) -> tf.Tensor:
             return tf.compat.v1.placeholder(x.dtype, _shape(x, batch_size))
 
         sizes.clear()

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfmulti.aliases import Function, Nest, NestFunction
 from tfmulti.compat import stages as compat
 from tfmulti.compat.graph import graphs
-from tfmulti.compat.parts import get_mask
+from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.model_parallel.route import batch_norms, is_dense, with_mask
 from tfmulti.partition import mixing
@@ -225,10 +225,18 @@ def _kept_tensors(layers: Sequence[keras.Layer]) -> dict[int, tf.Tensor]:
 def _lookups(
     tape: tf.GradientTape, outputs: Nest, weights: Sequence[keras.Variable]
 ) -> list[tuple[keras.Variable, tf.Tensor]]:
-    """The weights whose gradients are sparse, each with the indices of its gradient."""
+    """The weights whose gradients are sparse, once for the indices of each look-up."""
     targets = [y for y in keras.tree.flatten(outputs) if is_dense(y) and y.dtype.is_floating]
     if not (targets and weights):
         return []
     gradients = tape.gradient(targets, [variables.storage(weight) for weight in weights])
     pairs = zip(weights, gradients, strict=True)
-    return [(weight, g.indices) for weight, g in pairs if isinstance(g, tf.IndexedSlices)]
+    sparse = [(weight, g.indices) for weight, g in pairs if isinstance(g, tf.IndexedSlices)]
+    return [(weight, part) for weight, indices in sparse for part in _parts(indices)]
+
+
+def _parts(indices: tf.Tensor) -> list[tf.Tensor]:
+    """A gradient joins the indices of all look-ups in one table."""
+    if indices.op.type != "ConcatV2":
+        return [indices]
+    return [part for each in indices.op.inputs[:-1] for part in _parts(each)]

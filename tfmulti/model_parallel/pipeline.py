@@ -7,11 +7,12 @@ and a custom `train_step` are Keras's or the user's, see the whole batch, and ru
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Gradient, Nest
 from tfmulti.compat import stages as compat
 from tfmulti.compat.graph import stage_ops
 from tfmulti.compat.keras_models import get_mask
@@ -21,18 +22,24 @@ from tfmulti.model_parallel import placement
 from tfmulti.model_parallel.micro_batches import Decision, InputSpec, decide
 from tfmulti.model_parallel.route import Route, is_dense, with_mask
 
+_Source: TypeAlias = keras.Variable | tf.Tensor  # a weight or an input, which may get a gradient
+
 
 @dataclasses.dataclass
 class _MicroBatch:
     route: Route
-    outputs: list[Any]
+    outputs: list[tf.Tensor]
 
 
 class Pipeline:
     """The driver of a split model's graph. `homes` has the device of each of its `calls`."""
 
     def __init__(
-        self, model: Any, calls: Sequence[compat.Call], homes: Sequence[str], micro_batches: int
+        self,
+        model: keras.Model,
+        calls: Sequence[compat.Call],
+        homes: Sequence[str],
+        micro_batches: int,
     ) -> None:
         self._model = model
         self._devices: dict[int, list[str]] = {}
@@ -42,7 +49,7 @@ class Pipeline:
         self._decisions: dict[Hashable, Decision] = {}
         self._warned: set[Hashable] = set()
 
-    def __call__(self, walk: compat.Walk, inputs: list[Any]) -> Any:
+    def __call__(self, walk: compat.Walk, inputs: compat.Inputs) -> Nest:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
             return walk(inputs, compat.pass_on)  # part of a mirrored step, which places it
         placer = placement.placer()
@@ -55,9 +62,9 @@ class Pipeline:
         # A fresh tensor for each input, so that its gradient is its own and ends there.
         inputs = [_take(x, slice(None)) for x in inputs]
         parts = []
-        for rows, size, real in _slices(inputs, self._count):
+        for examples, size, real in _slices(inputs, self._count):
             route = Route(self._devices, real)
-            result = walk([_take(x, rows) for x in inputs], route)
+            result = walk([_take(x, examples) for x in inputs], route)
             outputs = keras.tree.flatten(result)
             logits = {i: z for i, y in enumerate(outputs) if (z := compat.logits_of(y)) is not None}
             kept = [_take(y, slice(size)) for y in (*outputs, *logits.values())]
@@ -74,7 +81,7 @@ class Pipeline:
             joined[i] = with_mask(linked, get_mask(joined[i]))
         return keras.tree.pack_sequence_as(result, joined[: len(outputs)])
 
-    def _watched(self, inputs: list[Any]) -> list[Any]:
+    def _watched(self, inputs: compat.Inputs) -> list[_Source]:
         """The inputs and weights to pipeline gradients for, or none to leave it to the tape."""
         if tf.executing_eagerly():  # ops run one after another anyway
             return []
@@ -82,7 +89,7 @@ class Pipeline:
         watched = [each for each in candidates if stage_ops.is_watched(_tensor(each))]
         return watched if stage_ops.is_first_order([_tensor(each) for each in watched]) else []
 
-    def _decision(self, walk: compat.Walk, inputs: list[Any]) -> Decision:
+    def _decision(self, walk: compat.Walk, inputs: compat.Inputs) -> Decision:
         training = compat.training()
         mode = (training, *(layer.trainable for layer in compat.layers_in(self._model)))
         decision = Decision("an input is sparse or ragged")
@@ -110,7 +117,7 @@ class Pipeline:
         return decision
 
 
-def _is_left_to_tape(lookups: Sequence[Any]) -> bool:
+def _is_left_to_tape(lookups: Sequence[keras.Variable]) -> bool:
     """Whether the caller's tape would add up the gradients of `lookups`, which only `_add` can."""
     for weight in lookups:
         variables.storage(weight).value()  # a tape starts to watch a weight when it is read
@@ -118,43 +125,45 @@ def _is_left_to_tape(lookups: Sequence[Any]) -> bool:
     return bool(handles) and (tf.executing_eagerly() or not stage_ops.is_first_order(handles))
 
 
-def _tensor(source: Any) -> Any:
+def _tensor(source: _Source) -> tf.Tensor:
     """What a tape knows `source` by."""
     return variables.storage(source).handle if isinstance(source, keras.Variable) else source
 
 
-def _slices(inputs: list[Any], count: int) -> Iterator[tuple[slice, Any, Any]]:
-    """For each micro-batch: the rows to run, how many to keep, and whether any are, if in doubt."""
+def _slices(
+    inputs: compat.Inputs, count: int
+) -> Iterator[tuple[slice, int | tf.Tensor, tf.Tensor | None]]:
+    """For each micro-batch: the examples to run, how many to keep, and if in doubt whether any."""
     first = next(x for x in inputs if x is not None)
     if (known := first.shape[0]) is not None:
         count = max(1, min(count, known))
-    rows = tf.shape(first)[0] if known is None else known
+    examples = tf.shape(first)[0] if known is None else known
     start = 0
     for index in range(count):
-        size = (rows + count - 1 - index) // count
+        size = (examples + count - 1 - index) // count
         if known is not None or index == 0:
             yield slice(start, start + size), size, None
         else:
-            # Some kernels crash on no rows, so an empty micro-batch runs on the first row instead.
+            # Some kernels crash on empty input, so an empty micro-batch runs on the first example.
             real = size > 0
             begin = tf.where(real, start, 0)
             yield slice(begin, begin + tf.maximum(size, 1)), size, real
         start += size
 
 
-def _take(x: Any, rows: slice) -> Any:
+def _take(x: tf.Tensor | None, examples: slice) -> tf.Tensor | None:
     if x is None:
         return None
     mask = get_mask(x)
-    return with_mask(x[rows], None if mask is None else mask[rows])
+    return with_mask(x[examples], None if mask is None else mask[examples])
 
 
-def _join(pieces: Sequence[Any]) -> Any:
+def _join(pieces: Sequence[tf.Tensor]) -> tf.Tensor:
     masks = [get_mask(piece) for piece in pieces]
     return with_mask(tf.concat(pieces, 0), None if masks[0] is None else tf.concat(masks, 0))
 
 
-def _gates(route: Route, results: Mapping[int, list[Any]]) -> dict[int, Any]:
+def _gates(route: Route, results: Mapping[int, Sequence[Gradient]]) -> dict[int, tf.Operation]:
     """For each leg, an op that has run once its `results` are there."""
     gates = {}
     for number, values in results.items():
@@ -164,8 +173,11 @@ def _gates(route: Route, results: Mapping[int, list[Any]]) -> dict[int, Any]:
 
 
 def _with_backward(
-    joined: list[Any], sources: list[Any], parts: list[_MicroBatch], fixed_lookups: Sequence[Any]
-) -> list[Any]:
+    joined: list[tf.Tensor],
+    sources: list[_Source],
+    parts: list[_MicroBatch],
+    fixed_lookups: Sequence[keras.Variable],
+) -> list[tf.Tensor]:
     """`joined`, with a backward pass that is a pipeline too.
 
     Left to itself, the caller's tape would keep each micro-batch's gradient of every weight until
@@ -177,29 +189,29 @@ def _with_backward(
     tensors = [_tensor(source) for source in sources]
     traced = [tf.compat.v1.get_default_graph().capture(tensor) for tensor in tensors]
     fixed = [any(source is weight for weight in fixed_lookups) for source in sources]
-    upstream: dict[int, Any] = {}
+    upstream: dict[int, tf.Tensor] = {}
 
-    def collect(index: int, gradient: Any) -> list[Any]:
+    def collect(index: int, gradient: Gradient) -> list[tf.Tensor]:
         upstream[index] = tf.convert_to_tensor(gradient)
         return [token]
 
-    def backward(_: Any) -> list[Any]:
+    def backward(_: tf.Tensor) -> list[Gradient]:
         placer = placement.placer()
         used = list(upstream.items())
         upstream.clear()
-        sums: list[Any] = [None] * len(sources)
+        sums: list[Gradient] = [None] * len(sources)
         start = 0
         for part in parts:
-            rows = slice(start, start + tf.shape(part.outputs[0])[0])
-            start = rows.stop
+            examples = slice(start, start + tf.shape(part.outputs[0])[0])
+            start = examples.stop
             gradients = tf.gradients(
                 [part.outputs[i] for i, _ in used],
                 traced,
-                [g[rows] for _, g in used],
+                [g[examples] for _, g in used],
                 stop_gradients=traced,
             )
             sums = [_add(*each) for each in zip(sums, gradients, fixed, strict=True)]
-            by_leg: dict[int, list[Any]] = {}
+            by_leg: dict[int, list[Gradient]] = {}
             for source, total in zip(sources, sums, strict=True):
                 if total is not None and id(source) in part.route.first_leg:
                     by_leg.setdefault(part.route.first_leg[id(source)], []).append(total)
@@ -216,13 +228,13 @@ def _with_backward(
     return outputs
 
 
-def _add(total: Any, gradient: Any, fixed: bool) -> Any:
+def _add(total: Gradient, gradient: Gradient, fixed: bool) -> Gradient:
     if total is None or gradient is None:
         return gradient if total is None else total
     if is_dense(total) or is_dense(gradient):
         return tf.convert_to_tensor(total) + tf.convert_to_tensor(gradient)
     # Adam and clipping square each slice of a sparse gradient, so the slices must be one device's:
-    # one for each token of each row, but one in all for a position.
+    # one for each token of each example, but one in all for a position.
     if fixed:
         return tf.IndexedSlices(total.values + gradient.values, total.indices, total.dense_shape)
     return tf.IndexedSlices(

@@ -8,7 +8,6 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -41,10 +40,11 @@ class Placer:
 
     def __init__(self) -> None:
         # For each leg, an op that its new ops wait for: the end of the micro-batch before.
-        self.gates: dict[int, Any] = {}
-        self._captured: dict[int, Any] = {}
+        self.gates: dict[int, tf.Operation] = {}
+        # By a placeholder's id: what it stands for outside the trace, and the placeholder.
+        self._captured: dict[int, tuple[tf.Tensor | None, tf.Tensor]] = {}
 
-    def __call__(self, op: Any) -> str:
+    def __call__(self, op: tf.Operation) -> str:
         device: str = op.device
         # The bodies of loops and branches carry the label in the name of their graph.
         if label := _LABEL.search(op.name) or _LABEL.search(getattr(op.graph, "name", "")):
@@ -57,7 +57,7 @@ class Placer:
             self._pull(op, device)
         return device
 
-    def _nearest(self, op: Any) -> str:
+    def _nearest(self, op: tf.Operation) -> str:
         handles = [x for x in op.inputs if x.dtype == tf.resource]
         if handles:
             homes = {self._device_of(x) for x in handles}
@@ -65,7 +65,7 @@ class Placer:
         bulk = sorted((x for x in op.inputs if _bulk(x)), key=_bulk, reverse=True)
         return next(filter(None, map(self._device_of, bulk)), "")
 
-    def _pull(self, op: Any, device: str) -> None:
+    def _pull(self, op: tf.Operation, device: str) -> None:
         """Bring along inputs that were made from nothing large, such as zeros or labels."""
         pending = list(op.inputs)
         while pending:
@@ -76,7 +76,7 @@ class Placer:
                 stage_ops.set_device(x.op, device)
                 pending.extend(x.op.inputs)
 
-    def _device_of(self, x: Any) -> str:
+    def _device_of(self, x: tf.Tensor) -> str:
         if not tf.is_symbolic_tensor(x):  # captured from outside the trace
             return f"/device:{short_name(x.device)}" if x.dtype == tf.resource else ""
         if x.op.type == "Placeholder":
@@ -91,7 +91,7 @@ class Placer:
         return str(x.device)
 
 
-def _bulk(x: Any) -> int:
+def _bulk(x: tf.Tensor) -> int:
     """About how many values a tensor has, or 0 for scalars and shapes, which travel for free."""
     if x.dtype == tf.resource:
         return 0

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -38,7 +37,18 @@ def split_model(
         batch_size: The batch size to balance memory for: by default the model's own, or else 32.
             It does not limit what `fit` is given.
 
-    `print(model.split_plan)` shows what each device holds.
+    Returns:
+        The model itself. `print(model.split_plan)` shows what each device holds.
+
+    Example:
+        >>> import keras, tfmulti
+        >>> def build():
+        ...     layers = [keras.layers.Dense(8, name=name) for name in ("hidden", "head")]
+        ...     return keras.Sequential([keras.Input((8,)), *layers])
+        >>> with tfmulti.scope():
+        ...     model = tfmulti.split_model(build, at="head", micro_batches=2)
+        >>> [stage.layers for stage in model.split_plan.stages]
+        [('hidden',), ('head',)]
     """
     group = _open_group()
     micro_batches = _count("micro_batches", micro_batches)
@@ -76,7 +86,7 @@ def split_model(
     return model
 
 
-def is_split(model: Any) -> bool:
+def is_split(model: keras.Model) -> bool:
     """Whether `model` came from `split_model`."""
     return compat.driver_of(model) is not None
 
@@ -102,7 +112,7 @@ def _open_group() -> groups.Group:
     return group
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise RequestError(
             f"{name} must be a whole number from 1 up, such as {name}=4, not {value!r}."
@@ -110,7 +120,7 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _names(at: Any, devices: int) -> list[str]:
+def _names(at: object, devices: int) -> list[str]:
     given = list(at) if isinstance(at, list | tuple) else [at]
     names = [each.name if isinstance(each, keras.Layer) else each for each in given]
     if not all(isinstance(name, str) for name in names):
@@ -122,10 +132,10 @@ def _names(at: Any, devices: int) -> list[str]:
             f"at={names} makes {len(names) + 1} stages, but the scope has only {devices} "
             f"device{'s' * (devices > 1)}. Name fewer layers, or leave out at=."
         )
-    return names
+    return list(map(str, names))
 
 
-def _built(source: Any) -> Any:
+def _built(source: keras.Model | Callable[[], keras.Model]) -> keras.Model:
     model = source
     if callable(source) and not isinstance(source, keras.Layer):
         model = source()
@@ -150,7 +160,7 @@ def _built(source: Any) -> Any:
     )
 
 
-def _check_layers(model: Any, calls: Sequence[compat.Call]) -> None:
+def _check_layers(model: keras.Model, calls: Sequence[compat.Call]) -> None:
     if not calls:
         raise RequestError(f"Cannot split {model.name!r}: it has no layers.")
     for layer in compat.layers_in(model):
@@ -161,7 +171,7 @@ def _check_layers(model: Any, calls: Sequence[compat.Call]) -> None:
             )
 
 
-def _report(model: Any, devices: int) -> None:
+def _report(model: keras.Model, devices: int) -> None:
     split = model.split_plan
     logger.info(
         "%s is split over %s. print(model.split_plan) shows how.",

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Optimizer
 from tfmulti.compat import keras_models
 from tfmulti.compat import stages as compat
 from tfmulti.compat.state import variables
@@ -14,7 +14,7 @@ from tfmulti.devices import mirroring
 from tfmulti.model_parallel.placement import short_name
 
 
-def move(held: Iterable[Any], device: str) -> None:
+def move(held: Iterable[keras.Variable], device: str) -> None:
     """Make each variable a plain one on `device`. One at a time, so that no GPU fills up."""
     for variable in held:
         movable = variable.dtype not in ("string", "int32")  # TensorFlow keeps these on the host
@@ -23,11 +23,11 @@ def move(held: Iterable[Any], device: str) -> None:
                 variables.replace(variable, tf.Variable)
 
 
-def home(variable: Any) -> str:
+def home(variable: keras.Variable) -> str:
     return short_name(variables.copies(variable)[0].device)
 
 
-def place_layers(model: Any, calls: Sequence[compat.Call], homes: Sequence[str]) -> None:
+def place_layers(model: keras.Model, calls: Sequence[compat.Call], homes: Sequence[str]) -> None:
     """Move the weights, seeds and metrics of each layer to the device of its first call."""
     placed: set[int] = set()
     for call, device in zip(calls, homes, strict=True):
@@ -39,11 +39,11 @@ def place_layers(model: Any, calls: Sequence[compat.Call], homes: Sequence[str])
     move((v for v in model.variables if id(v) not in placed), homes[-1])
 
 
-def place_compiled(model: Any, homes: Sequence[str]) -> None:
+def place_compiled(model: keras.Model, homes: Sequence[str]) -> None:
     """Place the optimizers and metrics of `model`, wherever they were made."""
     used = set(map(short_name, homes))
 
-    def is_stray(variable: Any) -> bool:
+    def is_stray(variable: keras.Variable) -> bool:
         return bool(variables.strategy_of(variable)) or home(variable) not in used
 
     # Keras lists the metrics given to `compile` only after the first batch.
@@ -58,14 +58,14 @@ def place_compiled(model: Any, homes: Sequence[str]) -> None:
         move(filter(is_stray, optimizer.variables), homes[0])
 
 
-def _build(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def _build(optimizer: Optimizer, *args: object, **kwargs: object) -> None:
     # Keras makes a slot beside its weight, but only outside a trace.
     with tf.init_scope():
         type(optimizer).build(optimizer, *args, **kwargs)
     _move_slots(optimizer)
 
 
-def _move_slots(optimizer: Any) -> None:
+def _move_slots(optimizer: Optimizer) -> None:
     """An optimizer keeps each kind of slot in a list beside its weights, or in a dict by path."""
     weights = variables.trained_by(optimizer)
     by_path = {getattr(weight, "path", None): weight for weight in weights}

@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from tfmulti.partition.nodes import Array, Block, Node, Tensor
+from tfmulti.aliases import Array
+from tfmulti.partition.nodes import Block, Node, Tensor
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape, Size
 from tfmulti.partition.traced import Op

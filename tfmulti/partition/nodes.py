@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti.aliases import Array
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.partition.shapes.sizes import Shape
@@ -22,11 +23,10 @@ REDUCE_SCATTER = "ReduceScatter"
 FENCE = "tfmulti_fence"  # the name of a node that no stretch for XLA may span
 IMPOSSIBLE = "Impossible"  # a conversion that cannot be made, which is harmless if nothing uses it
 
-Array = npt.NDArray[Any]
 Made = TypeVar("Made")
 
 _serials = itertools.count()
-_FOLDED: dict[str, Callable[..., Any]] = {
+_FOLDED: dict[str, Callable[..., Array]] = {
     "AddV2": np.add,
     "Cast": lambda x: x,
     "Equal": np.equal,
@@ -164,7 +164,9 @@ class Block:
     results: list[Tensor] = dataclasses.field(default_factory=list)
     effects: list[Node] = dataclasses.field(default_factory=list)
 
-    def add(self, op_type: str, inputs: Sequence[Tensor], dtypes: Any, **fields: Any) -> Node:
+    def add(
+        self, op_type: str, inputs: Sequence[Tensor], dtypes: Iterable[tf.DType], **fields: Any
+    ) -> Node:
         self.nodes.append(Node(op_type, self, list(inputs), list(dtypes), **fields))
         return self.nodes[-1]
 
@@ -215,7 +217,7 @@ class Builder:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.root = Block()
-        self._made: dict[Any, Any] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def remembered(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """What `make` returned when it was first given with this key."""
@@ -226,11 +228,13 @@ class Builder:
     def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Tensor:
         return self._constant([value], dtype)
 
-    def by_device(self, value_of: Callable[[int], Any], dtype: tf.DType = tf.int32) -> Tensor:
+    def by_device(
+        self, value_of: Callable[[int], npt.ArrayLike], dtype: tf.DType = tf.int32
+    ) -> Tensor:
         """A constant that depends on the device's number among all workers' devices."""
         return self._constant([value_of(number) for number in self.mesh.numbers], dtype)
 
-    def op(self, op_type: str, *inputs: Tensor | Sequence[Tensor], **attrs: Any) -> Tensor:
+    def op(self, op_type: str, *inputs: Tensor | Sequence[Tensor], **attrs: object) -> Tensor:
         """The first output of a new op. Its dtypes and counts follow from the inputs."""
         definition = functions.op_def(op_type)
         flat: list[Tensor] = []
@@ -259,7 +263,7 @@ class Builder:
         first = self.by_device(lambda number: number == 0, tf.bool)
         return self.op("SelectV2", first, tensor, self.constant(0, tensor.dtype))
 
-    def _constant(self, values: Sequence[Any], dtype: tf.DType) -> Tensor:
+    def _constant(self, values: Sequence[npt.ArrayLike], dtype: tf.DType) -> Tensor:
         arrays = [np.asarray(value).astype(dtype.as_numpy_dtype) for value in values]
         key = (dtype, *((array.shape, repr(array.tolist())) for array in arrays))
 

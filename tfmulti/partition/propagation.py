@@ -16,6 +16,7 @@ from tfmulti.partition.layouts import (
     PRIVATE,
     REPLICATED,
     Division,
+    Layout,
     NoRuleError,
     Site,
     Split,
@@ -336,7 +337,7 @@ class Propagation:
         return site.block.add(op.type, tensors, op.dtypes, attrs=op.attrs, **self.fields(site))
 
     def _values(
-        self, site: Site, tensors: Sequence[Tensor], shapes: list[PartlyKnown], layout: Any
+        self, site: Site, tensors: Sequence[Tensor], shapes: list[PartlyKnown], layout: Layout
     ) -> list[Value]:
         return [
             self.value(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfmulti import aliases
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
 
@@ -71,12 +72,12 @@ class Function:
     uses: Mapping[Output, int]  # how many ops and results read the elements of each tensor
 
 
-def read(function: Any) -> Function:
+def read(function: aliases.Function) -> Function:
     """The ops of a concrete function, whose captures come after its other arguments."""
     return _function(function.function_def, function.graph)
 
 
-def _function(definition: Any, graph: Any) -> Function:
+def _function(definition: functions.FunctionDef, graph: tf.Graph | None) -> Function:
     arguments = [
         Output(Op("Argument", argument.name, [], [tf.as_dtype(argument.type)]), 0)
         for argument in definition.signature.input_arg
@@ -92,8 +93,8 @@ def _function(definition: Any, graph: Any) -> Function:
 class _Reader:
     """Appends the ops of one function, or of one call of it, to `ops`."""
 
-    definition: Any
-    graph: Any
+    definition: functions.FunctionDef
+    graph: tf.Graph | None
     ops: list[Op]
     caller: Op | None = None
     _tensors: dict[str, Output] = dataclasses.field(default_factory=dict)
@@ -116,7 +117,7 @@ class _Reader:
         effects = dict.fromkeys(op for name in needed for op in self._done[name])
         return [self._tensors[name] for name in returned], list(effects)
 
-    def _add(self, node: Any, after: list[str]) -> None:
+    def _add(self, node: tf.compat.v1.NodeDef, after: list[str]) -> None:
         attrs = {k: v for k, v in node.attr.items() if k[0] != "_" or k in _KEPT}
         op_type = node.op
         if functions.op_def(op_type):
@@ -169,7 +170,7 @@ class _Reader:
         return Output(copy, 0)
 
 
-def _ordered(nodes: Sequence[Any]) -> list[Any]:
+def _ordered(nodes: Sequence[tf.compat.v1.NodeDef]) -> list[tf.compat.v1.NodeDef]:
     """Inputs first. A loop's gradient gives the loop inputs that were made after it."""
     by_name = {node.name: node for node in nodes}
     ordered, waiting = [], list(reversed(by_name))

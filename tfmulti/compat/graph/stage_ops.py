@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import tensorflow as tf
 
+from tfmulti.aliases import Gradient, Optimizer, Original, Variable
 from tfmulti.compat.patching import hooks, patches
 
 # `tf.custom_gradient` would pass every weight through one op, and so through one device.
@@ -19,6 +20,7 @@ _gradients = hooks.find("tensorflow.python.ops.gradients_util")
 unrecorded = _record.stop_recording
 
 Rule = TypeVar("Rule")
+_Pairs: TypeAlias = Sequence[tuple[Gradient, Variable]]
 
 
 def device_rule(kind: type[Rule]) -> Rule:
@@ -41,8 +43,8 @@ def _rule_in_force(kind: type[Rule]) -> Rule | None:
 
 
 @functools.cache
-def _install(kind: type[Any]) -> None:
-    def reduce(original: Callable[..., Any], optimizer: Any, grads_and_vars: Any) -> Any:
+def _install(kind: type[object]) -> None:
+    def reduce(original: Original[_Pairs], optimizer: Optimizer, grads_and_vars: _Pairs) -> _Pairs:
         if _rule_in_force(kind) and not tf.distribute.has_strategy():
             return grads_and_vars
         return original(optimizer, grads_and_vars)
@@ -51,25 +53,29 @@ def _install(kind: type[Any]) -> None:
     patches.install({"TFOptimizer._all_reduce_sum_gradients": reduce})
 
 
-def set_device(op: Any, device: str) -> None:
+def set_device(op: tf.Operation, device: str) -> None:
     op._set_device(device)  # an op's device is read-only in public
 
 
-def run_after(op: Any, earlier: Any) -> None:
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
     op._add_control_input(earlier)  # so are its control inputs
 
 
-def is_watched(tensor: Any) -> bool:
+def is_watched(tensor: tf.Tensor) -> bool:
     """Whether an open tape could be asked for a gradient with respect to `tensor`."""
     return bool(_record.should_record_backprop([tensor]))
 
 
-def is_first_order(tensors: Sequence[Any]) -> bool:
+def is_first_order(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether exactly one tape follows `tensors`, and it can be used only once."""
     found = _gradients.PossibleTapeGradientTypes(list(tensors))
     return bool(found == _gradients.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER)
 
 
-def record(outputs: Sequence[Any], inputs: Sequence[Any], backward: Callable[..., Any]) -> None:
+def record(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    backward: Callable[..., Sequence[Gradient]],
+) -> None:
     """Tell the open tapes that `backward(*output_gradients)` gives the gradients of `inputs`."""
     _record.record_operation("tfmulti_stages", list(outputs), list(inputs), backward)

@@ -57,7 +57,7 @@ def for_any_size(program: Program) -> Program | None:
     if size is None:
         return program
     takes, gives = (
-        datasets.batch_spec(datasets.row_spec(s)) for s in (program.takes, program.gives)
+        datasets.batch_spec(datasets.example_spec(s)) for s in (program.takes, program.gives)
     )
     try:
         return program.retraced(

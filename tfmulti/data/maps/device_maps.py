@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest
 from tfmulti.compat import datasets
 from tfmulti.data.maps import draws, kernels, layers, programs, vectorize
 from tfmulti.data.maps.programs import Program, Replay
@@ -23,9 +23,9 @@ class DeviceMaps:
     def __init__(self, chain: Sequence[Program]) -> None:
         self.chain = tuple(chain)
         self._traces: collections.Counter[int] = collections.Counter()
-        self._eager: dict[int, Any] = {}
+        self._eager: dict[int, Function] = {}
 
-    def __call__(self, element: Any, replica: int = 0) -> Any:
+    def __call__(self, element: Nest, replica: int = 0) -> Nest:
         first, last = self.chain[0], self.chain[-1]
         tensors = datasets.to_tensors(first.takes, element)
         if not tf.executing_eagerly():
@@ -35,7 +35,7 @@ class DeviceMaps:
             self._eager[replica] = function.get_concrete_function(*first.arguments)
         return datasets.from_tensors(last.gives, self._eager[replica](*tensors))
 
-    def _play(self, replica: int, tensors: Sequence[Any]) -> list[Any]:
+    def _play(self, replica: int, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         # A random op starts its stream again in each new graph, so each graph gets its own.
         self._traces[replica] += 1
         replay = draws.Reseeded(replica, self._traces[replica])
@@ -74,18 +74,18 @@ def defer(
 def warn_of_loops(name: str, loops: Sequence[str]) -> None:
     if loops:
         logger.warning(
-            "`%s` cannot be fully vectorized, so it falls back to a loop over the rows for %s. "
+            "`%s` cannot be fully vectorized, so it falls back to a loop over the examples for %s. "
             "A function written for a whole batch may be much faster.",
             name,
             ", ".join(loops),
         )
 
 
-def is_dense(*specs: Any) -> bool:
+def is_dense(*specs: Nest) -> bool:
     return all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(specs))
 
 
-def require_dataset(dataset: Any, caller: str) -> None:
+def require_dataset(dataset: object, caller: str) -> None:
     if not isinstance(dataset, tf.data.Dataset):
         raise Error(
             f"{caller} takes a tf.data.Dataset, but got {type(dataset).__name__}.\n"
@@ -93,15 +93,15 @@ def require_dataset(dataset: Any, caller: str) -> None:
         )
 
 
-def _trace(fn: Any, spec: Any, per_example: bool) -> Program:
+def _trace(fn: layers.Map, spec: Nest, per_example: bool) -> Program:
     traced = datasets.trace(layers.as_function(fn, per_example), spec)
     return Program.of(traced, spec, layers.name_of(fn))
 
 
-def _trace_for_slices(fn: Any, rows: Any) -> Program | None:
+def _trace_for_slices(fn: layers.Map, examples: Nest) -> Program | None:
     """The program for a batch of any size, or None if `fn` does not give one."""
     try:
-        program = _trace(fn, datasets.batch_spec(rows), per_example=False)
+        program = _trace(fn, datasets.batch_spec(examples), per_example=False)
     except (TypeError, ValueError):  # it may use `x.shape[0]`, which a slice does not have
         return None
     results = [part.shape for part in tf.nest.flatten(program.gives) if is_dense(part)]
@@ -113,33 +113,40 @@ def _trace_for_slices(fn: Any, rows: Any) -> Program | None:
 
 
 def map_on_device(
-    dataset: tf.data.Dataset, fn: Any, *, per_example: bool = False
+    dataset: tf.data.Dataset, fn: layers.Map, *, per_example: bool = False
 ) -> tf.data.Dataset:
-    """`dataset.map(fn)`, which under a scope runs on each replica's slice, on its device.
+    """`dataset.map(fn)`, which under a scope runs on each device, for its slice of the batch.
 
     Args:
         dataset: A batched dataset.
-        fn: A function, a Keras preprocessing layer, or a list of them. One that mixes rows mixes
-            them within its slice.
+        fn: A function, a Keras preprocessing layer, or a list of them. One that mixes examples
+            mixes them within its slice.
         per_example: Whether `fn` is written for one example. It is then vectorized.
 
     Returns:
         A dataset of preprocessed batches, however it is used.
+
+    Example:
+        >>> import tensorflow as tf, tfmulti
+        >>> batches = tf.data.Dataset.range(4).batch(4)
+        >>> doubled = tfmulti.map_on_device(batches, lambda x: 2 * x)
+        >>> next(iter(doubled)).numpy().tolist()
+        [0, 2, 4, 6]
     """
     require_dataset(dataset, "map_on_device")
     try:
-        rows = datasets.example_spec(dataset.element_spec)
+        examples = datasets.example_spec(dataset.element_spec)
     except ValueError:
         raise Error(
             f"map_on_device takes a batched dataset, but its elements are {dataset.element_spec}.\n"
             "Call .batch(batch_size) first, and pass per_example=True if `fn` takes one example."
         ) from None
-    traced = _trace(fn, rows, per_example) if per_example else _trace_for_slices(fn, rows)
+    traced = _trace(fn, examples, per_example) if per_example else _trace_for_slices(fn, examples)
     if traced is None:
         whole = dataset.map(layers.as_function(fn, per_example))  # raises if `fn` is at fault
         logger.warning(
             "`%s` stays on the host, because a device gets a slice and its results do not follow "
-            "the number of rows. In place of a fixed batch size, use tf.shape(x)[0].",
+            "the number of examples. In place of a fixed batch size, use tf.shape(x)[0].",
             layers.name_of(fn),
         )
         return whole
@@ -167,7 +174,7 @@ def _on_host(dataset: tf.data.Dataset, program: Program, per_example: bool) -> t
     """The ordinary map that runs when nothing detaches it."""
 
     @tf.autograph.experimental.do_not_convert
-    def mapped(*parts: Any) -> Any:
+    def mapped(*parts: Nest) -> Nest:
         element = parts if type(dataset.element_spec) is tuple else parts[0]
         tensors = datasets.to_tensors(dataset.element_spec, element)
         if per_example:

@@ -1,4 +1,4 @@
-"""Random draws of an on-device map that differ between rows, replicas and steps.
+"""Random draws of an on-device map that differ between examples, replicas and steps.
 
 A Keras layer or a `tf.random.Generator` keeps its seed in one variable, which replicas would race
 for, and which gives one seed for a whole vectorized batch. So each read of such a variable becomes
@@ -8,7 +8,6 @@ Equal seeds stay equal, so an image and its mask that are flipped with one seed 
 
 import dataclasses
 import hashlib
-from typing import Any
 
 import tensorflow as tf
 
@@ -59,7 +58,9 @@ class _Generator:
 
 
 class _WithoutGenerators(Replay):
-    def emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    def emit(
+        self, op: tf.Operation, inputs: list[tf.Tensor | _Generator]
+    ) -> list[tf.Tensor | _Generator]:
         generator = inputs[0] if inputs else None
         if not isinstance(generator, _Generator) or op.type not in _USES:
             return super().emit(op, inputs)
@@ -101,7 +102,7 @@ class Reseeded(Replay):
     def __init__(self, *salt: int) -> None:
         self._salt = salt
 
-    def attrs(self, op: tf.Operation) -> dict[str, Any]:
+    def attrs(self, op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
         attrs = super().attrs(op)
         # With both seeds at zero, each kernel takes its own seed from the system.
         if is_draw(op) and (attrs["seed"].i or attrs["seed2"].i):

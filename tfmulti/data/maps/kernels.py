@@ -1,7 +1,5 @@
 """Which ops of a program a GPU can run."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfmulti.compat.graph import graphs
@@ -12,7 +10,7 @@ SMALL = (tf.bool, tf.uint8, tf.int8, tf.uint16, tf.int16)
 
 
 class _Widened(Replay):
-    def emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    def emit(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         key = "Tparams" if op.type.startswith("Gather") else "T"
         dtype = op.get_attr(key) if op.type in op_kinds.MOVES | op_kinds.RESIZES else None
         if dtype not in SMALL or graphs.has_gpu_kernel(op):

@@ -1,23 +1,27 @@
 """What a Keras layer, or a list of layers and functions, means as a map."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Nest, NestFunction
 from tfmulti.compat import datasets
 from tfmulti.errors import Error
 
+_Stage: TypeAlias = keras.Layer | NestFunction
+Map: TypeAlias = "_Stage | Sequence[Map]"
 
-def _mixes(layer: Any) -> bool:
+
+def _mixes(layer: _Stage) -> bool:
     """Whether the layer, or one that it holds, changes the labels."""
     inner = getattr(layer, "layers", ())
     return isinstance(layer, keras.layers.MixUp | keras.layers.CutMix) or any(map(_mixes, inner))
 
 
-def _stages(fn: Any) -> Iterator[Any]:
+def _stages(fn: Map) -> Iterator[_Stage]:
     if isinstance(fn, list | tuple):
         for each in fn:
             yield from _stages(each)
@@ -32,7 +36,7 @@ def _stages(fn: Any) -> Iterator[Any]:
         )
 
 
-def _mix(layer: Any, element: Any) -> Any:
+def _mix(layer: _Stage, element: Nest) -> Nest:
     name = type(layer).__name__
     if isinstance(element, tuple):
         if len(element) != 2:
@@ -51,7 +55,7 @@ def _mix(layer: Any, element: Any) -> Any:
     return layer(element)
 
 
-def _apply(stage: Any, element: Any) -> Any:
+def _apply(stage: _Stage, element: Nest) -> Nest:
     if not isinstance(stage, keras.layers.Layer):
         # Autograph turns the `if` and `for` of the user's function into ops, as `map` does.
         convert = datasets.with_autograph(stage)
@@ -62,16 +66,16 @@ def _apply(stage: Any, element: Any) -> Any:
     return (stage(element[0]), *element[1:]) if type(element) is tuple else stage(element)
 
 
-def as_function(fn: Any, per_example: bool) -> Callable[..., Any]:
+def as_function(fn: Map, per_example: bool) -> NestFunction:
     """A function for `Dataset.map`. A layer gets the inputs, and MixUp and CutMix labels too."""
     stages = list(_stages(fn))
     if per_example and any(map(_mixes, stages)):
         raise Error("MixUp and CutMix need a batch. Leave out per_example=True for them.")
     if len(stages) == 1 and not isinstance(stages[0], keras.layers.Layer):
-        return stages[0]  # type: ignore[no-any-return]
+        return stages[0]
 
     @tf.autograph.experimental.do_not_convert
-    def chained(*parts: Any) -> Any:
+    def chained(*parts: Nest) -> Nest:
         element = parts if len(parts) > 1 else parts[0]
         for stage in stages:
             element = _apply(stage, element)
@@ -80,7 +84,7 @@ def as_function(fn: Any, per_example: bool) -> Callable[..., Any]:
     return chained  # type: ignore[no-any-return]
 
 
-def name_of(fn: Any) -> str:
+def name_of(fn: Map) -> str:
     """How messages refer to `fn`."""
     named = (each.func if isinstance(each, functools.partial) else each for each in _stages(fn))
     return ", ".join(getattr(each, "__name__", type(each).__name__) for each in named)

@@ -73,7 +73,7 @@ def _for_slices(link: tf.data.Dataset, per_example: bool) -> Program:
 
 
 def _sliceable(program: Program) -> Program:
-    """A program for a batch, once it is shown to give the same rows on any slice."""
+    """A program for a batch, once it is shown to give the same examples on any slice."""
     if not all(part.shape.rank for part in tf.nest.flatten((program.takes, program.gives))):
         raise _Stays("what it takes or gives is not known to be a batch")
     flexible = any_size.for_any_size(program)
@@ -93,9 +93,18 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
     A map stays on the host, with all before it, if moving it could change the result. The
     `tfmulti` logger says what moved, what stayed and why.
 
+    Args:
+        dataset: A batched `tf.data` pipeline.
+
     Returns:
         A dataset that yields the same batches, and that a scope treats as it treats the result of
         `map_on_device`.
+
+    Example:
+        >>> import tensorflow as tf, tfmulti
+        >>> pipeline = tf.data.Dataset.range(4).map(lambda n: 2 * n).batch(4)
+        >>> next(iter(tfmulti.offload(pipeline))).numpy().tolist()
+        [0, 2, 4, 6]
     """
     device_maps.require_dataset(dataset, "offload")
     link = source = dataset  # `source` is the input of the earliest map that moves

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.aliases import Function, Nest
 from tfmulti.compat import datasets
 from tfmulti.compat.graph import graphs
 
@@ -20,7 +21,7 @@ CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile"})
 
 
-def needed(graph: Any) -> list[tf.Operation]:
+def needed(graph: tf.Graph) -> list[tf.Operation]:
     """The ops that a graph's results and side effects depend on, in an order that can run."""
     waiting = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
     seen = set()
@@ -33,7 +34,7 @@ def needed(graph: Any) -> list[tf.Operation]:
     return [op for op in graph.get_operations() if op in seen]
 
 
-def branches(op: tf.Operation) -> list[Any]:
+def branches(op: tf.Operation) -> list[tf.Graph]:
     """The graphs of a `cond`, the true one first, or of a `switch_case`."""
     found = graphs.subgraphs(op)
     return found["branches"] if op.type in CASES else found["then_branch"] + found["else_branch"]
@@ -49,9 +50,9 @@ def origin(tensor: tf.Tensor) -> tf.Tensor:
 class Replay:
     """Copies a graph's ops into the current graph, on the current device, with calls inlined."""
 
-    def run(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         values = {old.name: new for old, new in zip(graph.inputs, inputs, strict=True)}
-        made: dict[tf.Operation, list[Any]] = {}
+        made: dict[tf.Operation, list[tf.Tensor | tf.Operation]] = {}
         for op in needed(graph):
             after = [new for old in op.control_inputs for new in made.get(old, ())]
             with tf.control_dependencies([new for new in after if _is_graph_item(new)]):
@@ -74,11 +75,11 @@ class Replay:
         """What is known of the copy of `old`, including what the user's `set_shape` said."""
         return old.shape
 
-    def attrs(self, op: tf.Operation) -> dict[str, Any]:
+    def attrs(self, op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
         # Those with an underscore hold placement and cached shapes.
         return {key: value for key, value in op.node_def.attr.items() if not key.startswith("_")}
 
-    def emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    def emit(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """The outputs of the copy of `op`. After them may come anything to wait for."""
         if op.type in CALLS:
             return self.run(graphs.subgraphs(op)["f"][0], inputs)
@@ -93,15 +94,15 @@ class Replay:
         new = graphs.create_op(op.type, inputs, dtypes, self.attrs(op), op.name.rpartition("/")[2])
         return list(new.outputs) or [new]
 
-    def _loop(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    def _loop(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         (test,), (body,) = (graphs.subgraphs(op)[key] for key in ("cond", "body"))
         moving = [at for at, out in enumerate(body.outputs) if origin(out) is not body.inputs[at]]
 
-        def complete(state: Sequence[Any]) -> list[Any]:
+        def complete(state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             given = dict(zip(moving, state, strict=True))
             return [given.get(at, fixed) for at, fixed in enumerate(inputs)]
 
-        def advance(*state: Any) -> list[Any]:
+        def advance(*state: tf.Tensor) -> list[tf.Tensor]:
             results = self.run(body, complete(state))
             return [results[at] for at in moving]
 
@@ -116,7 +117,7 @@ class Replay:
         )
 
 
-def _is_graph_item(value: Any) -> bool:
+def _is_graph_item(value: object) -> bool:
     return isinstance(value, tf.Operation) or bool(tf.is_symbolic_tensor(value))
 
 
@@ -125,24 +126,26 @@ class Program:
     """A traced function from elements of `takes` to elements of `gives`."""
 
     name: str
-    function: Any
-    takes: Any
-    gives: Any
-    traced: Any  # keeps alive the variables and Python functions that the graph refers to
+    function: Function
+    takes: Nest
+    gives: Nest
+    traced: object  # keeps alive the variables and Python functions that the graph refers to
 
     @classmethod
-    def of(cls, traced: Any, takes: Any, name: str) -> "Program":
+    def of(cls, traced: Any, takes: Nest, name: str) -> "Program":
         return cls(name, traced.function, takes, traced.output_structure, traced)
 
     @property
     def arguments(self) -> list[tf.TensorSpec]:
         return list(datasets.tensor_specs(self.takes))
 
-    def play(self, replay: Replay, tensors: Sequence[Any]) -> list[Any]:
+    def play(self, replay: Replay, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Add the ops to the current graph, from an element's flat tensors to the result's."""
         return replay.run(self.function.graph, [*tensors, *self.function.captured_inputs])
 
-    def retraced(self, body: Callable[[Sequence[Any]], list[Any]], **specs: Any) -> "Program":
+    def retraced(
+        self, body: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]], **specs: Nest
+    ) -> "Program":
         """The program that `body` traces, with `takes` and `gives` changed as `specs` say."""
         shell = dataclasses.replace(self, **specs)
         # Unlike tf.function, this keeps nothing alive that the results do not depend on.
@@ -152,7 +155,7 @@ class Program:
         return dataclasses.replace(shell, function=function)
 
 
-def operations(graph: Any) -> list[tf.Operation]:
+def operations(graph: tf.Graph) -> list[tf.Operation]:
     """The ops that run, in the graph and in its branches and loops."""
     found = needed(graph)
     inner = [each for op in found for some in graphs.subgraphs(op).values() for each in some]

@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -20,9 +19,9 @@ _numbers = itertools.count()
 _Slot = tuple[Tensor, int]  # a tensor on one of this worker's devices
 
 
-def emit(block: Block, mesh: Mesh, shapes: Sequence[StaticShape]) -> list[Any]:
+def emit(block: Block, mesh: Mesh, shapes: Sequence[StaticShape]) -> list[functions.FunctionDef]:
     """The definitions, with the step's last. `shapes` has one for each tensor that it is given."""
-    definitions: dict[Hashable, Any] = {}
+    definitions: dict[Hashable, functions.FunctionDef] = {}
     writer = _Writer(mesh, range(len(mesh.devices)), definitions)
     arguments = writer.slots(Tensor(node) for node in block.arguments)
     step = writer.function(block, arguments, [(tensor, 0) for tensor in block.results])
@@ -39,7 +38,7 @@ class _Writer:
 
     mesh: Mesh
     devices: Sequence[int]
-    definitions: dict[Hashable, Any]
+    definitions: dict[Hashable, functions.FunctionDef]
     compiled: bool = False  # it is a stretch for XLA, or lies inside one
 
     def __post_init__(self) -> None:
@@ -52,7 +51,9 @@ class _Writer:
     def slots(self, tensors: Iterable[Tensor]) -> list[_Slot]:
         return [(t, device) for t in tensors for device in ([0] if t.node.once else self.devices)]
 
-    def function(self, block: Block, arguments: list[_Slot], results: list[_Slot]) -> Any:
+    def function(
+        self, block: Block, arguments: list[_Slot], results: list[_Slot]
+    ) -> functions.FunctionDef:
         definition, signature = self._definition, self._definition.signature
         signature.name, signature.is_stateful = f"tfmulti_step_{next(_numbers)}", True
         for index, slot in enumerate(arguments):
@@ -152,7 +153,13 @@ class _Writer:
         return self.mesh.devices[device]
 
     def _add(
-        self, op_type: str, name: str, device: int, inputs: list[str], attrs: Any, place: str
+        self,
+        op_type: str,
+        name: str,
+        device: int,
+        inputs: list[str],
+        attrs: Mapping[str, functions.AttrValue],
+        place: str,
     ) -> str:
         name = f"replica_{device}/{name or op_type}"
         self._names[name] += 1
@@ -162,7 +169,7 @@ class _Writer:
         return name
 
 
-def _contents(definition: Any) -> Hashable:
+def _contents(definition: functions.FunctionDef) -> Hashable:
     """Equal for functions that differ only in the names of their ops."""
     numbers = {node.name: number for number, node in enumerate(definition.node_def)}
 
@@ -174,7 +181,7 @@ def _contents(definition: Any) -> Hashable:
         data = tuple(edge(name) for name in names if name[0] != "^")
         return data, frozenset(edge(name) for name in names if name[0] == "^")
 
-    def attrs(node: Any) -> Hashable:
+    def attrs(node: tf.compat.v1.NodeDef) -> Hashable:
         return frozenset((name, value.SerializeToString()) for name, value in node.attr.items())
 
     signature = definition.signature

@@ -53,7 +53,7 @@ class Mixing:
     only_moves: bool = False  # each entry is still made from one example
 
 
-def examine(function: Function, other: Function | None = None) -> list[Verdict | Mixing]:
+def examine(function: Function, other: "Function | None" = None) -> list[Verdict | Mixing]:
     """For each flat result of a function whose arguments all have the batch as their first axis.
 
     Args:
@@ -159,7 +159,8 @@ class _Proof(Propagation):
     def _outputs(self, site: Site) -> list[Value]:
         if made := self._numbering.output(site) or self._stacked(site):
             return [made]
-        if site.op.type.endswith("While"):
+        # With a fixed batch size, the body of such a loop could hold that number unseen.
+        if site.op.type.endswith("While") and not isinstance(self._batch.period, int):
             self._loops[site.op] = loops.over_examples(site, self._batch)
         first = len(site.block.nodes)
         outputs = super()._outputs(site)
@@ -240,6 +241,10 @@ class _Proof(Propagation):
                 found.append((0, node.serial, f"uses an op that may mix examples ({kind})", name))
             elif node.transfer or node.type == IMPOSSIBLE:
                 found.append((0, node.serial, f"mixes the examples of a batch ({kind})", name))
+            elif "PyFunc" in node.type or node.type.startswith("Iterator"):
+                found.append(
+                    (0, node.serial, f"may get another value for each slice ({kind})", name)
+                )
             elif node in (division.start.node, division.counts.node):
                 found.append((1, 0, f"depends on an example's place in the batch ({kind})", name))
             elif node is division.total.node:

@@ -38,7 +38,7 @@ class Local:
     inputs: list[Tensor]
     fields: Mapping[str, Any]  # of its node
 
-    def run(self, **attrs: Any) -> list[Tensor]:
+    def run(self, **attrs: object) -> list[Tensor]:
         """Add the op, with some attributes changed."""
         op = self.site.op
         changed = {name: functions.to_attr(op.type, name, value) for name, value in attrs.items()}
@@ -151,13 +151,15 @@ class Axes:
 
     def _sizes(self, label: Hashable) -> list[Size]:
         """The different sizes that the inputs give `label`."""
-        operands: list[tuple[Labels, Any]]
+        operands: list[tuple[Labels, Sequence[Size | None]]]
         operands = [(labels, self.site.shape(index)) for index, labels in self.inputs.items()]
         operands += [(labels, self.site.entries(index)) for index, labels in self.entries.items()]
         found = (size for pair in operands for _, size in self._axes(*pair, label))
         return list(dict.fromkeys(size for size in found if size not in (None, -1)))
 
-    def _axes(self, labels: Labels, shape: Any, label: Hashable) -> Iterator[tuple[int, Any]]:
+    def _axes(
+        self, labels: Labels, shape: Sequence[Size | None], label: Hashable
+    ) -> Iterator[tuple[int, Size | None]]:
         for axis, (each, size) in enumerate(zip(labels, shape, strict=False)):
             if each == label and not (self.broadcasts and size == 1):
                 yield axis, size

@@ -2,17 +2,21 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Array
 from tfmulti.partition.layouts import NoRuleError, Site
-from tfmulti.partition.nodes import Array
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Size
 from tfmulti.partition.traced import SHAPE_READERS
+
+Item: TypeAlias = Size | slice | EllipsisType | None  # of an index, as in `x[item, item]`
+_Entries: TypeAlias = Array | Sequence[Size | None] | Size | None  # of one output
 
 _MOST = 64  # entries; no shape has more
 _DTYPES = (tf.int32, tf.int64, tf.variant)
@@ -31,18 +35,20 @@ def evaluate(site: Site) -> list[Array | None]:
     except (NoRuleError, ArithmeticError, IndexError, ValueError):  # the kernel will say why
         return nothing
     return [
-        None if each is None or np.size(each) > _MOST else _wrapped(np.array(each, object), dtype)
+        None
+        if each is None or np.array(each, object).size > _MOST
+        else _wrapped(np.array(each, object), dtype)
         for each, dtype in zip(
             found if isinstance(found, tuple) else [found], op.dtypes, strict=True
         )
     ]
 
 
-def index(site: Site, first: int = 1) -> list[Any]:
+def index(site: Site, first: int = 1) -> list[Item]:
     """A strided slice as Python writes it, from the begin, end and strides at input `first`."""
     begins, ends, strides = site.entries(first), site.entries(first + 1), site.ints(first + 2)
 
-    def item(i: int) -> Any:
+    def item(i: int) -> Item:
         def has(mask: str) -> bool:
             return bool(site.op.attr(f"{mask}_mask") >> i & 1)
 
@@ -60,7 +66,7 @@ def _wrapped(array: Array, dtype: tf.DType) -> Array:
     """Plain ints, and nothing where the kernel's would overflow."""
     limit = 2**31 if dtype == tf.int32 else 2**63
 
-    def entry(each: Any) -> Size | None:
+    def entry(each: Size | None) -> Size | None:
         if each is None or each == sizes.UNKNOWN:
             return None
         each = each if isinstance(each, sizes.Product) else int(each)
@@ -96,8 +102,8 @@ def _constant(site: Site) -> Array:
     return tf.make_ndarray(proto)  # type: ignore[no-any-return]
 
 
-def _entrywise(function: Callable[..., Any]) -> Callable[[Site], Any]:
-    def entry(*operands: Size | None) -> Any:
+def _entrywise(function: Callable[..., Size | None]) -> Callable[[Site], _Entries]:
+    def entry(*operands: Size | None) -> Size | None:
         return None if None in operands else function(*operands)
 
     return lambda site: np.frompyfunc(entry, len(site.inputs), 1)(*_all(site))
@@ -116,12 +122,13 @@ def _of_ints(function: Callable[..., int]) -> Callable[..., int | None]:
     return lambda *given: function(*given) if all(isinstance(g, int) for g in given) else None
 
 
-def _reduced(function: Callable[[Any], Size]) -> Callable[[Site], Any]:
-    def reduce(site: Site) -> Any:
+def _reduced(function: Callable[[list[Size]], Size]) -> Callable[[Site], _Entries]:
+    def reduce(site: Site) -> _Entries:
         entries = site.entries(0) if site.rank(0) == 1 else [None]
-        if None in entries or not site.ints(1):
+        known = [entry for entry in entries if entry is not None]
+        if len(known) < len(entries) or not site.ints(1):
             raise NoRuleError
-        return np.full([1] * site.op.attr("keep_dims"), function(entries), object)
+        return np.full([1] * site.op.attr("keep_dims"), function(known), object)
 
     return reduce
 
@@ -147,9 +154,9 @@ def _padded(site: Site) -> list[Size | None]:
     return [*site.entries(2) * before, *site.entries(0), *site.entries(2) * after]
 
 
-def _strided_slice(site: Site) -> Any:
+def _strided_slice(site: Site) -> _Entries:
     site.ints(1), site.ints(2)
-    return _known(site, 0)[tuple(index(site))]
+    return _known(site, 0)[tuple(index(site))]  # type: ignore[arg-type]
 
 
 def _slice(site: Site) -> Array:
@@ -163,13 +170,13 @@ def _split(site: Site) -> tuple[Array, ...]:
     return tuple(np.split(_known(site, 0), np.cumsum(site.ints(1))[:-1], site.ints(2)[0]))
 
 
-def _gather(site: Site) -> Any:
+def _gather(site: Site) -> _Entries:
     if site.op.attr("batch_dims") or min(site.ints(1), default=0) < 0:
         raise NoRuleError
     return np.take(_known(site, 0), _known(site, 1).astype(int), site.ints(2)[0])
 
 
-def _stitch(site: Site) -> list[Any]:
+def _stitch(site: Site) -> list[Size | None]:
     count, found = len(site.inputs) // 2, dict[int, Size | None]()
     for at in range(count):
         found.update(zip(site.ints(at), site.entries(count + at), strict=True))
@@ -178,7 +185,7 @@ def _stitch(site: Site) -> list[Any]:
     return [found.get(i) for i in range(_few([max(found) + 1])[0])]
 
 
-def _offsets(site: Site) -> tuple[Any, ...]:
+def _offsets(site: Site) -> tuple[_Entries, ...]:
     shapes = [site.entries(at) for at in range(1, len(site.inputs))]
     [axis] = site.axes(0, len(shapes[0]))
     before: Size | None = 0
@@ -199,7 +206,7 @@ def _broadcast(site: Site) -> list[Size | None]:
     return [size(a, b) for a, b in _aligned(site)]
 
 
-def _unbroadcast(site: Site) -> tuple[Any, ...]:
+def _unbroadcast(site: Site) -> tuple[_Entries, ...]:
     """The axes to sum for each operand, if no size is in doubt. Axes of length 1 are left out."""
     pairs = _aligned(site)
     if any(a is None or b is None or (a != b and 1 not in (a, b)) for a, b in pairs):
@@ -215,7 +222,7 @@ def _aligned(site: Site) -> list[tuple[Size | None, Size | None]]:
     return list(zip([1] * (len(b) - len(a)) + a, [1] * (len(a) - len(b)) + b, strict=True))
 
 
-def _list_difference(site: Site) -> tuple[Any, ...]:
+def _list_difference(site: Site) -> tuple[_Entries, ...]:
     kept = [(each, i) for i, each in enumerate(site.ints(0)) if each not in site.ints(1)]
     return [each for each, _ in kept], [i for _, i in kept]
 
@@ -245,7 +252,7 @@ def _element_shape(site: Site) -> list[Size]:
     return list(site.shape(0)[1:])
 
 
-_OPS: dict[str, Callable[[Site], Any]] = {
+_OPS: dict[str, Callable[[Site], _Entries | tuple[_Entries, ...]]] = {
     "Const": _constant,
     "Shape": lambda site: list(site.shape(0)),
     "ShapeN": lambda site: tuple(list(site.shape(at)) for at in range(len(site.inputs))),

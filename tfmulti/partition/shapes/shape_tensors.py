@@ -1,14 +1,14 @@
 """Sizes as tensors. They are computed from the batch's shape, so none is read from a GPU."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.aliases import Array
 from tfmulti.partition.layouts import Division
-from tfmulti.partition.nodes import Array, Builder, Tensor
+from tfmulti.partition.nodes import Builder, Tensor
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Size, Symbol
 
@@ -89,7 +89,7 @@ class ShapeTensors:
 
         return self._builder.by_device(entries, scalars[0].dtype)
 
-    def op(self, op_type: str, *inputs: Any, **attrs: Any) -> Tensor:
+    def op(self, op_type: str, *inputs: Tensor | tuple[Tensor, ...], **attrs: Hashable) -> Tensor:
         """`Builder.op` for arithmetic on sizes. A GPU's int32 kernels work on the host anyway."""
 
         def make() -> Tensor:
