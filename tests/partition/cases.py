@@ -304,6 +304,10 @@ INDEXING = {
     "gather_nd": lambda o: tf.gather_nd(o.kernel(10, 10, 2), tf.stack([o.ints, 9 - o.ints], -1)),
     "gather_nd_slices": lambda o: tf.gather_nd(o.x[None], [[0], [0]]),
     "scatter_nd": lambda o: tf.scatter_nd(o.ints[..., None], o.y, [10]),
+    **each(
+        "TensorScatterAdd TensorScatterSub TensorScatterUpdate",
+        lambda op, o: op(*forward(tf.stack([o.x, o.y]), [[1]], o.x[None] * 2)),
+    ),
     "scatter_slices": lambda o: tf.scatter_nd([[2]], o.x[None], [3, *sizes(o.x)]),
     "segments": lambda o: tf.math.unsorted_segment_sum(o.y, o.ints, 10),
     "segment_slices": lambda o: tf.math.unsorted_segment_sum(o.x[None], [1], 2),
