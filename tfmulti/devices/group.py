@@ -39,6 +39,13 @@ class Group:
     def has_gpus(self) -> bool:
         return "GPU" in self.devices[0]
 
+    def jit_compile(self, asked: bool | str = "auto", *, eager: bool = False) -> bool | str:
+        """Whether a model here uses XLA, given what `compile` was asked. Keras resolves "auto"."""
+        if self.settings.xla != "auto" and not eager:
+            return self.settings.xla
+        # Keras would go by the machine's GPUs, and on CPUs XLA is slower.
+        return False if asked == "auto" and not self.has_gpus else asked
+
 
 def is_on(value: tf.Tensor | tf.Variable, device: str) -> bool:
     """Whether `value` lies on this device of its worker."""

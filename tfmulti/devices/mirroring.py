@@ -96,7 +96,10 @@ def _maker(group: Group, single: bool) -> Callable[..., tf.Variable]:
     return lambda *args, **kwargs: create(group, *args, single=single, **kwargs)
 
 
+def stays_on_host(variable: keras.Variable | tf.Variable) -> bool:
+    """Whether TensorFlow keeps this variable on the host, whatever device is asked for."""
+    return tf.as_dtype(variable.dtype) in (tf.string, tf.int32)
+
+
 def _is_elsewhere(variable: tf.Variable, device: str) -> bool:
-    if variable.dtype in (tf.string, tf.int32):  # these stay on the host whatever is asked
-        return False
-    return not groups.is_on(variable, device)
+    return not (stays_on_host(variable) or groups.is_on(variable, device))

@@ -62,12 +62,11 @@ class Keeper:
         self._replacements = variables.generation()
 
     def _choose_xla(self, asked: bool) -> None:
-        model, setting = self._model, self._group.settings.xla
+        model = self._model
         if not self._spans_devices:
-            if setting != "auto" and not model.run_eagerly:
-                model.jit_compile = setting
-            elif not (asked or self._group.has_gpus):
-                model.jit_compile = False  # Keras goes by the machine's GPUs
+            given = model.jit_compile if asked else "auto"
+            if (chosen := self._group.jit_compile(given, eager=model.run_eagerly)) != "auto":
+                model.jit_compile = chosen
             return
         model.jit_compile = False
         if asked:

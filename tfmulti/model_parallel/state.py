@@ -17,7 +17,7 @@ from tfmulti.model_parallel.placement import short_name
 def move(held: Iterable[keras.Variable], device: str) -> None:
     """Make each variable a plain one on `device`. One at a time, so that no GPU fills up."""
     for variable in held:
-        movable = variable.dtype not in ("string", "int32")  # TensorFlow keeps these on the host
+        movable = not mirroring.stays_on_host(variable)
         if variables.strategy_of(variable) or (movable and home(variable) != short_name(device)):
             with tf.init_scope(), tf.device(device):
                 variables.replace(variable, tf.Variable)

@@ -59,8 +59,8 @@ def compile_model(
     scale, mixed = group.settings.loss_scale, model.dtype_policy.name == "mixed_float16"
     if mixed and isinstance(scale, float | int):
         call.arguments["auto_scale_loss"] = False
-    if group.settings.xla != "auto" and not call.arguments.get("run_eagerly"):
-        call.arguments["jit_compile"] = group.settings.xla
+    asked, eager = call.arguments.get("jit_compile", "auto"), call.arguments.get("run_eagerly")
+    call.arguments["jit_compile"] = group.jit_compile(asked, eager=bool(eager))
     with groups.running(group):
         original(*call.args, **call.kwargs)
         if mixed and isinstance(scale, float | int) and model.optimizer is not None:
@@ -163,8 +163,8 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
 def auto_jit(original: Original[bool], model: keras.Model) -> bool:
     """Whether Keras would use XLA for this model on one GPU."""
     group = groups.owner(model)
-    if group and not group.has_gpus:
-        return False  # Keras would go by the machine's GPUs, and on CPUs XLA is slower
+    if group and not group.jit_compile():
+        return False
     with no_strategy() if group else contextlib.nullcontext():
         return original(model)
 

@@ -88,8 +88,7 @@ class _Trace:
         on_first_device = {
             id(variable.handle)
             for variable in plain
-            if variable.dtype not in (tf.string, tf.int32)  # which stay on the host
-            and is_on(variable, group.devices[0])
+            if not mirroring.stays_on_host(variable) and is_on(variable, group.devices[0])
         }
         self._copies: list[list[tf.Tensor] | None] = []
         arguments = []
