@@ -31,7 +31,7 @@ _COUNTS = flags.DEFINE_list("counts", ["2", "4", "8"], "Numbers of devices.")
 _CONTENDERS = flags.DEFINE_list("contenders", list(CONTENDERS), "Which ways of training.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Processes for each figure.", lower_bound=1)
 _SECONDS = flags.DEFINE_float("seconds", 1.5, "Timed training in each process.", lower_bound=0)
-_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows in a step, over all devices.", 1)
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Examples in a step, over all devices.", 1)
 _GROWTH = flags.DEFINE_bool("growth", False, "Also measure memory after ten times the steps.")
 _JSON = flags.DEFINE_string("json", None, "Write every measurement to this file.")
 flags.register_validator(

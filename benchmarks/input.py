@@ -33,14 +33,14 @@ AUTOTUNE = tf.data.AUTOTUNE
 PARTS = ["offload", "pipelines", "memory"]
 
 
-def race(title: str, rows: int, rivals: dict[str, Callable[[], object]]) -> None:
+def race(title: str, count: int, rivals: dict[str, Callable[[], object]]) -> None:
     """Print each rival's images a second, and the last one's over the first one's."""
     rates: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(FLAGS.rounds + 1):
         for name, run in rivals.items():
             start = time.perf_counter()
             run()
-            rates[name].append(rows / (time.perf_counter() - start))
+            rates[name].append(count / (time.perf_counter() - start))
     medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
     first, *_, last = medians.values()
     figures = ", ".join(f"{name} {rate:,.0f}" for name, rate in medians.items())
@@ -71,8 +71,8 @@ def offloading(x: np.ndarray, y: np.ndarray) -> None:
             image = stage(image)
         return image, label
 
-    rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x))
-    plain = rows.map(prepare, AUTOTUNE).batch(FLAGS.batch_size).prefetch(AUTOTUNE)
+    examples = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x))
+    plain = examples.map(prepare, AUTOTUNE).batch(FLAGS.batch_size).prefetch(AUTOTUNE)
     moved = tfmulti.offload(plain)
 
     def fitting(build: Callable[[], keras.Model], data: tf.data.Dataset) -> Callable[[], object]:
@@ -99,8 +99,8 @@ def draining(data: tf.data.Dataset) -> Callable[[], object]:
 def pipelines(x: np.ndarray, y: np.ndarray, folder: Path) -> None:
     size = FLAGS.batch_size
     pattern = augment.write_records(folder / "race", x, y, files=8)
-    for row, (image, label) in enumerate(zip(x, y, strict=True)):
-        tf.io.write_file(f"{folder}/images/{label}/{row}.jpg", tf.io.encode_jpeg(image))
+    for number, (image, label) in enumerate(zip(x, y, strict=True)):
+        tf.io.write_file(f"{folder}/images/{label}/{number}.jpg", tf.io.encode_jpeg(image))
     paths = glob.glob(f"{folder}/images/*/*.jpg")
 
     def decode(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -111,7 +111,7 @@ def pipelines(x: np.ndarray, y: np.ndarray, folder: Path) -> None:
     files = tf.data.Dataset.list_files(pattern)
     records = files.interleave(tf.data.TFRecordDataset, 8, num_parallel_calls=AUTOTUNE)
     labelled = slices((paths, [int(Path(path).parent.name) for path in paths]))
-    for title, rows, tuned, source, options in [
+    for title, count, tuned, source, options in [
         ("arrays", len(x), slices((x, y)).shuffle(len(x)), (x, y), {}),
         (
             "TFRecords",
@@ -130,7 +130,7 @@ def pipelines(x: np.ndarray, y: np.ndarray, folder: Path) -> None:
     ]:
         ours = tfmulti.dataset(source, batch_size=size, shuffle=True, **options)
         by_hand = tuned.batch(size).prefetch(AUTOTUNE)
-        race(title, rows, {"hand-tuned": draining(by_hand), "tfmulti.dataset": draining(ours)})
+        race(title, count, {"hand-tuned": draining(by_hand), "tfmulti.dataset": draining(ours)})
 
 
 def peak_while_streaming(pattern: str, batch_size: int) -> int:
@@ -158,7 +158,7 @@ def memory(x: np.ndarray, y: np.ndarray, folder: Path) -> None:
 
 def main(_: list[str]) -> None:
     data = idx.load(FLAGS.data_dir) if FLAGS.data_dir else keras.datasets.fashion_mnist.load_data()
-    x, y = (part[: FLAGS.rows] for part in data[0])
+    x, y = (part[: FLAGS.examples] for part in data[0])
     x = x.reshape(-1, *augment.SHAPE)
     with tfmulti.scope():  # before any op fixes TensorFlow's devices
         pass
@@ -174,7 +174,8 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     tfmulti.define_flags()
     flags.DEFINE_string("data_dir", None, "A folder of IDX files. By default Keras downloads them.")
-    flags.DEFINE_integer("rows", 20_000, "Images in an epoch.", lower_bound=4)
+    flags.DEFINE_integer("examples", 20_000, "Images in an epoch.", lower_bound=4)
+    flags.DEFINE_alias("rows", "examples")
     flags.DEFINE_integer("batch_size", 256, "Images in a step, over all devices.", lower_bound=1)
     flags.DEFINE_integer("rounds", 3, "Timed epochs of each rival.", lower_bound=1)
     flags.DEFINE_multi_enum("parts", PARTS, PARTS, "What to measure. May be repeated.")

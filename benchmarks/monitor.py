@@ -17,7 +17,7 @@ from absl import app, flags
 import tfmulti
 
 WIDTHS = flags.DEFINE_list("widths", ["32", "512"], "Units in each layer, for each model.")
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Rows in a batch.", lower_bound=1)
+BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Examples in a batch.", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 200, "Steps in a fit.", lower_bound=2)
 GROUPED = flags.DEFINE_integer("steps_per_execution", 1, "As in compile.", lower_bound=1)
 ROUNDS = flags.DEFINE_integer("rounds", 15, "Pairs of fits; the median counts.", lower_bound=2)

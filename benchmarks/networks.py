@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-ROWS = 1024
+EXAMPLES = 1024
 
 
 def dense(keras: ModuleType) -> Any:
@@ -14,7 +14,7 @@ def dense(keras: ModuleType) -> Any:
 
 
 def cnn(keras: ModuleType) -> Any:
-    """The model of examples/mnist.py."""
+    """One convolution over images of 28 by 28."""
     layers = keras.layers
     inputs = keras.Input((28, 28, 1))
     x = layers.Conv2D(32, 3, activation="relu")(layers.Rescaling(1 / 255)(inputs))
@@ -58,7 +58,7 @@ def resnet_local(keras: ModuleType) -> Any:
 
 
 def embedding(keras: ModuleType) -> Any:
-    """A table of 100,000 rows of 32."""
+    """An embedding of 100,000 vectors of 32."""
     layers = keras.layers
     table = [layers.Embedding(100_000, 32), layers.GlobalAveragePooling1D()]
     return keras.Sequential(
@@ -70,12 +70,12 @@ NETWORKS = {f.__name__: f for f in (dense, cnn, transformer, resnet, resnet_loca
 
 
 def data(name: str, model: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Random rows that fit the model."""
+    """Random examples that fit the model."""
     rng = np.random.default_rng(0)
-    shape = (ROWS, *model.inputs[0].shape[1:])
+    shape = (EXAMPLES, *model.inputs[0].shape[1:])
     tokens = {"transformer": 1000, "embedding": 100_000}.get(name)
     x = rng.integers(0, tokens, shape, "int32") if tokens else rng.random(shape, "float32")
-    return x, rng.integers(0, 10, ROWS)
+    return x, rng.integers(0, 10, EXAMPLES)
 
 
 def batches(name: str, model: Any, size: int) -> Any:
@@ -84,6 +84,6 @@ def batches(name: str, model: Any, size: int) -> Any:
 
     options = tf.data.Options()
     options.autotune.enabled = False  # or each `fit` ends with a wait for the tuner's thread
-    rows = tf.data.Dataset.from_tensor_slices(data(name, model)).repeat()
-    kept = rows.batch(size, drop_remainder=True).take(16).cache()
+    examples = tf.data.Dataset.from_tensor_slices(data(name, model)).repeat()
+    kept = examples.batch(size, drop_remainder=True).take(16).cache()
     return kept.repeat().prefetch(2).with_options(options)

@@ -91,7 +91,7 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     tfmulti.define_flags()
     flags.DEFINE_enum("model", "transformer", ["transformer", "xception"], "What to split.")
-    flags.DEFINE_integer("batch_size", 32, "Rows in a batch.", lower_bound=1)
+    flags.DEFINE_integer("batch_size", 32, "Examples in a batch.", lower_bound=1)
     flags.DEFINE_list("micro_batches", ["1", "4"], "The settings to time.")
     flags.DEFINE_integer("blocks", 4, "The transformer's blocks.", lower_bound=1)
     flags.DEFINE_integer("width", 256, "The transformer's values per token.", lower_bound=4)

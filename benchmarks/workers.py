@@ -37,9 +37,9 @@ def measure() -> None:
         model = keras.Sequential([keras.Input((256,)), *hidden, keras.layers.Dense(10, "softmax")])
         model.compile("adam", "sparse_categorical_crossentropy")
     rng, batch = np.random.default_rng(0), BATCH.value
-    rows = batch * STEPS.value
-    x, y = rng.normal(size=(rows, 256)).astype("float32"), rng.integers(0, 10, rows)
-    own = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(rows).batch(batch).prefetch(2)
+    count = batch * STEPS.value
+    x, y = rng.normal(size=(count, 256)).astype("float32"), rng.integers(0, 10, count)
+    own = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(count).batch(batch).prefetch(2)
     inputs = {
         "arrays": {"x": x, "y": y, "batch_size": batch},
         "tfmulti.dataset": {"x": tfmulti.dataset((x, y), batch_size=batch, shuffle=True)},

@@ -82,7 +82,7 @@ def main(_: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         train(
             *(
-                write_records(Path(folder, name), x[: FLAGS.rows], y[: FLAGS.rows], files=8)
+                write_records(Path(folder, name), x[: FLAGS.examples], y[: FLAGS.examples], files=8)
                 for name, (x, y) in zip(("train", "test"), data, strict=True)
             )
         )
@@ -91,7 +91,8 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     tfmulti.define_flags()
     flags.DEFINE_string("data_dir", None, "A folder of IDX files. By default Keras downloads them.")
-    flags.DEFINE_integer("rows", None, "Use only this many images of each set.", lower_bound=1)
+    flags.DEFINE_integer("examples", None, "Use only this many images of each set.", lower_bound=1)
+    flags.DEFINE_alias("rows", "examples")
     flags.DEFINE_integer("batch_size", 128, "Images in a step, over all devices.", lower_bound=1)
     flags.DEFINE_integer("epochs", 3, "Epochs.", lower_bound=1)
     flags.DEFINE_integer("seed", 0, "For the weights, the order and the augmentation.")

@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 import tfmulti
 
 _EPOCHS = flags.DEFINE_integer("epochs", 60, "Passes over the data.", lower_bound=1)
-_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows in a step, over all devices.", 1)
+_BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Examples in a step, over all devices.", 1)
 tfmulti.define_flags()
 
 NOISE = 16

@@ -30,10 +30,10 @@ def transformer(blocks: int = 4, width: int = 64) -> keras.Model:
     return keras.Model(tokens, layers.Dense(VOCABULARY, name="logits")(x), name="transformer")
 
 
-def counting(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows that count up in steps of 1 to 3, and the same rows one token later."""
+def counting(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sequences that count up in steps of 1 to 3, and the same sequences one token later."""
     random = np.random.default_rng(0)
-    start, step = random.integers(VOCABULARY, size=(rows, 1)), random.integers(1, 4, (rows, 1))
+    start, step = random.integers(VOCABULARY, size=(count, 1)), random.integers(1, 4, (count, 1))
     tokens = (start + step * np.arange(LENGTH + 1)) % VOCABULARY
     return tokens[:, :-1], tokens[:, 1:]
 
@@ -62,7 +62,7 @@ if __name__ == "__main__":
     flags.DEFINE_integer("width", 64, "Values per token.", lower_bound=4)
     flags.DEFINE_list("at", None, "First layers of the later stages. By default, balance memory.")
     flags.DEFINE_integer("micro_batches", 4, "Pieces that each batch is cut into.", lower_bound=1)
-    flags.DEFINE_integer("batch_size", 32, "Rows in a batch.", lower_bound=1)
+    flags.DEFINE_integer("batch_size", 32, "Examples in a batch.", lower_bound=1)
     flags.DEFINE_integer("steps", 50, "Batches in an epoch.", lower_bound=1)
     flags.DEFINE_integer("epochs", 2, "Epochs.", lower_bound=1)
     flags.DEFINE_string("output", None, "A .keras file to save the model to.")
