@@ -11,11 +11,12 @@ WITH_CUDA := $(CUDA:%=,%)
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
 
+# Three processes keep two cores busy, since many tests wait for processes of their own.
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --durations=10 -m "not thorough"
+	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10 -m "not thorough"
 
 test-all: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile --durations=10
+	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10
 
 test-gpu-path: $(VENV)/installed
 	$(VENV)/bin/python -m tests.null_driver --gpus=3 -- \

@@ -88,6 +88,7 @@ def test_a_script_with_no_scope(run):
     assert "Recommendation: Use " in result.stdout
 
 
+@pytest.mark.thorough
 def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     script = """
     import tfmulti
@@ -101,6 +102,7 @@ def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     assert "on 2 devices: the script exited with code 1: AssertionError: has 2" in result.stdout
 
 
+@pytest.mark.thorough
 def test_each_count_of_logical_devices_has_all_the_cores(run, tmp_path):
     script = f"""
     import tensorflow as tf

@@ -28,7 +28,9 @@ def pipelined(request, caplog):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("devices", "micro_batches"), [(1, 2), (2, 1), (3, 4)])
+@pytest.mark.parametrize(
+    ("devices", "micro_batches"), [pytest.param(1, 2, marks=pytest.mark.thorough), (2, 1), (3, 4)]
+)
 def test_fit_evaluate_and_predict(devices, micro_batches):
     def compile(model):
         optimizer = optimizers.AdamW(0.02, global_clipnorm=0.3, use_ema=True)

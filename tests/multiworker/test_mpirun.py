@@ -18,7 +18,7 @@ ON_LOOPBACK = ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self,vader"
 FIND = """
 import json, os, pathlib, tfmulti
 from tfmulti.config import settings
-from tfmulti.hardware import cluster
+from tfmulti.hardware.clusters import cluster
 chief = tfmulti.is_chief()
 first, again = (cluster.find(settings.resolve(), os.environ) for _ in range(2))
 told = [chief, first == again, first.addresses, first.sharers, first.allowed]

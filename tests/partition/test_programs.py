@@ -70,7 +70,7 @@ PROGRAMS = strategies.lists(
 )
 
 
-@pytest.mark.parametrize("examples", [100, pytest.param(1500, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("examples", [50, pytest.param(1500, marks=pytest.mark.thorough)])
 def test_random_programs_give_what_they_give_whole(examples):
     @seeded(examples)
     @hypothesis.given(PROGRAMS, COUNTS, strategies.sampled_from(["", "b", "bm"]), EARLIER)

@@ -31,7 +31,7 @@ CORE = {
     "two_outputs",
     "uneven",
 }
-EVERYWHERE = {(2, "cpu"): (), (3, "rehearsal"): ()}
+EVERYWHERE = {(2, "cpu"): pytest.mark.thorough, (3, "rehearsal"): ()}
 FOR_CORE = {
     (1, "cpu"): pytest.mark.core,
     (2, "cpu"): (),

@@ -32,7 +32,7 @@ from tfmulti.devices import shards
 from tfmulti.partition.lowering import scheduling
 
 SETTINGS = ["optimizer", "weights"]
-USUAL = {"batch_norm_masked", "gan", "overflow_on_one_replica", "own_loop", "stateful_rnn"}
+USUAL = {"batch_norm_masked", "overflow_on_one_replica", "own_loop", "stateful_rnn"}
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +128,7 @@ def reference(name):
     [
         pytest.param(n, *s.values, marks=s.marks)
         for n in PROGRAMS
-        for s in setups(n not in MORE_OPTIMIZERS)
+        for s in setups(n in ("Lamb", "Muon", "EMA", "LoRA"))
     ],
     indirect=["path"],
 )
@@ -139,7 +139,9 @@ def test_any_optimizer_on_shapes_that_do_not_divide(name, shard, devices, path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("shard", SETTINGS)
+@pytest.mark.parametrize(
+    "shard", [pytest.param("optimizer", marks=pytest.mark.thorough), "weights"]
+)
 def test_under_xla_and_on_devices_in_another_order(shard, monkeypatch):
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
     with on(3, shard=shard, xla=True)():
