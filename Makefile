@@ -6,14 +6,17 @@ OLDEST := .venv-oldest
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-all test-gpu-path test-oldest lint
+.PHONY: demo test test-slow test-all test-gpu-path test-oldest lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
 
 # Three processes keep two cores busy, since many tests wait for processes of their own.
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10 -m "not thorough"
+	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10 -m "not thorough and not slow"
+
+test-slow: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n 2 --durations=10 -m "slow and not thorough"
 
 test-all: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10

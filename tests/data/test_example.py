@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "augment.py"
 
@@ -14,6 +15,7 @@ def write_idx(path, array):
     path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
 
 
+@pytest.mark.slow
 def test_the_example_learns_from_augmented_records(tmp_path):
     # A bar across the top or the bottom, which a mirror and a small shift leave in its class.
     labels = np.arange(203) % 2

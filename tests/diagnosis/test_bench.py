@@ -74,6 +74,7 @@ def test_a_script_with_flags_writes_nothing(run, tmp_path):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_script_with_no_scope(run):
     result = run(
         "build().fit(x, x, 24, validation_split=0.1)",
@@ -88,7 +89,7 @@ def test_a_script_with_no_scope(run):
     assert "Recommendation: Use " in result.stdout
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     script = """
     import tfmulti
@@ -102,7 +103,7 @@ def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     assert "on 2 devices: the script exited with code 1: AssertionError: has 2" in result.stdout
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_each_count_of_logical_devices_has_all_the_cores(run, tmp_path):
     script = f"""
     import tensorflow as tf

@@ -15,6 +15,7 @@ split.split_plan
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpus", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_the_cells_run_twice_in_one_kernel(where, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -10,6 +10,7 @@ RIGHT = {"check": "sum", "ok": True, "detail": "exact"}
 WRONG = {"check": "LSTM", "ok": False, "detail": "differs"}
 
 
+@pytest.mark.slow
 def test_it_passes_on_logical_cpus_and_times_all_three(monkeypatch):
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
     done = command("test", "--json", "--devices=cpu", timeout=900)

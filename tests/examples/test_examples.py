@@ -81,11 +81,12 @@ def test_a_cut_idx_file_is_named(stripes):
             load(stripes)
 
 
+@pytest.mark.slow
 def test_custom_loop_learns():
     assert figure(run(EXAMPLES / "custom_loop.py", *TWO_CPUS), "Test accuracy") > 0.8
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_gan_approaches_the_data():
     done = run(EXAMPLES / "gan.py", *TWO_CPUS, "--epochs=15")
     assert figure(done, "mean real image") < 0.15  # an untrained generator is at 0.3

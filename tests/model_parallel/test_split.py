@@ -204,6 +204,7 @@ def test_no_scope_and_several_workers_are_refused():
         tfmulti.split_model(unbuilt)
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     example = pathlib.Path(__file__).parents[2] / "examples" / "model_parallel.py"
     flags = ["--devices=cpu", "--virtual_devices=2", "--blocks=1", "--width=16", "--steps=2"]

@@ -55,6 +55,7 @@ def test_a_rank_that_never_comes_ends_the_wait(tmp_path):
     assert "Waited 1 s for the 2 ranks of mpirun" in ended.stderr
 
 
+@pytest.mark.slow
 def test_ranks_on_two_hosts_train_together(network, tmp_path):
     agent = tmp_path / "agent"
     agent.write_text(AGENT.format(prefix=network.names[0][:-1]))

@@ -55,6 +55,7 @@ def listening(network, *allowed):
             yield listener, early
 
 
+@pytest.mark.slow
 def test_three_hosts_train_turn_a_fourth_away_lose_one_and_resume_on_two(network, forks, tmp_path):
     addresses = [f"{network.address(host)}:{PORT}" for host in range(3)]
     with forks.workers(tmp_path / "3", addresses, ["uneven@1", "cut_off"], network.names) as three:

@@ -159,7 +159,7 @@ def test_only_the_chief_shows_and_writes(two):
     assert re.findall(r"(\[.*\]) Epoch \d/2", two.process.stdout) == ["[worker 0]"] * 2
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_killed_workers_resume_to_the_weights_of_an_uninterrupted_run(two, tmp_path):
     job = kit.job(tmp_path, 2, ["killed"], "--max_restarts=2")
     for (epochs, weights), (_, want) in zip(job("killed"), two("uninterrupted"), strict=True):
