@@ -1,3 +1,5 @@
+from unittest import mock
+
 import keras
 import pytest
 import tensorflow as tf
@@ -37,6 +39,17 @@ def test_the_estimate_builds_nothing(scope):
     assert needs.state == 2 * needs.weights
     assert 4 * 10 * (6 + 3) <= needs.activations <= 2 * 4 * 10 * (4 + 6 + 3)
     assert not model.optimizer.built
+
+
+@pytest.mark.parametrize("wrap", [lambda adam: adam, keras.optimizers.LossScaleOptimizer])
+def test_slots_that_did_not_fit_are_counted(wrap):
+    adam = keras.optimizers.Adam()
+    model = built(plain, optimizer=lambda: wrap(adam))
+    full = mock.patch.object(adam, "add_variable_from_reference", side_effect=MemoryError)
+    with full, pytest.raises(MemoryError):
+        model.optimizer.build(model.trainable_weights)
+    needs = out_of_memory.of_model(model, "train_on_batch", {"x": X})
+    assert needs.state == 2 * needs.weights
 
 
 def test_a_full_disk_is_not_a_full_gpu():

@@ -127,14 +127,13 @@ def _attempt(estimate: Callable[[], int]) -> int | None:
 
 
 def _state_size(optimizer: Optimizer, model: keras.Model) -> int:
-    if optimizer.built:
-        return _size(optimizer.variables)
-    # Its own slots may be half made, so a twin makes them for one small weight.
+    """Even a built optimizer may lack slots by now, so a twin makes them for one small weight."""
+    trained = variables.trained_by(optimizer) if optimizer.built else model.trainable_weights
     twin = type(optimizer).from_config(optimizer.get_config())
     weight = keras.Variable("zeros", (256, 256), "float32")
     twin.build([weight])
     slots = [variable for variable in twin.variables if len(variable.shape)]
-    return _size(slots) * _size(model.trainable_weights) // _size([weight])
+    return _size(slots) * _size(trained) // _size([weight])
 
 
 def _model_activations(
