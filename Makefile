@@ -4,6 +4,7 @@ VENV := .venv
 OLDEST := .venv-oldest
 # Where there is a driver, TensorFlow also needs the CUDA libraries.
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
+MARKS ?= not thorough
 WITH_CUDA := $(CUDA:%=,%)
 
 .PHONY: demo test test-slow test-all test-gpu-path test-oldest lint
@@ -23,7 +24,7 @@ test-all: $(VENV)/installed
 
 test-gpu-path: $(VENV)/installed
 	$(VENV)/bin/python -m tests.null_driver --gpus=3 -- \
-		$(VENV)/bin/python -m pytest -n 2 --durations=10 tests/gpu_path
+		$(VENV)/bin/python -m pytest -n 2 --durations=10 -m "$(MARKS)" tests/gpu_path
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core

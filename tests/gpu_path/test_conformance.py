@@ -5,6 +5,7 @@ import pytest
 from tests.gpu_path.kit import on
 from tests.null_driver import record
 from tests.training.cases import CASES
+from tests.training.test_conformance import CORE
 
 # These read a computed value back from a GPU, as they do on one. Here that value is noise.
 NEED_VALUES = {
@@ -16,8 +17,17 @@ NEED_VALUES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - NEED_VALUES.keys()))
-@pytest.mark.parametrize(("gpus", "xla"), [(2, "auto"), (3, False)])
+@pytest.mark.parametrize(
+    ("name", "gpus", "xla"),
+    [
+        pytest.param(name, *setup, marks=marks)
+        for name in sorted(CASES.keys() - NEED_VALUES.keys())
+        for setup, marks in [
+            ((2, "auto"), ()),
+            ((3, False), [pytest.mark.thorough] * (name not in CORE)),
+        ]
+    ],
+)
 def test_runs_on_every_gpu(name, gpus, xla, collectives):
     with record.counting(gpus) as calls:
         CASES[name](on(gpus, xla=xla))

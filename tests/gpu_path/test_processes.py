@@ -125,13 +125,13 @@ def test_bench_measures_one_gpu_and_two(machine):
     assert record.take_collectives(machine.folder)
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("gpus", [pytest.param(1, marks=pytest.mark.thorough), 2])
 def test_the_self_test_fails_every_check(machine, gpus):
     machine.set(*[A100()] * gpus)
     done = command("test", "--json", timeout=900)
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["failure"]) == (1, False, "")
-    assert [check["ok"] for check in report["checks"]] == [False] * 8
+    assert [check["ok"] for check in report["checks"]] == [False] * 9
     assert (report["count"], report["all_reduce"]) == (2, ["ring", "nccl"][gpus - 1])
 
 

@@ -11,7 +11,7 @@ from keras import layers
 from tests.gpu_path.kit import on, peaks, repeated
 from tests.gpu_path.test_processes import run
 from tests.null_driver import A100, GIB
-from tests.training.kit import FIT, LABELS, TOKENS, built
+from tests.training.kit import FIT, LABELS, TOKENS, built, net
 from tests.training.test_sharding import OPTIMIZERS, odd
 from tfmulti.devices import shards
 from tfmulti.partition.lowering import scheduling
@@ -59,16 +59,22 @@ def test_recompute_grad_lowers_the_peak(shard):
 
 
 @pytest.mark.parametrize(
-    ("shard", "name", "settings"),
+    ("shard", "build", "name", "settings"),
     [
-        ("optimizer", "Adam", {"xla": False}),
-        ("weights", "Adam", {"dtype": "bf16"}),
-        ("weights", "loss scaling", {"dtype": "fp16", "xla": False}),
+        ("optimizer", odd, "Adam", {"xla": False}),
+        ("weights", odd, "Adam", {"dtype": "bf16"}),
+        # Keras scales a sparse gradient with ops that read its indices, which are noise here.
+        (
+            "weights",
+            lambda: net(layers.Dense(7), shape=(5,)),
+            "loss scaling",
+            {"dtype": "fp16", "xla": False},
+        ),
     ],
 )
-def test_nccl_scatters_and_gathers(shard, name, settings, collectives):
+def test_nccl_scatters_and_gathers(shard, build, name, settings, collectives):
     with mock.patch.object(shards, "SMALLEST", 6):
-        model = built(on(3, shard=shard, **settings), odd, OPTIMIZERS[name])
+        model = built(on(3, shard=shard, **settings), build, OPTIMIZERS[name])
         model.fit(TOKENS, LABELS, **FIT)
     assert {"reduce-scatter", "all-gather"} <= {each.operation for each in collectives()}
     assert model.predict(TOKENS, verbose=0).shape == model(TOKENS).shape == (len(TOKENS), 3)
