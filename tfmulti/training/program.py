@@ -175,11 +175,12 @@ class Program:
         if summary.split_share < LEAST_SPLIT and not self._has_warned:
             self._warn(self.summary(batch))
         lazy_sync.catch_up(call.trace.mirrored)
+        held = call.trace.sharded
         locks = summary.collectives and self._group.all_reduce != "one_device"
         try:
             with (
                 _collectives if locks else contextlib.nullcontext(),
-                sharding.stepping(self._group, call.trace.sharded),
+                sharding.stepping(self._group, held) if held else contextlib.nullcontext(),
                 peers.waiting(self._group),
             ):
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])

@@ -62,7 +62,7 @@ def _assign(original: Original[T], variable: keras.Variable, value: object) -> T
 def stepping(group: Group, held: Sequence[ShardedVariable]) -> Iterator[None]:
     """Around a step, which works on the shards of these variables."""
     with contextlib.ExitStack() as stack:
-        if held and group.workers > 1:
+        if group.workers > 1:
             stack.enter_context(remote_shards.server().stepping(held))
         for variable in held:
             if variable.is_whole and group.workers == 1:
