@@ -38,11 +38,6 @@ _Kind: TypeAlias = tuple[object, ...]
 _collectives = threading.Lock()
 
 
-def wants_xla(group: Group, *, on_one_gpu: bool) -> bool:
-    """Whether to compile: as the scope says, or else wherever one GPU would."""
-    return on_one_gpu if group.settings.xla == "auto" else group.settings.xla
-
-
 def mesh_of(group: Group) -> Mesh:
     """The group's devices as the partitioner sees them."""
     return Mesh(

@@ -19,7 +19,7 @@ from tfmulti.input import batches, distribution
 from tfmulti.input.feed import Feed
 from tfmulti.multiworker import peers
 from tfmulti.training import out_of_memory, trace, watchers
-from tfmulti.training.program import Program, wants_xla
+from tfmulti.training.program import Program
 
 _BOUND = "_tfmulti_steps"
 
@@ -163,7 +163,7 @@ class Step:
             plain = tf.executing_eagerly()
             return (self._function if plain else tracing.converted(self._function))(*args, **kwargs)
 
-        compiled = wants_xla(group, on_one_gpu=self._xla) if group else self._xla
+        compiled = bool(group.jit_compile(bool(self._xla))) if group else self._xla
         if group and group.replicas > 1:
             name = f"The step {self._name}"
             return Program(group, call, name, compiled=compiled)

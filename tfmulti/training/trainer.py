@@ -18,7 +18,7 @@ from tfmulti.input import batches, distribution
 from tfmulti.input.batches import Batch
 from tfmulti.multiworker import agreement
 from tfmulti.training.hooks import optimizers
-from tfmulti.training.program import Program, wants_xla
+from tfmulti.training.program import Program
 
 
 class Mirrored:
@@ -30,7 +30,7 @@ class Mirrored:
         step = getattr(model, f"{kind}_step")
         if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
             optimizers.build(group, model.optimizer, model.trainable_weights)
-        compiled = wants_xla(group, on_one_gpu=model.jit_compile)
+        compiled = bool(group.jit_compile(model.jit_compile))
         self._group = group
         self._model = model
         self._kind = kind
