@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. Test modules must run no TensorFlow op when imported."""
 
 import gc
+import importlib
 import os
 import sys
 
@@ -27,6 +28,7 @@ def logical_cpus():
         tf.config.set_logical_device_configuration(cpu, cuts)
         tf.config.threading.set_intra_op_parallelism_threads(1)  # as a scope that cuts the CPU
         tf.config.list_logical_devices()
+        importlib.import_module("tfmulti.partition.partitioner").STRICT = True
         gc.freeze()  # or every collection during tracing walks all of TensorFlow's modules
 
 

@@ -464,9 +464,15 @@ def _ragged(o):
     return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
 
+def _counts(o):
+    ids = tf.cast(_ragged(o), tf.int32) % 3
+    return tf.math.bincount(ids, minlength=3, maxlength=3, dtype=tf.float32, axis=-1)
+
+
 DENSIFYING = {
     "sparse": lambda o: tf.sparse.to_dense(_sparse(o)) * o.matrix[:, :1],
     "product": lambda o: forward(_sparse_product(o))[0] * o.matrix,
+    "counts": lambda o: _counts(o) * o.matrix[:, :1],
     "ragged": lambda o: _ragged(o).to_tensor() * o.matrix[:, :1],
 }
 

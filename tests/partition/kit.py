@@ -70,7 +70,9 @@ class Step:
             owner = self._variables.get(id(tensor), tensor)
             is_table = owner.dtype == tf.resource
             shape = None if is_table else tuple(owner.shape)
-            arguments.append(Argument(shape, by_device=owner is not tensor))
+            is_variable = owner is not tensor
+            holds = owner.dtype if is_variable else None
+            arguments.append(Argument(shape, by_device=is_variable, holds=holds))
         batch = (known["b"], None if "b" in self.unknown else self.counts)
         self._devices = tuple(f"/device:CPU:{1 + i}" for i in range(len(self.counts)))
         self.ops = traced.read(self.traced)

@@ -46,6 +46,7 @@ class Explanation(Tabular):
     split_share: float  # of the work on examples, from 0 to 1
     reduce_scatter_bytes: int = 0  # of gradients, where variables are sharded
     shard_gather_bytes: int = 0  # of sharded weights and their updates
+    fallback: str = ""  # why less is split than could be, if so
 
     def table(self) -> Table:
         size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
@@ -60,6 +61,8 @@ class Explanation(Tabular):
         if self.sparse_gradient_bytes:
             notes.append(f"Sparse gradients, all-gathered: {decimal(self.sparse_gradient_bytes)}.")
         notes += ["No activation is gathered."] * (not self.gathers)
+        if self.fallback:
+            notes.append(f"A plainer plan is used, because {self.fallback}.")
         if self.examples < self.devices:
             notes = ["The batch has fewer examples than there are devices, so it is not split."]
         return Table(
@@ -135,4 +138,5 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     share = 1.0 if math.isnan(summary.split_share) else summary.split_share
     share *= examples >= devices
     sums = (summary.collectives, summary.reduced, summary.sparse)
-    return Explanation(devices, examples, *sums, gathers, share, summary.scattered, summary.shards)
+    shards = (summary.scattered, summary.shards)
+    return Explanation(devices, examples, *sums, gathers, share, *shards, summary.fallback)

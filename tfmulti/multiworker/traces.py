@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -10,10 +10,11 @@ from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.multiworker import fingerprints, peers
+from tfmulti.partition.effects import Effect
 from tfmulti.partition.summary import Summary
 from tfmulti.partition.traced import Function, Op
 
-_WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparse", "ResourceStridedSlice")
+_KEPT = {Effect.CHECK, Effect.WRITE}
 _NOT_NUMBERS = (tf.resource, tf.variant, tf.string)
 
 
@@ -59,15 +60,15 @@ def communicate_alike(name: str, summary: Summary) -> bool:
     return _same(name, summary.traffic)
 
 
-def without_logging(name: str, function: Function) -> Function:
-    """`function`, less the effects that neither a variable nor a result depends on."""
+def without_logging(name: str, function: Function) -> Iterator[Function]:
+    """`function` less its prints and summaries, then less all that no variable or table needs."""
     logger.warning(
         "%s prints or logs, on some workers only, a value that needs the examples of all, so its "
         "prints and summaries are left out. To keep them, run those lines on every worker.",
         name,
     )
-    effects = [op for op in function.ops if _writes(op) or op.type == "Assert"]
-    return dataclasses.replace(function, effects=effects)
+    for kept in (_KEPT | {Effect.PYTHON, Effect.OTHER}, _KEPT):
+        yield dataclasses.replace(function, effects=[op for op in function.ops if _has(op, kept)])
 
 
 def differing(name: str) -> Error:
@@ -82,15 +83,16 @@ def _deciding(function: Function) -> Iterator[Op]:
     """The ops that the results and the variables depend on, in branches and loops too."""
     needed = {each.op for each in function.results}
     for op in reversed(function.ops):
-        if op in needed or _writes(op):
+        if op in needed or _has(op, [Effect.WRITE]):
             needed.update(each.op for each in op.inputs)
             yield op
             for body in op.bodies:
                 yield from _deciding(body)
 
 
-def _writes(op: Op) -> bool:
-    return op.type.startswith(_WRITES) or any(_writes(o) for body in op.bodies for o in body.ops)
+def _has(op: Op, effects: Collection[Effect]) -> bool:
+    inside = (inner for body in op.bodies for inner in body.walk())
+    return any(each.effect in effects for each in (op, *inside))
 
 
 def _same(purpose: str, values: Iterable[object]) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.partition import partial_sums
 from tfmulti.partition.layouts import (
     PARTIAL,
     PRIVATE,
@@ -17,7 +18,8 @@ from tfmulti.partition.layouts import (
     Value,
     is_sharded,
 )
-from tfmulti.partition.nodes import Block, Tensor
+from tfmulti.partition.nodes import Block, Tensor, writes
+from tfmulti.partition.rules import lists
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape, Size
 from tfmulti.partition.sharding import variables
@@ -47,11 +49,17 @@ class _Kind:
         shape = value.shape and tuple(sizes.UNKNOWN if outer(s) is None else s for s in value.shape)
         known = value.known
         entries = None if known is None else (known.shape, tuple(map(outer, known.flat)))
-        return cls(shape, value.layout, entries, value.empty, value.whole_batch, value.shared)
+        layout = value.layout
+        if isinstance(layout, Split) and not value.empty and not layout.fits(shape):
+            layout = REPLICATED
+        return cls(shape, layout, entries, value.empty, value.whole_batch, value.shared)
 
     def join(self, other: "_Kind") -> "_Kind":
         if self.empty or other.empty:
-            return other if self.empty else self
+            empty, rest = (self, other) if self.empty else (other, self)
+            if empty.shape and rest.shape and empty.shape[0] != rest.shape[0]:  # a list's length
+                return dataclasses.replace(rest, shape=(sizes.UNKNOWN, *rest.shape[1:]))
+            return rest
         shape = None
         if (
             self.shape is not None
@@ -65,10 +73,10 @@ class _Kind:
             each for each in layouts if isinstance(each, Split) and each.fits(shape)
         ]
         splits.sort(key=is_sharded)
-        rest = [each for each in layouts if each in (PARTIAL, PRIVATE)]
+        unsplit = [each for each in layouts if each in (PARTIAL, PRIVATE)]
         return _Kind(
             shape,
-            next(iter(splits + rest), REPLICATED),
+            next(iter(splits + unsplit), REPLICATED),
             self.known if self.known == other.known else None,
             whole_batch=self.whole_batch or other.whole_batch,
             shared=self.shared or other.shared,
@@ -76,7 +84,7 @@ class _Kind:
 
     def value(self, propagation: "Propagation", tensor: Tensor) -> Value:
         made = propagation.value(tensor, self.shape, layout=self.layout, shared=self.shared)
-        made.whole_batch = self.whole_batch and self.layout is REPLICATED
+        made.whole_batch = self.whole_batch and not isinstance(self.layout, Split)
         if self.known:
             made.known = np.array(self.known[1], object).reshape(self.known[0])
         return made
@@ -94,13 +102,16 @@ def _branches(propagation: "Propagation", site: Site) -> list[Value]:
     arms = [propagation.run(f, site.inputs[1:], b) for f, b in zip(op.bodies, blocks, strict=True)]
     outputs: list[Value | _Kind] = []
     for first, *others in zip(*arms, strict=True):
-        if all(other is first for other in others):
+        if first in site.inputs and all(other is first for other in others):
             outputs.append(first)
             continue
         kind = _Kind.of(first, began)
         for other in others:
             kind = kind.join(_Kind.of(other, began))
-        outputs.append(dataclasses.replace(kind, shape=None) if kind.empty else kind)
+        unwritten = (value for value in (first, *others) if value.empty)
+        if kind.empty or not all(lists.may_hold(value, kind.shape) for value in unwritten):
+            kind = _Kind(None, REPLICATED, None)
+        outputs.append(kind)
         for block, value in zip(blocks, (first, *others), strict=True):
             block.results.append(convert(value, kind.layout, op).tensor)
     dtypes = [tensor.dtype for tensor in blocks[0].results]
@@ -118,7 +129,15 @@ def _loop(propagation: "Propagation", site: Site) -> list[Value]:
     test, body = op.bodies
     variables.before_loop(propagation, site)
     moving = [i for i, result in enumerate(body.results) if result != body.arguments[i]]
-    kinds = {i: _entering(site.inputs[i], began) for i in moving}
+    summed = {i for i in moving if partial_sums.only_accumulates(test, body, i)}
+
+    def carried(index: int, value: Value) -> _Kind:
+        kind = _Kind.of(value, began)
+        if kind.layout is PARTIAL and index not in summed:
+            return dataclasses.replace(kind, layout=REPLICATED)
+        return kind
+
+    kinds = {i: _entering(carried(i, site.inputs[i]), site.inputs[i]) for i in moving}
 
     def arguments(block: Block) -> list[Value]:
         values = list(site.inputs)
@@ -130,7 +149,7 @@ def _loop(propagation: "Propagation", site: Site) -> list[Value]:
     while True:
         block = Block(site.block.depth + 1, repeats=True)
         results = propagation.run(body, arguments(block), block)
-        joined = {i: _next(kind, _Kind.of(results[i], began)) for i, kind in kinds.items()}
+        joined = {i: _next(kind, carried(i, results[i])) for i, kind in kinds.items()}
         # Lists are filled last, since one that has got a whole element stays whole.
         early = {i: kind if kind.empty else joined[i] for i, kind in kinds.items()}
         if joined == kinds:
@@ -142,26 +161,33 @@ def _loop(propagation: "Propagation", site: Site) -> list[Value]:
     [goes_on] = propagation.run(test, arguments(check), check)
     check.results = [convert(goes_on, REPLICATED, op).tensor]
     inputs = [convert(site.inputs[i], kind.layout, op).tensor for i, kind in kinds.items()]
+    fields = _fields(propagation, site)
+    if any(node.transfer or node.once or writes(node) for node in check.walk()):
+        # TensorFlow runs only what the first device's answer needs of a loop's test. So the test
+        # moves before the loop and to the end of the body, and the loop carries its answer.
+        earlier = len(site.block.effects)
+        [first] = propagation.run(test, site.inputs, site.block, site.after)
+        [again] = propagation.run(test, results, block, list(block.effects))
+        inputs.append(convert(first, REPLICATED, op).tensor)
+        block.results.append(convert(again, REPLICATED, op).tensor)
+        block.argument(first.dtype)
+        fields["after"] = [*site.after, *site.block.effects[earlier:]]
+        check = Block(block.depth)
+        check.results = [check.argument(tensor.dtype) for tensor in inputs][-1:]
     dtypes = [tensor.dtype for tensor in inputs]
-    node = site.block.add(
-        "While", inputs, dtypes, bodies=[check, block], **_fields(propagation, site)
-    )
+    node = site.block.add("While", inputs, dtypes, bodies=[check, block], **fields)
     node.repeats = _passes(site.inputs)
     outputs = list(site.inputs)
-    for (i, kind), tensor in zip(kinds.items(), node.outputs, strict=True):
+    for (i, kind), tensor in zip(kinds.items(), node.outputs, strict=False):
         outputs[i] = outputs[i] if kind.empty else kind.value(propagation, tensor)
     return outputs
 
 
-def _entering(value: Value, began: int) -> _Kind:
-    kind = _Kind.of(value, began)
+def _entering(kind: _Kind, value: Value) -> _Kind:
     return kind if value.dtype == tf.variant else dataclasses.replace(kind, known=None)
 
 
 def _next(before: _Kind, after: _Kind) -> _Kind:
-    if before.empty and not after.empty and before.shape and after.shape:
-        length = after.shape[0] if before.shape[0] == after.shape[0] else sizes.UNKNOWN
-        return dataclasses.replace(after, shape=(length, *after.shape[1:]))
     return before if before.empty and after.empty else before.join(after)
 
 

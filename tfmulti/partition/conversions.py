@@ -9,6 +9,7 @@ from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Spli
 from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import ARGUMENT, IMPOSSIBLE, Builder, Tensor, Transfer
 from tfmulti.partition.rules import lists
+from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.sharding import transfers
 from tfmulti.partition.traced import Op
@@ -40,7 +41,9 @@ class Converter:
             made = dataclasses.replace(value, tensor=tensor, layout=layout)
             made.origin = value.origin if value.empty else None
             by_example = isinstance(value.layout, Split) and not is_sharded(value.layout)
-            made.whole_batch = by_example and kind == "all-gather"
+            made.whole_batch = layout is REPLICATED and (
+                (by_example and kind == "all-gather") or value.whole_batch
+            )
             made.converted = value.converted
             value.converted.update({value.layout: value, layout: made})
         return value.converted[layout]
@@ -71,14 +74,19 @@ class Converter:
         return self._gather(value, Transfer(kind, value.shape, value.dtype, user))
 
     def _empty(self, value: Value, layout: Layout) -> Tensor:
-        """The same empty list, which takes elements of any length along the split axis."""
+        """The same empty list, for elements that are split."""
         assert value.origin
         site, tensor = value.origin, value.origin.whole[0].tensor
         index = lists.EMPTY[site.op.type]
         if index is None or not isinstance(layout, Split):
             return tensor
-        inputs = list(tensor.node.inputs)
-        inputs[index] = self._builder.constant(-1, inputs[index].dtype)
+        inputs, declared, axis = list(tensor.node.inputs), lists.declared(site), layout.axis - 1
+        size = declared[axis] if declared and axis < len(declared) else None
+        if declared and size and sizes.quotient(size, layout.period):
+            own = self._shapes.share(size, layout.division, inputs[index].dtype)
+            inputs[index] = self._shapes.replace(inputs[index], site.entries(index), axis, own)
+        else:
+            inputs[index] = self._builder.constant(-1, inputs[index].dtype)
         return Tensor(site.block.add(site.op.type, inputs, [tf.variant], attrs=site.op.attrs))
 
     def _slice(self, whole: Tensor, value: Value, split: Split) -> Tensor:

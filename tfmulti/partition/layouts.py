@@ -1,30 +1,22 @@
 """How the devices hold a tensor of the step."""
 
 import dataclasses
-import enum
 from typing import TypeAlias
 
 import tensorflow as tf
 
 from tfmulti.aliases import Array
-from tfmulti.partition.nodes import Block, Node, Tensor
+from tfmulti.partition.nodes import Block, Node, Tensor, Unsplit
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape, Size
 from tfmulti.partition.traced import Op
-
-
-class Unsplit(enum.Enum):
-    REPLICATED = "every device has all of it"
-    PARTIAL = "it is the sum of what the devices have"
-    PRIVATE = "each device has a kernel's own workspace, which has no whole"
-
 
 REPLICATED, PARTIAL, PRIVATE = Unsplit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Division:
-    """How a batch's examples, or an axis of sharded variables, are divided. No device has none."""
+    """How a batch's examples, or an axis of sharded variables, are divided."""
 
     size: Size
     total: Tensor
@@ -32,6 +24,7 @@ class Division:
     count: Tensor  # each device's own
     start: Tensor
     of_shards: bool = False
+    may_be_empty: bool = False  # its size depends on the data, so a device may have no entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +63,7 @@ def is_sharded(layout: Layout) -> bool:
 
 
 class UnsplittableError(Exception):
-    """A tensor list or a workspace was split, and an op then needed it whole."""
+    """The step needs a plainer plan, as when a tensor list was split and is needed whole."""
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -85,12 +78,16 @@ class Value:
     reduces_to: Shape | None = None
     empty: bool = False  # a list or an optional that holds nothing yet
     shared: bool = False  # a resource of which the devices have no copies
-    whole_batch: bool = False  # it is replicated, though it has an entry for each example
-    holds: tf.DType | None = None  # for the handle of a sharded variable
+    whole_batch: bool = False  # it is not split, though it has an entry for each example
+    holds: tf.DType | None = None  # for the handle of a mirrored or sharded variable
     snapshot: "Value | None" = None  # that variable's whole value, in a loop that only reads it
     uses: int = 0
     origin: "Site | None" = None
     converted: dict[Layout, "Value"] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        node, position = self.tensor
+        node.layouts[position] = None if isinstance(self.layout, Split) else self.layout
 
     @property
     def dtype(self) -> tf.DType:

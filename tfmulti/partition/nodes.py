@@ -1,6 +1,7 @@
 """The partitioned step: one list of nodes that stands for the ops of every device."""
 
 import dataclasses
+import enum
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ import tensorflow as tf
 from tfmulti.aliases import Array
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
+from tfmulti.partition import effects
 from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.traced import Op
 
@@ -63,6 +65,14 @@ class Mesh:
     def numbers(self) -> range:
         """Those of this worker's devices, among all."""
         return range(self.worker * len(self.devices), (self.worker + 1) * len(self.devices))
+
+
+class Unsplit(enum.Enum):
+    """The layouts of a tensor that is not split."""
+
+    REPLICATED = "every device has all of it"
+    PARTIAL = "it is the sum of what the devices have"
+    PRIVATE = "each device has a kernel's own workspace, which has no whole"
 
 
 class Tensor(NamedTuple):
@@ -144,6 +154,9 @@ class Node:
     cut: Cut | None = None  # of what an all-gather or a reduce-scatter carries
     leads: bool = False  # the first of the sums that one device adds up at one time
     elements: int | None = None  # an estimate for its largest output, over all devices
+    # For the outputs that stand for tensors of the step: their layouts, with None for a split one.
+    layouts: dict[int, Unsplit | None] = dataclasses.field(default_factory=dict)
+    sized_by_data: bool | None = None  # whether such an output has a size that only the run knows
     split_work: int = 0  # over all devices
     whole_work: int = 0  # on the examples of the whole batch
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
@@ -199,12 +212,18 @@ def needs(node: Node) -> list[Node]:
     return [*(tensor.node for tensor in tensors), *node.after]
 
 
+def writes(node: Node) -> bool:
+    """Whether it changes a resource, or a node inside it does."""
+    inside = (inner for body in node.bodies for inner in body.walk())
+    return any(effects.of(each.type) is effects.Effect.WRITE for each in (node, *inside))
+
+
 def needed_everywhere(block: Block, results: Iterable[Tensor]) -> set[Node]:
     """The nodes that every device must run, if each is to return `results`.
 
     Metrics and the step's results are the first device's affair, and so is what only they need.
     """
-    found = {*block.effects, *(tensor.node for tensor in results)}
+    found = {*block.effects, *filter(writes, block.nodes), *(tensor.node for tensor in results)}
     for node in reversed(block.nodes):
         if node.spans or node.across or (node in found and not node.once):
             found.update(needs(node))

@@ -1,6 +1,7 @@
-"""The passes in their order: propagate layouts, schedule collectives, emit."""
+"""The passes in their order: propagate layouts, schedule collectives, emit, verify."""
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -9,14 +10,21 @@ import tensorflow as tf
 
 from tfmulti.compat.graph import functions
 from tfmulti.devices.shards import Sharding
+from tfmulti.errors import Error
+from tfmulti.partition import pinning
 from tfmulti.partition.layouts import REPLICATED, Division, Split, UnsplittableError, Value
 from tfmulti.partition.lowering import emission, read_backs, scheduling, stretches
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
 from tfmulti.partition.propagation import Propagation
+from tfmulti.partition.resplitting import Resplitter
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.summary import Summary
 from tfmulti.partition.traced import Function, StaticShape
+from tfmulti.partition.verification import definitions, values
+
+# Whether a fault of the partitioner's is raised, as in the tests, or answered with a plainer plan.
+STRICT = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Argument:
     by_device: bool = False  # each device is given its own slice or copy
     on_first_device: bool = False  # a variable with a single copy, which lies there
     sharding: Sharding | None = None  # a variable of which each device is given its shard
-    holds: tf.DType | None = None  # the dtype of that variable
+    holds: tf.DType | None = None  # the dtype of a variable that is given by device
     entries: tuple[Dimension | None, ...] | None = None  # if it spells out a shape
 
 
@@ -50,6 +58,14 @@ class Signature:
     arguments: tuple[Argument, ...]
     # The size of each batch, and the devices' numbers of examples unless those vary.
     batches: tuple[tuple[Dimension, tuple[int, ...] | None], ...]
+
+
+class _Ambition(enum.Enum):
+    """How much of a step is split. Each is tried if the one before has failed."""
+
+    EVERYTHING = enum.auto()
+    NO_LISTS = enum.auto()  # nor cuDNN's RNNs, whose workspaces have no whole
+    NOTHING = enum.auto()  # and every variable is pinned, so it runs as on one device
 
 
 class Partitioned:
@@ -68,84 +84,151 @@ class Partitioned:
         compiled: bool = False,
     ) -> None:
         """`varying` has this call's varying sizes, for the summary. `compiled` asks for XLA."""
-        try:
-            builder = _propagate(function, signature, mesh, varying, compiled, split_lists=True)
-        except UnsplittableError:
-            builder = _propagate(function, signature, mesh, varying, compiled, split_lists=False)
-        block = builder.root
-        scheduling.schedule(builder, block)
-        self.summary = Summary().count(block)
-        if mesh.separate and not compiled:
-            read_backs.avoid(builder, block)
-        stretches.compile_stretches(block, everything=compiled)
-        if mesh.separate:
-            read_backs.avoid_in_loops(builder, block)
-        self.definitions = emission.emit(block, mesh, _static_shapes(function, signature, mesh))
+        reason = ""
+        for ambition in _Ambition:
+            attempt = _Attempt(function, signature, mesh, compiled, ambition)
+            try:
+                attempt.propagate(varying)
+                self.summary, self.definitions = attempt.lower()
+                break
+            except Exception as error:
+                is_fault = not isinstance(error, UnsplittableError)
+                if (
+                    ambition is _Ambition.NOTHING
+                    or isinstance(error, Error)
+                    or (is_fault and STRICT)
+                ):
+                    raise
+                reason = f"tfmulti has a fault here ({error})" if is_fault else str(error)
+        self.summary.fallback = reason
+        self._symbols, self._assumed = attempt.symbols, attempt.assumed
+        self._devices = mesh.count
         self._loaded = functions.Loaded(self.definitions)
+
+    def takes(self, varying: Sequence[int]) -> bool:
+        """Whether every device gets an entry of each axis that is split, at these sizes."""
+        given = dict(zip(self._symbols, varying, strict=True))
+        return all((sizes.value_of(size, given) or 0) >= self._devices for size in self._assumed)
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return self._loaded(tensors)
 
 
-def _propagate(
-    function: Function,
-    signature: Signature,
-    mesh: Mesh,
-    varying: Sequence[int],
-    compiled: bool,
-    *,
-    split_lists: bool,
-) -> Builder:
-    builder = Builder(mesh)
-    root, shapes = builder.root, ShapeTensors(builder)
-    propagation = Propagation(builder, shapes, split_lists=split_lists, compiled=compiled)
-    tensors = [
-        root.argument(
-            each.op.dtypes[0], once=not argument.by_device, placed=argument.on_first_device
-        )
-        for each, argument in zip(function.arguments, signature.arguments, strict=True)
-    ]
-    batches: Mapping[Dimension, tuple[int, ...] | None] = dict(signature.batches)
-    symbols = [
-        shapes.measure(
-            root.argument(tf.int32, once=True),
-            None,
-            least=mesh.count if Varying(number) in batches else 1,
-            typical=size,
-        )
-        for number, size in enumerate(varying)
-    ]
+class _Attempt:
+    """One run of the passes."""
 
-    def size(dimension: Dimension) -> sizes.Size:
+    def __init__(
+        self,
+        function: Function,
+        signature: Signature,
+        mesh: Mesh,
+        compiled: bool,
+        ambition: _Ambition,
+    ) -> None:
+        self._function, self._signature, self._compiled = function, signature, compiled
+        self._builder = Builder(mesh)
+        self._shapes = ShapeTensors(self._builder)
+        self._propagation = Propagation(
+            self._builder,
+            self._shapes,
+            split_lists=ambition is _Ambition.EVERYTHING,
+            compiled=compiled,
+        )
+        self._propagation.splits = ambition is not _Ambition.NOTHING
+        self._variables = {
+            i for i, each in enumerate(signature.arguments) if each.holds is not None
+        }
+        self._pinned = self._variables
+        if ambition is not _Ambition.NOTHING:
+            self._pinned = pinning.needed(function, self._variables)
+        self._shards = functools.cache(self._division_of_shards)
+        self.symbols: list[sizes.Symbol] = []  # for the varying sizes
+        self.assumed: list[sizes.Size] = []
+
+    def propagate(self, varying: Sequence[int]) -> None:
+        builder, propagation, root = self._builder, self._propagation, self._builder.root
+        given = self._signature.arguments
+        tensors = [
+            root.argument(each.dtype, once=not argument.by_device, placed=argument.on_first_device)
+            for each, argument in zip(self._function.arguments, given, strict=True)
+        ]
+        divisions = self._divisions(varying)
+        propagation.divisions = list(divisions.values())
+        pairs = list(zip(tensors, given, strict=True))
+        arguments = [self._value(tensor, argument, divisions) for tensor, argument in pairs]
+        weights = {value.shape for value in arguments if value.dtype == tf.resource}
+        resplitter = Resplitter(builder, self._shapes, propagation.divisions, weights)
+        resplitter.given = dict(zip(self.symbols, varying, strict=True))
+        resplitter.find_graphs(self._function)
+        propagation.resplitter, self.assumed = resplitter, resplitter.assumed
+
+        pinned = []
+        for index in sorted(self._pinned):
+            pinned.append(pinning.Pinned(builder, propagation.convert, arguments[index]))
+            arguments[index] = pinned[-1].whole
+        results = propagation.run(self._function, arguments, root)
+        root.results = [_result(propagation, each) for each in results]
+        pinning.give_back(root, pinned)
+        scheduling.prune(root)
+
+    def lower(self) -> tuple[Summary, list[functions.Definition]]:
+        builder, block, mesh = self._builder, self._builder.root, self._builder.mesh
+        scheduling.schedule(builder, block)
+        summary = Summary().count(block)
+        if mesh.separate and not self._compiled:
+            read_backs.avoid(builder, block)
+        stretches.compile_stretches(block, everything=self._compiled)
+        if mesh.separate:
+            read_backs.avoid_in_loops(builder, block)
+        emitted = emission.emit(block, mesh, _static_shapes(self._function, self._signature, mesh))
+        values.check(block)
+        copies = [
+            definitions.Copy(index, device) if index in self._variables else None
+            for index, node in enumerate(block.arguments)
+            for device in range(1 if node.once else len(mesh.devices))
+        ]
+        definitions.check(emitted, copies, mesh.devices, self._pinned)
+        return summary, emitted
+
+    def _divisions(self, varying: Sequence[int]) -> dict[Dimension, Division]:
+        """Add the arguments for the varying sizes and counts."""
+        builder, root = self._builder, self._builder.root
+        batches: Mapping[Dimension, tuple[int, ...] | None] = dict(self._signature.batches)
+        for number, size in enumerate(varying):
+            least = builder.mesh.count if Varying(number) in batches else 1
+            given = root.argument(tf.int32, once=True)
+            self.symbols += self._shapes.measure(given, None, least=least, typical=size).symbols
+        return {
+            dimension: self._shapes.division(
+                self._size(dimension),
+                builder.constant(counts) if counts else root.argument(tf.int32, once=True),
+            )
+            for dimension, counts in batches.items()
+        }
+
+    def _size(self, dimension: Dimension) -> sizes.Size:
         if isinstance(dimension, int):
             return dimension
-        return sizes.total([symbols[dimension.number], dimension.plus])
+        return sizes.total([sizes.Product(1, (self.symbols[dimension.number],)), dimension.plus])
 
-    divisions = {
-        dimension: shapes.division(
-            size(dimension),
-            builder.constant(counts) if counts else root.argument(tf.int32, once=True),
-        )
-        for dimension, counts in batches.items()
-    }
-    propagation.divisions = list(divisions.values())
-
-    @functools.cache
-    def shards(counts: tuple[int, ...]) -> Division:
-        made = shapes.division(sum(counts), builder.constant(counts))
+    def _division_of_shards(self, counts: tuple[int, ...]) -> Division:
+        made = self._shapes.division(sum(counts), self._builder.constant(counts))
         return dataclasses.replace(made, of_shards=True)
 
-    def value(tensor: Tensor, argument: Argument) -> Value:
-        dimensions = [None if each is None else size(each) for each in argument.shape or ()]
+    def _value(
+        self, tensor: Tensor, argument: Argument, divisions: Mapping[Dimension, Division]
+    ) -> Value:
+        propagation = self._propagation
+        dimensions = [None if each is None else self._size(each) for each in argument.shape or ()]
         shape = None if argument.shape is None else dimensions
         shared = tensor.dtype == tf.resource and not argument.by_device
-        made = propagation.value(tensor, shape, shared=shared)
+        made = propagation.value(tensor, shape, shared=shared, holds=argument.holds)
         if sharding := argument.sharding:
-            split = Split(sharding.axis, shards(sharding.counts))
+            split = Split(sharding.axis, self._shards(sharding.counts))
             propagation.shardings[made.shape] = split
-            return dataclasses.replace(made, layout=split, holds=argument.holds)
+            return dataclasses.replace(made, layout=split)
         if argument.entries:
-            made.known = np.array([entry and size(entry) for entry in argument.entries], object)
+            made.known = np.array([each and self._size(each) for each in argument.entries], object)
         if not argument.divided or not argument.shape or argument.shape[0] is None:
             return made
         split = Split(0, divisions[argument.shape[0]])
@@ -153,11 +236,6 @@ def _propagate(
             return dataclasses.replace(made, layout=split)
         made.whole_batch = True
         return propagation.convert(made, split)
-
-    results = propagation.run(function, list(map(value, tensors, signature.arguments)), root)
-    root.results = [_result(propagation, each) for each in results]
-    scheduling.prune(root)
-    return builder
 
 
 def _result(propagation: Propagation, value: Value) -> Tensor:
@@ -173,7 +251,7 @@ def _static_shapes(function: Function, signature: Signature, mesh: Mesh) -> list
     found: list[StaticShape] = []
     for each, argument in zip(function.arguments, signature.arguments, strict=True):
         for number in mesh.numbers if argument.by_device else [0]:
-            if argument.shape is None or each.op.dtypes[0] == tf.resource:
+            if argument.shape is None or each.dtype == tf.resource:
                 found.append(None)
                 continue
             shape = [size if isinstance(size, int) else None for size in argument.shape]

@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
-from tfmulti.errors import Error
-from tfmulti.partition import control_flow, fences, partial_sums, work
+from tfmulti.partition import control_flow, fences, partial_sums, resplitting, work
 from tfmulti.partition.conversions import Converter
+from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import (
     PARTIAL,
     PRIVATE,
@@ -20,11 +21,13 @@ from tfmulti.partition.layouts import (
     NoRuleError,
     Site,
     Split,
+    UnsplittableError,
     Value,
     is_sharded,
 )
 from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer
+from tfmulti.partition.resplitting import Resplitter
 from tfmulti.partition.rules import RULES, lists, random, strings
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
 from tfmulti.partition.shapes import constants, inference, sizes
@@ -40,12 +43,13 @@ from tfmulti.partition.traced import (
     Output,
 )
 
-# These draw other numbers on slices than whole. For the normal ones that is so only under XLA.
-_OTHER_ON_SLICES = random.STREAMS | {"StatelessRandomNormalV2"}
 # What these make is split at once if its first axis is the batch, though nothing before it was.
 _SOURCES = random.SHAPED | frozenset(strings.DENSIFYING.split())
-_DENSE_GRADIENTS = ("ScatterNd", "UnsortedSegmentSum")  # which are made of sparse ones
 _COPIES = frozenset({"AddN", "Identity", "StopGradient", "ZerosLike"})
+# A workspace waits in these for the backward pass of a branch or a loop.
+_CARRY_WORKSPACES = frozenset(
+    {"Identity", "OptionalFromValue", "OptionalGetValue", "TensorListPopBack", "TensorListPushBack"}
+)
 _ON_LISTS = ("TensorList", "Optional", *_COPIES)
 
 
@@ -59,15 +63,24 @@ class Propagation:
         self.convert = Converter(builder, shapes, self._redo)
         self.divisions: list[Division] = []
         self.shardings: dict[Shape | None, Split] = {}  # by the shapes of sharded variables
+        self.resplitter: Resplitter | None = None
+        self.splits = True  # else every op runs whole
         self._split_lists, self._compiled = split_lists, compiled
         self._has_gpus = any("GPU" in device for device in builder.mesh.devices)
 
-    def run(self, function: Function, arguments: Sequence[Value], block: Block) -> list[Value]:
-        """Add a function's ops to `block`, and return its results."""
+    def run(
+        self,
+        function: Function,
+        arguments: Sequence[Value],
+        block: Block,
+        waits: Sequence[Node] = (),
+    ) -> list[Value]:
+        """Add a function's ops to `block`, and return its results. Its effects follow `waits`."""
         values = dict(zip(function.arguments, arguments, strict=True))
         done: dict[Op, list[Node]] = {}
         for op in function.ops:
             after = [node for earlier in op.after for node in done[earlier]]
+            after += waits if op.is_stateful else ()
             site = Site(op, [values[each] for each in op.inputs], block, list(dict.fromkeys(after)))
             first = len(block.nodes)
             if fences.is_zero(op):
@@ -93,15 +106,19 @@ class Propagation:
             )
 
         whole = None if shape is None else tuple(size(*each) for each in enumerate(shape))
+        node = tensor.node
         if whole is not None:
-            tensor.node.elements = max(tensor.node.elements or 0, sizes.elements(whole))
+            node.elements = max(node.elements or 0, sizes.elements(whole))
+        if tensor.dtype not in (tf.resource, tf.variant):
+            is_open = whole is None or any(map(self.shapes.depends_on_data, whole))
+            node.sized_by_data = node.sized_by_data or is_open
         return Value(tensor, whole, **fields)
 
     def _outputs(self, site: Site) -> list[Value]:
         op, inputs = site.op, site.inputs
         if op.bodies:
             return control_flow.partition(self, site)
-        if op.type == "Assert" and (self._compiled or op.compiled):
+        if op.type == "Assert" and self._is_for_xla(op):
             return []  # as XLA does on one device
         if variables.are_used(site):
             return variables.outputs(self, site)
@@ -150,7 +167,11 @@ class Propagation:
             tensors = [
                 self.convert(*pair, op).tensor for pair in zip(site.inputs, layouts, strict=True)
             ]
-            return self._values(site, self.add(site, tensors), shapes, PARTIAL)
+            outputs = self._values(site, self.add(site, tensors), shapes, PARTIAL)
+            for value in outputs:
+                is_of_examples = any(each.whole_batch for each in inputs)
+                value.whole_batch = is_of_examples and len(value.shape or ()) > 1
+            return outputs
         if op.type in SHAPE_READERS or op.type == "Assert":  # these can do with what a device has
             tensors = [value.tensor for value in inputs]
             if op.type == "Assert":
@@ -160,21 +181,23 @@ class Propagation:
                     if isinstance(value.layout, Split) and value.dtype != tf.variant:
                         tensors[index] = self.convert(value, REPLICATED, op).tensor
             return self._values(site, self.add(site, tensors), shapes, REPLICATED)
-        if op.type in ("Identity", "OptionalFromValue") and inputs[0].layout is PRIVATE:
-            return self._values(site, self.add(site, [inputs[0].tensor]), shapes, PRIVATE)
+        if op.type in _CARRY_WORKSPACES and any(value.layout is PRIVATE for value in inputs):
+            held = [v if v.dtype != tf.variant else self.convert(v, PRIVATE) for v in inputs]
+            return self._values(site, self.add(site, [v.tensor for v in held]), shapes, PRIVATE)
 
         splits = [(i, v.layout) for i, v in enumerate(inputs) if isinstance(v.layout, Split)]
         splits = [each for each in splits if not is_sharded(each[1])]
         splits.sort(key=lambda each: -sizes.elements(inputs[each[0]].shape))
         if op.type in random.STREAMS and (fresh := self._batch_split(shapes[0])):
             splits.append((len(inputs), fresh))
-        for operand, split in (*splits, *self._shardings(site, shapes)) if rule else ():
-            if rule and (plan := _plan(rule, operand, split)):
+        ways = itertools.chain(splits, self._shardings(site, shapes), self._resplits(site))
+        for operand, split in ways if rule else ():
+            if rule and (plan := self._plan(site, rule, operand, split)):
                 outputs = self._on_slices(site, rule, plan, shapes)
                 goes_on = not (splits and is_sharded(split))
                 return outputs if goes_on else [self._split_again(site, v) for v in outputs]
         outputs = self.whole(site, shapes)
-        if op.type in _DENSE_GRADIENTS and outputs[0].shape in self.shardings:
+        if op.type in resplitting.SEGMENT_SUMS and outputs[0].shape in self.shardings:
             return [self.convert(outputs[0], self.shardings[outputs[0].shape], op)]
         if not splits and op.type not in _SOURCES:
             return outputs
@@ -193,16 +216,30 @@ class Propagation:
         grows = any(sizes.elements(tuple(n or 1 for n in s or ())) > most for s in shapes)
         return [] if grows and site.op.type != "ConcatV2" else found
 
+    def _resplits(self, site: Site) -> Iterable[tuple[int, Split]]:
+        return self.resplitter.ways(site) if self.resplitter else ()
+
+    def _plan(self, site: Site, rule: Rule, operand: int, split: Split) -> Plan | None:
+        try:
+            plan = rule.plan(operand, split) if self.splits else None
+            if plan is None or (PRIVATE in plan.outputs and not self._split_lists):
+                return None
+            return plan if resplitting.allows(site, plan) else None
+        except NoRuleError:
+            return None
+
     def _rule(self, site: Site) -> tuple[Rule | None, list[PartlyKnown]]:
         """The op's rule, and its outputs' shapes."""
         op = site.op
         usable = op.type in RULES
-        usable &= not (self.builder.mesh.same_draws and op.type in _OTHER_ON_SLICES)
+        usable &= not (self.builder.mesh.same_draws and op.type in random.STREAMS)
         if tf.variant in (*op.dtypes, *(value.dtype for value in site.inputs)):
             usable &= self._split_lists and op.type.startswith(_ON_LISTS)
         if usable:
             with contextlib.suppress(NoRuleError):
-                rule = RULES[op.type](site)
+                # XLA pairs up the numbers of a normal draw in a way that depends on its shape.
+                is_xla_normal = op.type == "StatelessRandomNormalV2" and self._is_for_xla(op)
+                rule = random.sliced(site) if is_xla_normal else RULES[op.type](site)
                 return rule, inference.output_shapes(site, rule.shapes())
         return None, inference.output_shapes(site, None)
 
@@ -231,10 +268,14 @@ class Propagation:
         on_examples = 0 if is_sharded(plan.split) else work.of(site, shapes)
         fields = {**self.fields(site), "split_work": on_examples}
         outputs = rule.emit(Local(self.builder, self.shapes, site, plan, tensors, fields))
-        return [
+        values = [
             self.value(tensor, shape, layout=layout, origin=site)
             for tensor, shape, layout in zip(outputs, shapes, plan.outputs, strict=True)
         ]
+        for value in values:
+            if self.resplitter and value.layout is PARTIAL and not is_sharded(plan.split):
+                value.whole_batch = self.resplitter.sums_to_examples(value)
+        return values
 
     def whole(self, site: Site, shapes: list[PartlyKnown]) -> list[Value]:
         """Run an op on all of each input."""
@@ -243,23 +284,21 @@ class Propagation:
         node = self._add(site, [value.tensor for value in inputs])
         resources = [value for value in inputs if value.dtype == tf.resource]
         # Each device updates its own copies of the variables. Every other effect happens once.
-        has_effect = op.is_stateful and (op.type not in RULES or op.type in random.STREAMS)
+        has_effect = op.effect not in (Effect.NONE, Effect.CHECK)
         node.once = any(value.shared for value in resources) or (has_effect and not resources)
         # All devices would leave text to the same CPU.
         node.once |= not resources and tf.string in (*op.dtypes, *(v.dtype for v in inputs))
         if node.once and op.is_stateful and not all(value.shared for value in resources):
-            raise Error(
-                f"{op.name} writes variables that were made inside tfmulti.scope() together with "
-                "others that were made outside it. Create them all inside the block."
-            )
+            raise UnsplittableError(f"{op.name} uses variables with one copy and with several")
         outputs = self._values(site, node.outputs, shapes, REPLICATED)
-        if any(value.whole_batch for value in inputs):
-            node.whole_work = work.of(site, shapes)
+        if self.resplitter and any(map(self.resplitter.holds_examples, inputs)):
+            if self.resplitter.is_work(site, outputs):
+                node.whole_work = work.of(site, shapes)
             for value in outputs:
-                value.whole_batch = work.has_examples(value.shape, self.divisions)
+                value.whole_batch = value.shape != () and value.dtype != tf.resource
         if op.type in lists.EMPTY and self._split_lists:
             outputs[0].empty = True
-            outputs[0].shape = (lists.reserved(site),)
+            outputs[0].shape = lists.reserved(site)
         if not op.is_stateful:
             site.whole = outputs
         elif node.once and (not resources or op.type.startswith("Iterator")):
@@ -275,7 +314,7 @@ class Propagation:
 
     def _split_again(self, site: Site, value: Value) -> Value:
         """After an op that ran whole, go on with slices if its output has the batch's axis."""
-        if value.shape is None or value.dtype in (tf.resource, tf.variant):
+        if not self.splits or value.shape is None or value.dtype in (tf.resource, tf.variant):
             return value
         for each in site.inputs:
             split = each.layout
@@ -296,7 +335,7 @@ class Propagation:
         if site is None or value.empty or value not in site.whole:
             return
         rule = self._rule(site)[0]
-        plan = rule and _plan(rule, len(site.inputs) + site.whole.index(value), split)
+        plan = rule and self._plan(site, rule, len(site.inputs) + site.whole.index(value), split)
         if rule and plan:
             shapes: list[PartlyKnown] = [whole.shape for whole in site.whole]
             for whole, part in zip(
@@ -321,12 +360,15 @@ class Propagation:
         return {
             "name": op.name,
             "after": list(site.after),
-            "compiled": op.compiled,
+            "compiled": op.compiled or (self._compiled and op.type in random.STATELESS),
             "on_host": op.on_cpu
             and self._has_gpus
             and all(v.dtype != tf.resource for v in site.inputs),
             "placed": not any(value.shared for value in site.inputs),
         }
+
+    def _is_for_xla(self, op: Op) -> bool:
+        return self._compiled or op.compiled
 
     def add(self, site: Site, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Add the op as it is, for each device's own inputs."""
@@ -345,10 +387,3 @@ class Propagation:
             )
             for t, shape in zip(tensors, shapes, strict=True)
         ]
-
-
-def _plan(rule: Rule, operand: int, split: Split) -> Plan | None:
-    try:
-        return rule.plan(operand, split)
-    except NoRuleError:
-        return None

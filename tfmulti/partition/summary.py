@@ -30,6 +30,7 @@ class Summary:
     split_work: int = 0
     whole_work: int = 0
     traffic: list[int] = dataclasses.field(default_factory=list)  # bytes; 0 begins a collective
+    fallback: str = ""  # why less is split than the rules would allow
 
     @property
     def split_share(self) -> float:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfmulti import aliases
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
+from tfmulti.partition import effects
 
 # The step may give an Identity one of these names, to say what the graph cannot.
 SPARSE_GRADIENT = "tfmulti_sparse_gradient"  # all-gather it here, once for all of its users
@@ -31,6 +32,10 @@ StaticShape = tuple[int | None, ...] | None
 class Output(NamedTuple):
     op: "Op"
     position: int
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.op.dtypes[self.position]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -58,7 +63,20 @@ class Op:
 
     @property
     def is_stateful(self) -> bool:
-        return bool(functions.op_def(self.type).is_stateful) or "PyFunc" in self.type
+        return self.effect is not effects.Effect.NONE
+
+    @property
+    def effect(self) -> effects.Effect:
+        if self.type.startswith("CudnnRNN") and not self.attr("dropout"):
+            return effects.Effect.NONE
+        if self.type.startswith("ExtractGlimpse"):  # it may fill what lies outside with noise
+            has_noise = self.attr("uniform_noise") or self.attr("noise") != "zero"
+            return effects.Effect.DRAW if has_noise else effects.Effect.NONE
+        return effects.of(self.type)
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [Output(self, position) for position in range(len(self.dtypes))]
 
 
 @dataclasses.dataclass
@@ -70,6 +88,13 @@ class Function:
     results: list[Output]
     effects: list[Op]  # these must run, though no result needs them
     uses: Mapping[Output, int]  # how many ops and results read the elements of each tensor
+
+    def walk(self) -> Iterator[Op]:
+        """The ops here and in all branches and loops."""
+        for op in self.ops:
+            yield op
+            for body in op.bodies:
+                yield from body.walk()
 
 
 def read(function: aliases.Function) -> Function:
@@ -83,10 +108,10 @@ def _function(definition: functions.FunctionDef, graph: tf.Graph | None) -> Func
         for argument in definition.signature.input_arg
     ]
     ops: list[Op] = []
-    results, effects = _Reader(definition, graph, ops).read(arguments)
+    results, needed = _Reader(definition, graph, ops).read(arguments)
     readers = (op for op in ops if op.type not in SHAPE_READERS)
     uses = collections.Counter([*(each for op in readers for each in op.inputs), *results])
-    return Function(arguments, ops, results, effects, uses)
+    return Function(arguments, ops, results, needed, uses)
 
 
 @dataclasses.dataclass
@@ -114,8 +139,8 @@ class _Reader:
             if node.op == "Identity" and node.name in last:
                 needed, after = needed + after, []
             self._add(node, after)
-        effects = dict.fromkeys(op for name in needed for op in self._done[name])
-        return [self._tensors[name] for name in returned], list(effects)
+        must_run = dict.fromkeys(op for name in needed for op in self._done[name])
+        return [self._tensors[name] for name in returned], list(must_run)
 
     def _add(self, node: tf.compat.v1.NodeDef, after: list[str]) -> None:
         attrs = {k: v for k, v in node.attr.items() if k[0] != "_" or k in _KEPT}
@@ -153,7 +178,7 @@ class _Reader:
                 for body in attrs[name].list.func or [attrs[name].func]:
                     op.bodies.append(_function(*functions.callee(self.graph, body.name)))
             self.ops.append(op)
-            outputs, done = [Output(op, i) for i in range(len(dtypes))], [op]
+            outputs, done = op.outputs, [op]
         self._done[node.name] = done
         for name, output in zip(names, outputs, strict=True):
             self._tensors[f"{node.name}:{name}"] = output
@@ -161,7 +186,7 @@ class _Reader:
     def _copy(self, op: Op, tensor: Output) -> Output:
         if not (op.after or op.is_named(SPARSE_GRADIENT) or op.is_named(SLICE_MEAN)):
             return tensor
-        dtype = tensor.op.dtypes[tensor.position]
+        dtype = tensor.dtype
         attrs = {"T": AttrValue(type=dtype.as_datatype_enum)}
         copy = dataclasses.replace(
             op, type="Identity", inputs=[tensor], dtypes=[dtype], attrs=attrs, shapes=()

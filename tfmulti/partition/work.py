@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tfmulti.partition.layouts import Division, Site
+from tfmulti.partition.layouts import Site
 from tfmulti.partition.rules.base import PartlyKnown
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape
@@ -29,10 +29,7 @@ def _last(shape: Shape | None) -> int:
     return max(sizes.estimate(shape[-1]), 1) if shape else 1
 
 
-def has_examples(shape: Shape | None, divisions: Sequence[Division]) -> bool:
-    """Whether a tensor may still grow with the batch, as activations do and gradients do not."""
-    return shape is None or any(
-        not isinstance(size, int) or sizes.quotient(size, division.size)
-        for size in shape
-        for division in divisions
-    )
+def is_heavy(op_type: str) -> bool:
+    """Whether it makes many multiplications for each element."""
+    is_product = op_type.startswith(("BatchMatMul", "Einsum", "MatMul"))
+    return is_product or op_type.startswith(("Conv", "CudnnRNN", "DepthwiseConv"))

@@ -3,12 +3,13 @@
 import itertools
 import os
 import re
+import traceback
 
 import keras
 import tensorflow as tf
 
 import tfmulti
-from tfmulti.partition.traced import Op
+from tfmulti.partition.traced import Function, Op
 
 _TENSORFLOW, _KERAS, _OURS = (
     os.path.dirname(m.__file__ or "") + os.sep for m in (tf, keras, tfmulti)
@@ -35,13 +36,19 @@ def layer_of(op: Op | None) -> str:
     return ""
 
 
-def line_of(op: Op | None) -> str:
-    """The user's line that made the op, or Keras's if the user wrote none of the step."""
+def _frames(op: Op | None) -> list[traceback.FrameSummary]:
+    """The calls in the step that made the op, less TensorFlow's and our own."""
     frames = list(op.source.traceback or ()) if op and op.source else []
     last = max(
         (i for i, f in enumerate(frames) if f.name == "traced" and _OURS in f.filename), default=-1
     )
-    inside = [f for f in frames[last + 1 :] if not f.filename.startswith((_TENSORFLOW, _OURS))]
+    inside = (f for f in frames[last + 1 :] if not f.filename.startswith((_TENSORFLOW, _OURS)))
+    return [traceback.FrameSummary(f.filename, f.lineno, f.name) for f in inside]
+
+
+def line_of(op: Op | None) -> str:
+    """The user's line that made the op, or Keras's if the user wrote none of the step."""
+    inside = _frames(op)
     own = [frame for frame in inside if not frame.filename.startswith(_KERAS)]
     layers = [f for f in inside if not re.search(r"[/\\](backend|ops|utils)[/\\]", f.filename)]
     frame = next((each[-1] for each in (own, layers, inside) if each), None)
@@ -54,3 +61,21 @@ def describe(op: Op | None) -> str:
     return (
         (op.type if op else "a result") + f" in {layer}" * bool(layer) + f" ({line})" * bool(line)
     )
+
+
+def with_origin(error: BaseException, step: Function) -> tf.errors.OpError | None:
+    """An op's error from the partitioned step, with the lines that made the op, if it names one."""
+    if not isinstance(error, tf.errors.OpError):
+        return None
+    ops = {op.name: op for op in step.walk()}
+    for node in re.findall(r"\{\{node ([^}]+)\}\}", error.message):
+        # The emitted name follows the device's, and may have a number or an optimizer's suffix.
+        name = re.sub(r"\.\d+$", "", re.split(r"replica_\d+/", node)[-1])
+        while name and name not in ops:
+            name = name.rpartition("/")[0]
+        if frames := _frames(ops.get(name)):
+            lines = "".join(traceback.format_list(frames))
+            message = f"{describe(ops[name])} failed. It was made at:\n{lines}\n{error.message}"
+            located = type(error)(error.node_def, error.op, message)
+            return located.with_traceback(error.__traceback__)
+    return None

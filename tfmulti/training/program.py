@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -26,6 +28,7 @@ from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
 from tfmulti.training import op_sources, sharding, signatures, trace
 from tfmulti.training.maps import Maps
+from tfmulti.training.retracing import Traces
 from tfmulti.training.signatures import Operand, Signatures
 
 LEAST_SPLIT = 0.75  # of a step's work; below that it gets a warning
@@ -105,6 +108,7 @@ class _Trace:
                     tuple(shape) if fixed else None,
                     by_device=bool(copies),
                     on_first_device=id(tensor) in on_first_device,
+                    holds=owner.dtype if owner is not None and copies else None,
                 )
             )
             self._copies.append(copies)
@@ -145,8 +149,7 @@ class Program:
         self._group, self._function, self._name = group, function, name
         self._eager, self._compiled = eager, compiled
         self._maps = Maps(group)
-        # For each kind of batch: a trace for the first shapes seen, then one for all others.
-        self._traces: dict[_Kind, list[_Trace]] = {}
+        self._traces: dict[_Kind, Traces[_Trace]] = {}
         self._calls: dict[tuple[object, ...], _Call] = {}  # by the shapes of a batch
         self._generation = variables.generation()
         self._has_warned = False
@@ -179,8 +182,10 @@ class Program:
                 peers.waiting(self._group),
             ):
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
-        except BaseException:  # some devices may have got further than others
+        except BaseException as error:  # some devices may have got further than others
             mirroring.equalize(call.trace.mirrored)
+            if located := op_sources.with_origin(error, call.trace.ops):
+                raise located from None
             raise
         mirroring.equalize(call.trace.foreign)
         return tracing.pack_results(call.trace.function, results)
@@ -252,9 +257,12 @@ class Program:
             else:
                 operands.append(Operand(spec, signatures.even(spec, group.replicas) * batch.zipped))
         chosen = self._trace(kind, batch, [operand.spec for operand in operands])
-        call = chosen.signatures.of(operands, exact=self._compiled)
-        if call.signature not in chosen.partitioned:
-            chosen.partitioned[call.signature] = self._partition(chosen.ops, call)
+        for exact in (self._compiled, True):  # a program for open sizes may not take small ones
+            call = chosen.signatures.of(operands, exact=exact)
+            if call.signature not in chosen.partitioned:
+                chosen.partitioned[call.signature] = self._partition(chosen.ops, call)
+            if chosen.partitioned[call.signature].takes(call.varying):
+                break
         with tf.device(HOST):
             numbers = [tf.constant(each, tf.int32) for each in (*call.varying, *call.counts)]
         return _Call(chosen, chosen.partitioned[call.signature], numbers)
@@ -266,27 +274,18 @@ class Program:
             fits = mesh.workers == 1 or traces.communicate_alike(self._name, made.summary)
             return made if fits else None
 
-        if made := attempt(ops) or attempt(traces.without_logging(self._name, ops)):
-            return made
+        for version in itertools.chain([ops], traces.without_logging(self._name, ops)):
+            if made := attempt(version):
+                return made
         raise traces.differing(self._name)
 
     def _trace(self, kind: _Kind, batch: Batch, specs: Sequence[tf.TypeSpec]) -> _Trace:
-        known = self._traces.setdefault(kind, [])
-        for each in known:
-            if all(own.is_subtype_of(has) for own, has in zip(specs, each.specs, strict=True)):
-                return each
-        function = None
-        if known or batch.varies:
-            columns = zip(specs, *(each.specs for each in known), strict=True)
-            pairs = zip(columns, batch.divided, strict=True)
-            loose = [signatures.covering(column, any_length=divided) for column, divided in pairs]
-            # Code that needs `x.shape[0]` gets a trace for each shape, as under tf.function.
-            with contextlib.suppress(TypeError, ValueError):
-                function, specs = trace.trace(self._group, self._function, batch.form, loose), loose
-        if function is None:
-            function = trace.trace(self._group, self._function, batch.form, specs)
-        known.append(_Trace(self._group, self._name, function, specs))
-        return known[-1]
+        def kept(function: Function, specs: Sequence[tf.TypeSpec]) -> _Trace:
+            return _Trace(self._group, self._name, function, specs)
+
+        make = functools.partial(trace.trace, self._group, self._function, batch.form)
+        known = self._traces.setdefault(kind, Traces(make, kept))
+        return known.of(specs, batch.divided, varies=batch.varies)
 
     def _drop_stale_traces(self) -> None:
         self._generation = variables.generation()
@@ -298,12 +297,13 @@ class Program:
     def _warn(self, summary: Summary) -> None:
         self._has_warned = True
         largest = max(summary.gathers, key=lambda gather: gather.size, default=None)
+        cause = f" {op_sources.describe(largest.op)} needs the whole batch." if largest else ""
         logger.warning(
             "%s does %d%% of its work on the whole batch on every device, so more devices help "
             "little.%s The result is right. tfmulti.explain(model, data) tells more.",
             self._name,
             100 - math.floor(100 * summary.split_share),
-            f" {op_sources.describe(largest.op)} needs the whole batch." if largest else "",
+            f" The cause is that {summary.fallback}." if summary.fallback else cause,
         )
 
 

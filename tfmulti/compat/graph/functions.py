@@ -18,6 +18,7 @@ FunctionDef = find("tensorflow.core.framework.function_pb2:FunctionDef")
 
 _context = find("tensorflow.python.eager.context:context")
 _anonymous_name = find("tensorflow.python.eager.context:anonymous_name")
+_GrapplerItem = find("tensorflow.python.grappler.item:Item")
 _kernels = find("tensorflow.python.framework.kernels:get_registered_kernels_for_op")
 _to_attr = find("tensorflow.python.framework.op_def_library:value_to_attr_value")
 
@@ -91,17 +92,32 @@ def operation(graph: tf.Graph | None, node: tf.compat.v1.NodeDef) -> tf.Operatio
 
 def infer_shapes(
     op_type: str, attrs: Mapping[str, AttrValue], inputs: Sequence[tf.TensorSpec | npt.ArrayLike]
-) -> list[tf.TensorShape]:
-    """TensorFlow's output shapes for an op whose inputs are `TensorSpec`s and constant arrays."""
-    with tf.Graph().as_default():
-        tensors = [
-            tf.raw_ops.Placeholder(dtype=each.dtype, shape=each.shape)
-            if isinstance(each, tf.TensorSpec)
-            else tf.constant(each)
-            for each in inputs
-        ]
+) -> tuple[list[list[int] | None], list[list[int] | None]]:
+    """The shapes of an op's inputs, which are `TensorSpec`s and constant arrays, and its outputs.
+
+    An unknown size is a negative number. Below -1, equal numbers are sizes that must be equal.
+    """
+
+    def tensor(given: tf.TensorSpec | npt.ArrayLike) -> tf.Tensor:
+        if not isinstance(given, tf.TensorSpec):
+            return tf.constant(given)
+        # Grappler does not believe a placeholder's own shape.
+        return tf.ensure_shape(tf.raw_ops.Placeholder(dtype=given.dtype), given.shape)
+
+    with tf.Graph().as_default() as graph:
+        tensors = list(map(tensor, inputs))
         op = graphs.create_op(op_type, tensors, outputs(op_type, attrs)[1], dict(attrs), op_type)
-        return [output.shape for output in op.outputs]
+    program = tf.compat.v1.MetaGraphDef(graph_def=graph.as_graph_def())
+    program.collection_def["train_op"].node_list.value.append(op.name)
+    found = _GrapplerItem(program).GetOpProperties()
+
+    def shape(of: tf.Tensor) -> list[int] | None:
+        if of.shape.is_fully_defined():
+            return list(of.shape)
+        inferred = found[of.op.name][of.value_index].shape
+        return None if inferred.unknown_rank else [dim.size for dim in inferred.dim]
+
+    return list(map(shape, tensors)), list(map(shape, op.outputs))
 
 
 def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[bool], list[bool]]:

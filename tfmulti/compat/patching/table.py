@@ -18,6 +18,7 @@ class When(enum.Enum):
     INIT = "`init`"
     LAUNCH = "`tfmulti launch`"
     SPLIT = "`split_model`"
+    RETRACING = "A step's second shape of batch"
     BRIEFLY = "Only during one call or block"
 
 
@@ -56,6 +57,9 @@ OWNERS = {
     "MultiWorkerMirroredStrategy": "tensorflow:distribute.MultiWorkerMirroredStrategy",
     "Optimizer": "keras:Optimizer",
     "OwnedIterator": "tensorflow.python.data.ops.iterator_ops:OwnedIterator",
+    "RaggedTensor": "tensorflow:RaggedTensor",
+    "SparseTensor": "tensorflow:SparseTensor",
+    "SymbolicTensor": "tensorflow.python.framework.ops:SymbolicTensor",
     "StrategyBase": "tensorflow.python.distribute.distribute_lib:StrategyBase",
     "TFOptimizer": "keras.src.backend.tensorflow.optimizer:TFOptimizer",
     "TensorBoard": "keras.callbacks:TensorBoard",
@@ -200,6 +204,14 @@ PATCHES = (
         When.SPLIT,
         ("Function", "_run_through_graph", "Each layer runs on the device of its stage."),
         ("TFOptimizer", "_all_reduce_sum_gradients", "It would pass all gradients over one GPU."),
+    ),
+    *_patches(
+        When.RETRACING,
+        (
+            "RaggedTensor SparseTensor SymbolicTensor",
+            "shape",
+            "Your code must not take an open size, which reads as None, for a number.",
+        ),
     ),
     *_patches(
         When.BRIEFLY,

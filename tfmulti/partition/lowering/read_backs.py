@@ -9,6 +9,8 @@ import dataclasses
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
+from tfmulti.partition import effects
+from tfmulti.partition.effects import Effect
 from tfmulti.partition.lowering.scheduling import prune
 from tfmulti.partition.lowering.stretches import STRETCH
 from tfmulti.partition.nodes import ARGUMENT, Block, Builder, Node, Tensor
@@ -18,6 +20,8 @@ _OF_ONE = "ExpandDims Identity Max Min Reshape Squeeze Sum"
 _OF_TWO = "AddV2 Equal Greater GreaterEqual Less LessEqual Maximum Minimum Mul NotEqual Sub"
 # The ops that give the same in int64, and how many of their first inputs are data.
 _WIDENED = dict.fromkeys(_OF_ONE.split(), 1) | dict.fromkeys(_OF_TWO.split(), 2)
+# The least of no numbers is the largest of their type, and the other way round.
+_OF_NOTHING = {"Min": ("Minimum", tf.int32.max), "Max": ("Maximum", tf.int32.min)}
 
 
 def avoid(builder: Builder, block: Block) -> None:
@@ -77,7 +81,7 @@ def _keep_on_host(block: Block) -> None:
 
 def _is_light(node: Node) -> bool:
     """Whether it makes shapes, indices or flags, and no more of them than it takes."""
-    if node.bodies or node.across or node.compiled or functions.op_def(node.type).is_stateful:
+    if node.bodies or node.across or node.compiled or effects.of(node.type) is not Effect.NONE:
         return False
     taken = max(tensor.node.elements or 0 for tensor in node.inputs)
     most = {tf.int32: max(taken, _SHAPE), tf.bool: max(taken, _SHAPE), tf.int64: _SHAPE}
@@ -105,6 +109,10 @@ def _widen(builder: Builder, node: Node, data: list[Tensor]) -> None:
     if node.dtypes == [tf.int32]:
         wide = dataclasses.replace(node, dtypes=[tf.int64], name="")
         node.block.nodes.append(wide)
-        cast = builder.cast(Tensor(wide), tf.int32).node
+        result = Tensor(wide)
+        if node.type in _OF_NOTHING:
+            clamp, limit = _OF_NOTHING[node.type]
+            result = builder.op(clamp, result, builder.constant(limit, tf.int64))
+        cast = builder.cast(result, tf.int32).node
         node.block.nodes.pop()
         node.type, node.inputs, node.attrs = cast.type, cast.inputs, cast.attrs

@@ -11,6 +11,8 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
+from tfmulti.partition import effects
+from tfmulti.partition.effects import Effect
 from tfmulti.partition.nodes import ARGUMENT, Block, Node, Tensor, captures
 
 Place = tuple[int, int]  # the collectives before a node, and its turn; odd turns are compiled
@@ -24,7 +26,6 @@ _ARITHMETIC = """
 _CHEAP = _VIEWS.union(_ARITHMETIC.split())
 # XLA fuses cheap ops into these. Any other user needs the result in memory.
 _FUSING = _CHEAP | {"AddN", "BiasAddGrad", "Mean", "Relu6Grad", "ReluGrad", "RsqrtGrad", "Sum"}
-_READERS = frozenset({READ, "ResourceGather", "VariableShape"})
 _DEPTH = 8  # of a chain of cheap ops
 _WORTHWHILE = 0.75  # the most that may be stored in a tensor's place, as a share of its cost
 
@@ -93,8 +94,8 @@ class _Recomputation:
         return all(self._places[write] >= place for write in self._writes_after(node))
 
     def _writes_after(self, read: Node) -> list[Node]:
-        users = self._users[read.inputs[0]]
-        return [u for u in users if u.type not in _READERS and self._order[u] > self._order[read]]
+        later = (u for u in self._users[read.inputs[0]] if self._order[u] > self._order[read])
+        return [user for user in later if effects.of(user.type) is not Effect.READ]
 
     def _is_of_weights(self, node: Node, place: Place, depth: int) -> bool:
         """Whether it is made of variables and constants alone."""

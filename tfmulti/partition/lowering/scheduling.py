@@ -33,7 +33,7 @@ def prune(block: Block) -> None:
         if node.block is not block:
             continue
         if node.type == IMPOSSIBLE:
-            raise UnsplittableError
+            raise UnsplittableError("an op needs all of a tensor list or a workspace")
         for body in node.bodies:
             prune(body)
         new = set(needs(node)) - live

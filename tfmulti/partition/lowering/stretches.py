@@ -21,6 +21,7 @@ from tfmulti.partition.nodes import (
     needed_everywhere,
     needs,
 )
+from tfmulti.partition.rules import random
 
 STRETCH = "StatefulPartitionedCall"
 
@@ -29,12 +30,16 @@ _ON_VARIABLES = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
 
 def compile_stretches(block: Block, *, everything: bool) -> None:
     """With `everything`, all that XLA can take; else the ops of the user's own XLA functions."""
-    chosen = {node for node in block.nodes if _is_compiled(node, everything)}
+    _compile(block, _sized_by_data(block), everything)
+
+
+def _compile(block: Block, unsized: set[Node], everything: bool) -> None:
+    chosen = {node for node in block.nodes if _is_compiled(node, unsized, everything)}
     last = _first_devices_own(block) if everything else set()
-    chosen |= set(filter(_uses_own_variable, last))
+    chosen |= set(filter(_uses_own_variable, last)) - unsized
     for node in block.nodes:
         for body in node.bodies if node not in chosen else ():
-            compile_stretches(body, everything=False)
+            _compile(body, unsized, everything=False)
     if not chosen:
         return
     groups = collections.defaultdict(list)
@@ -58,7 +63,26 @@ def compile_stretches(block: Block, *, everything: bool) -> None:
     _connect(block, calls)
 
 
-def _is_compiled(node: Node, everything: bool) -> bool:
+def _sized_by_data(block: Block) -> set[Node]:
+    """The nodes that take or give a tensor whose size depends on the data.
+
+    XLA pads such a tensor within one function. Between two it would need its size to compile.
+    """
+    making: set[Node] = set()
+    found: set[Node] = set()
+    for node in block.walk():
+        takes = any(tensor.node in making for tensor in node.inputs)
+        if takes if node.sized_by_data is None else node.sized_by_data:
+            making.add(node)
+        if takes or node in making:
+            found.add(node)
+        making.update(each for body in node.bodies for each in body.arguments if each.sized_by_data)
+    return found
+
+
+def _is_compiled(node: Node, unsized: set[Node], everything: bool) -> bool:
+    if node in unsized and node.type not in random.STATELESS:  # XLA draws numbers of its own
+        return False
     if not (everything or node.compiled) or node.type in COLLECTIVES or not node.placed:
         return False
     if node.once or node.across or node.spans or node.on_host:
@@ -71,7 +95,7 @@ def _is_compiled(node: Node, everything: bool) -> bool:
     }:
         return False
     if node.bodies:
-        return all(_is_compiled(n, True) for body in node.bodies for n in body.nodes)
+        return all(_is_compiled(n, unsized, True) for body in node.bodies for n in body.nodes)
     return node.compiled or functions.has_xla_kernel(node.type)
 
 
@@ -121,12 +145,17 @@ def _places(block: Block, chosen: set[Node], last: set[Node]) -> dict[Node, Plac
             late.add(node)
         turn = max((places[n][1] for n in earlier if places.get(n, (-1,))[0] == phase), default=0)
         places[node] = (phase, turn + (turn % 2 != (node in chosen)))
-    _postpone_idle(block, chosen, places)
+    _postpone_idle(block, chosen, places, len(collectives))
     return places
 
 
-def _postpone_idle(block: Block, chosen: set[Node], places: dict[Node, Place]) -> None:
-    """What depends on variables and constants alone can wait for its first user."""
+def _postpone_idle(
+    block: Block, chosen: set[Node], places: dict[Node, Place], last_shared: int
+) -> None:
+    """What depends on variables and constants alone can wait for its first user.
+
+    But the phase after `last_shared` runs on the first device only.
+    """
     users = collections.defaultdict(list)
     busy: set[Node] = set()
     for node in block.nodes:
@@ -139,7 +168,7 @@ def _postpone_idle(block: Block, chosen: set[Node], places: dict[Node, Place]) -
     for node in reversed(block.nodes):
         if node not in busy and users[node]:
             phase, turn = min(places[user] for user in users[node])
-            if turn:
+            if turn and (phase <= last_shared or places[node][0] == phase):
                 places[node] = (phase, turn - (turn % 2 == 0))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tfmulti.compat.graph import functions
-from tfmulti.partition.layouts import REPLICATED, Layout, Site, Split
+from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split
 from tfmulti.partition.nodes import Builder, Tensor
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
@@ -113,9 +113,13 @@ class Axes:
                     return None
                 plan.entries |= {index: (axis, size)} if size not in (-1, 0) else {}
         for index, labels in enumerate(self.outputs):
+            if labels and labels.count(label) > 1:  # a diagonal
+                return None
             lacking = self.otherwise[index] if isinstance(self.otherwise, list) else self.otherwise
             layout = split.on(labels.index(label)) if labels and label in labels else lacking
             if layout is None or (isinstance(layout, Split) and not layout.fits(self._sure(index))):
+                return None
+            if layout is PARTIAL and not self.site.op.dtypes[index].is_numeric:
                 return None
             plan.outputs.append(layout)  # type: ignore[arg-type]
         return plan

@@ -42,6 +42,7 @@ _BY_TYPE = {name: form for names, form in _FORMS.items() for name in names.split
 @rule(" ".join(_BY_TYPE))
 def by_example(site: Site) -> Rule:
     form = _BY_TYPE[site.op.type]
+    _refuse_windows_over_examples(site)
     shape: PartlyKnown = [
         site.shape(form.batched[0])[0],
         *[None] * (site.rank(form.batched[0]) - 1),
@@ -58,9 +59,21 @@ def by_example(site: Site) -> Rule:
     return Axes(site, inputs, outputs, entries, otherwise=PARTIAL, given={0: shape})
 
 
+def _refuse_windows_over_examples(site: Site) -> None:
+    op = site.op
+    windows = [op.attr(name) for name in ("dilations", "ksize", "ksizes", "rates", "strides")]
+    if op.type in ("MaxPoolV2", "MaxPoolGradV2"):
+        windows += [site.ints(-2), site.ints(-1)]
+    if any(window[0] != 1 for window in windows if window) or op.is_stateful:
+        raise NoRuleError
+    if any(op.attr("explicit_paddings", [])[:2]):
+        raise NoRuleError
+
+
 @rule("MaxPoolWithArgmax")
 def pool_with_places(site: Site) -> Rule:
-    if site.op.attr("include_batch_in_index"):
+    _refuse_windows_over_examples(site)
+    if site.op.attr("include_batch_in_index") or site.op.attr("ksize")[-1] != 1:
         raise NoRuleError
     pooled = ["b", None, None, "c"]
     return Axes(site, {0: pooled}, [pooled, pooled], whole=["c"])

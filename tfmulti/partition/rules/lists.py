@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfmulti.partition.layouts import REPLICATED, Layout, NoRuleError, Site, Split
+from tfmulti.partition.layouts import REPLICATED, Layout, NoRuleError, Site, Split, Value
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule, rule
 from tfmulti.partition.shapes import sizes
@@ -74,10 +74,32 @@ class _Elements:
         return [found[0] if len(set(found)) == 1 else None for found in zip(*shapes, strict=True)]
 
 
-def reserved(site: Site) -> Size:
-    """The length of the list that one of the `EMPTY` ops makes."""
+def reserved(site: Site) -> Shape | None:
+    """The shape of what one of the `EMPTY` ops makes: only a list's length, and none otherwise."""
+    if EMPTY[site.op.type] is None:
+        return None
     known = site.inputs[1].known if site.op.type == "TensorListReserve" else None
-    return sizes.UNKNOWN if known is None or known.item() is None else known.item()
+    return (sizes.UNKNOWN if known is None or known.item() is None else known.item(),)
+
+
+def declared(site: Site) -> list[Size | None] | None:
+    """The shape of elements that such an op was told of, with -1 for any size."""
+    index = EMPTY[site.op.type]
+    if index is None or site.inputs[index].shape == ():
+        return None
+    try:
+        return site.entries(index)
+    except NoRuleError:
+        return [None]
+
+
+def may_hold(empty: Value, shape: Shape | None) -> bool:
+    """Whether an empty list's unwritten elements are like those of a list of this shape."""
+    wanted = declared(empty.origin) if empty.origin else [None]
+    if wanted is None or shape is None:
+        return True
+    pairs = zip(wanted, shape[1:], strict=False)
+    return len(wanted) == len(shape) - 1 and all(size in (-1, has) for size, has in pairs)
 
 
 def _length(site: Site) -> Size | None:

@@ -5,10 +5,10 @@ import hashlib
 
 import tensorflow as tf
 
-from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
+from tfmulti.partition import effects
 from tfmulti.partition.layouts import Site, Split, Value
-from tfmulti.partition.nodes import Tensor
+from tfmulti.partition.nodes import Builder, Tensor
 from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule, trailing
 from tfmulti.partition.shapes import sizes
 
@@ -26,13 +26,12 @@ SLICED = """
 STATELESS = frozenset({*COUNTED.split(), *SLICED.split(), "StatelessMultinomial"})
 # The draws whose first input is the shape of their result, or the start of that shape.
 SHAPED = (STREAMS | STATELESS) - {"Multinomial", "StatelessMultinomial"}
+_PHILOX = ([1], [3])  # the numbers of that algorithm and of "auto_select", which chooses it
 _GENERATORS = ("seed_generator_state", "StateVar")
 
 
 def keeps_state(op_type: str) -> bool:
-    """Whether this is a random op with a stream of its own, be there a rule for it or not."""
-    definition = functions.op_def(op_type)
-    return bool(definition) and any(attr.name == "seed2" for attr in definition.attr)
+    return effects.of(op_type) is effects.Effect.DRAW
 
 
 def is_generator(variable: tf.Variable) -> bool:
@@ -70,6 +69,8 @@ class _InOrder(Axes):
 
 @rule(COUNTED)
 def counted(site: Site) -> Rule:
+    if site.entries(3) not in _PHILOX or site.shape(2) != (2,):
+        return sliced(site)
     axes = list(range(len(site.entries(0))))
     return _InOrder(site, {}, [axes], {0: axes}, emit=_skip_ahead)
 
@@ -81,9 +82,7 @@ def _skip_ahead(local: Local) -> list[Tensor]:
     total = sizes.product(size for size in local.site.entries(0) if size is not None)
     before = shapes.share(total, division, tf.int64, before=True)
     counts = shapes.op("FloorDiv", before, builder.constant(at_once, tf.int64))
-    counter = builder.op("Bitcast", local.inputs[2], type=tf.int64)
-    skipped = shapes.pack((counts, builder.constant(0, tf.int64)))
-    local.inputs[2] = builder.op("Bitcast", builder.op("AddV2", counter, skipped), type=tf.uint64)
+    local.inputs[2] = _advanced(builder, local.inputs[2], counts)
     if sizes.quotient(total, sizes.product([division.size, at_once])):
         return local.run()
     spare = shapes.op("Sub", before, shapes.op("Mul", counts, builder.constant(at_once, tf.int64)))
@@ -92,6 +91,16 @@ def _skip_ahead(local: Local) -> list[Tensor]:
     [drawn] = local.run()
     kept = builder.op("Slice", drawn, shapes.pack((spare,)), shapes.pack((own,)))
     return [builder.op("Reshape", kept, shape)]
+
+
+def _advanced(builder: Builder, counter: Tensor, counts: Tensor) -> Tensor:
+    """Add to a counter of 128 bits. As int64, its low half wraps where it stops being negative."""
+    op, zero = builder.op, builder.constant(0, tf.int64)
+    low, high = op("Unpack", op("Bitcast", counter, type=tf.int64), num=2).node.outputs
+    moved = op("AddV2", low, counts)
+    wraps = op("LogicalAnd", op("Less", low, zero), op("GreaterEqual", moved, zero))
+    halves = op("Pack", [moved, op("AddV2", high, builder.cast(wraps, tf.int64))])
+    return op("Bitcast", halves, type=tf.uint64)
 
 
 @rule(STATEFUL)

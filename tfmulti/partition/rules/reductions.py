@@ -30,7 +30,9 @@ def reduction(site: Site) -> Rule:
         moment = _moment(site, reduced)
         found.otherwise = REPLICATED if moment else PARTIAL
         found.emit = functools.partial(_central_moment, moment) if moment else _mean
-    elif site.op.type != "Mean" and not dtype.is_complex:
+    elif site.op.type in ("Mean", "EuclideanNorm") and not dtype.is_floating:
+        pass  # each device would round
+    elif not dtype.is_complex:
         found.otherwise, found.emit = REPLICATED, functools.partial(_twice, shape)
     return found
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, Site, Split
+from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.rules.base import Axes, Labels, Plan, Rule, rule
 
 
@@ -13,6 +13,9 @@ class _WithWorkspaces(Axes):
     workspaces: range = range(0)
 
     def plan(self, operand: int, split: Split) -> Plan | None:
+        workspaces = (self.site.inputs[index] for index in self.workspaces)
+        if not all(PRIVATE in (each.layout, *each.converted) for each in workspaces):
+            return None  # the forward pass ran whole
         if plan := super().plan(operand, split):
             for index in self.workspaces:
                 plan.inputs[index] = PRIVATE
@@ -21,6 +24,8 @@ class _WithWorkspaces(Axes):
 
 def _cudnn_labels(site: Site) -> tuple[str, str, str, str]:
     """Those of the input, the output and the two states. Only an LSTM has a second state."""
+    if site.op.is_stateful:  # it drops out at random
+        raise NoRuleError
     time_major = site.op.attr("time_major", True)
     state = "lbu" if time_major else "blu"
     second = state if site.op.attr("rnn_mode") == "lstm" else ""

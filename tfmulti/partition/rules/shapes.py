@@ -71,7 +71,8 @@ def reshape(site: Site) -> Rule:
         )
         inferred = None
         if shape is not None and len(rest) == len(result) - 1:
-            inferred = sizes.quotient(sizes.product(shape), sizes.product(rest))
+            elements, others = sizes.product(shape), sizes.product(rest)
+            inferred = sizes.quotient(elements, others) or sizes.floor_quotient(elements, others)
         result[result.index(-1)] = inferred
     return _Reshape(site, result)
 
@@ -134,7 +135,7 @@ def split(site: Site) -> Rule:
     axes, count = list(range(site.rank(1))), len(site.op.dtypes)
     [cut] = site.axes(0, len(axes))
     found = Axes(site, {1: axes}, [axes] * count, periodic=cut)
-    return _with_size(found, cut, [sizes.quotient(site.shape(1)[cut], count)] * count)
+    return _with_size(found, cut, [sizes.floor_quotient(site.shape(1)[cut], count)] * count)
 
 
 @rule("SplitV")

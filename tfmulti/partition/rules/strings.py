@@ -16,14 +16,16 @@ rule("""
     UnicodeScript UnicodeTranscode
 """)(elementwise)
 
-DENSIFYING = "RaggedTensorToTensor SparseTensorDenseMatMul SparseToDense"
+DENSIFYING = "RaggedBincount RaggedTensorToTensor SparseTensorDenseMatMul SparseToDense"
 
 
 @rule("LookupTableFindV2")
 def lookup(site: Site) -> Rule:
-    if site.rank(2):  # the table holds vectors, or each key has its own default
-        raise NoRuleError
+    """Keys and values may be vectors, and each key may have its own default."""
     axes = list(range(site.rank(1)))
+    found = site.op.shapes[0] if site.op.shapes else None
+    if site.rank(2) or found is None or len(found) != len(axes):
+        raise NoRuleError
     return Axes(site, {1: axes}, [axes])
 
 
@@ -48,6 +50,12 @@ def sparse_product(site: Site) -> Rule:
     rows = site.entries(2)[site.op.attr("adjoint_a")]
     columns = site.shape(3)[not site.op.attr("adjoint_b")]
     return Axes(site, {}, [None], given={0: [rows, columns]})
+
+
+@rule("RaggedBincount")
+def ragged_counts(site: Site) -> Rule:
+    rows = sizes.difference(site.shape(0)[0], 1)
+    return Axes(site, {}, [None], given={0: [rows, *site.entries(2)]})
 
 
 @rule("RaggedTensorToTensor")

@@ -109,13 +109,18 @@ def _entrywise(function: Callable[..., Size | None]) -> Callable[[Site], _Entrie
     return lambda site: np.frompyfunc(entry, len(site.inputs), 1)(*_all(site))
 
 
-def _floor_divide(size: Size, divisor: Size) -> Size | None:
-    if isinstance(size, int) and isinstance(divisor, int):
-        return size // divisor
-    if sizes.lower_bound(divisor) < 1:
-        return None
-    least = 0 if sizes.lower_bound(size) >= 0 else -1
-    return sizes.quotient(size, divisor) or sizes.derived("FloorDiv", size, divisor, least=least)
+def _minimum(site: Site) -> _Entries:
+    """`bincount` has `min(n, max(n, largest))` bins, which is `n` whatever the data are."""
+    limit, clamped = site.inputs[0].known, site.inputs[1].origin
+    if limit is not None and clamped and clamped.op.type == "Maximum" and not site.rank(1):
+        floor = clamped.inputs[0].known
+        if floor is not None and not limit.ndim and floor.item() == limit.item():
+            return limit
+    return _entrywise(sizes.minimum)(site)
+
+
+def _filled(like: Callable[[Array], Array]) -> Callable[[Site], _Entries]:
+    return lambda site: None if site.op.dtypes[0] == tf.variant else like(_known(site, 0))
 
 
 def _of_ints(function: Callable[..., int]) -> Callable[..., int | None]:
@@ -277,8 +282,8 @@ _OPS: dict[str, Callable[[Site], _Entries | tuple[_Entries, ...]]] = {
     "GatherV2": _gather,
     "DynamicStitch": _stitch,
     "Fill": lambda site: np.full(_few(site.ints(0)), _known(site, 1)[()], object),
-    "OnesLike": lambda site: np.ones_like(_known(site, 0)),
-    "ZerosLike": lambda site: np.zeros_like(_known(site, 0)),
+    "OnesLike": _filled(np.ones_like),
+    "ZerosLike": _filled(np.zeros_like),
     "Range": _range,
     "InvertPermutation": lambda site: np.argsort(site.ints(0)),
     "ListDiff": _list_difference,
@@ -289,10 +294,10 @@ _OPS: dict[str, Callable[[Site], _Entries | tuple[_Entries, ...]]] = {
     "Sub": _entrywise(sizes.difference),
     "Mul": _entrywise(lambda *factors: sizes.product(factors)),
     "Neg": _entrywise(functools.partial(sizes.difference, 0)),
-    "FloorDiv": _entrywise(_floor_divide),
+    "FloorDiv": _entrywise(sizes.floor_quotient),
     "FloorMod": _entrywise(_of_ints(operator.mod)),
     "Maximum": _entrywise(sizes.maximum),
-    "Minimum": _entrywise(sizes.minimum),
+    "Minimum": _minimum,
     "Prod": _reduced(sizes.product),
     "Sum": _reduced(sizes.total),
     "Max": lambda site: (_reduced(_largest) if site.ints(1) else _held)(site),

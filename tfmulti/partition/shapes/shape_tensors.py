@@ -20,25 +20,34 @@ class ShapeTensors:
         self._builder = builder
         self._sources: dict[Symbol, tuple[Tensor, int | None]] = {}
 
-    def measure(self, tensor: Tensor, axis: int | None, **bounds: int) -> Size:
+    def measure(self, tensor: Tensor, axis: int | None, **bounds: int) -> sizes.Product:
         """A new size: the length of an axis of `tensor`, or with None the value of a scalar."""
         size = sizes.fresh(**bounds)
         self._sources[size.symbols[0]] = (tensor, axis)
         return size
 
-    def division(self, size: Size, counts: Tensor) -> Division:
+    def depends_on_data(self, size: Size) -> bool:
+        """Whether only the run knows `size`, and not the call."""
+        return any(
+            any(map(self.depends_on_data, symbol.operands))
+            if symbol.op
+            else symbol not in self._sources or self._sources[symbol][1] is not None
+            for symbol in sizes.factors(size)[1]
+        )
+
+    def division(self, size: Size, counts: Tensor, *, may_be_empty: bool = False) -> Division:
         """The batch of `size` examples, of which device i has `counts[i]`."""
         builder = self._builder
         if counts.node.values:
             starts = builder.constant(np.cumsum([0, *counts.node.values[0]]))
         else:
             starts = builder.op("Cumsum", counts, builder.constant(0), exclusive=True)
-            starts.node.on_host = starts.node.once = True
+            starts.node.on_host, starts.node.once = True, counts.node.once
         number, axis = builder.by_device(int), builder.constant(0)
         count, start = (builder.op("GatherV2", each, number, axis) for each in (counts, starts))
         for tensor in (count, start):
             tensor.node.on_host = not tensor.node.values
-        return Division(size, self.scalar(size), counts, count, start)
+        return Division(size, self.scalar(size), counts, count, start, may_be_empty=may_be_empty)
 
     def scalar(self, size: Size, dtype: tf.DType = tf.int32) -> Tensor:
         coefficient, symbols = sizes.factors(size)

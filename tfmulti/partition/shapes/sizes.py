@@ -8,11 +8,17 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 _serials = itertools.count(1)
 _TYPICAL = 16  # stands for a size that nothing is known of, when work is estimated
+_DERIVED: dict[str, Callable[..., int]] = {
+    "AddN": lambda *terms: sum(terms),
+    "FloorDiv": lambda size, divisor: size // max(divisor, 1),
+    "Maximum": max,
+    "Minimum": min,
+}
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -55,8 +61,7 @@ def fresh(*, least: int = 0, typical: int = _TYPICAL) -> Product:
 
 def derived(op: str, *operands: Size, least: int = -1) -> Product:
     """The result of the TensorFlow op `op`, which is the same symbol for the same operands."""
-    name = f"{op}{operands}"
-    typical = sum(map(estimate, operands)) if op == "AddN" else estimate(operands[0])
+    name, typical = f"{op}{operands}", _DERIVED[op](*map(estimate, operands))
     return Product(1, (Symbol(name, op, operands, least, typical, max(map(serial_of, operands))),))
 
 
@@ -97,12 +102,22 @@ def total(sizes: Iterable[Size]) -> Size:
     left = [_of(coefficient, term) for term, coefficient in sorted(terms.items()) if coefficient]
     if len(left) < 2:
         return left[0] if left else 0
-    bounds = [lower_bound(term) for term in left]
-    return derived("AddN", *left, least=sum(bounds) if min(bounds) >= 0 else -1)
+    is_bounded = all(isinstance(term, int) or lower_bound(term) >= 0 for term in left)
+    return derived("AddN", *left, least=sum(map(lower_bound, left)) if is_bounded else -1)
 
 
 def difference(size: Size, other: Size) -> Size:
     return total([size, product([-1, other])])
+
+
+def floor_quotient(size: Size, divisor: Size) -> Size | None:
+    """`size // divisor`, unless the divisor may be 0 or less."""
+    if lower_bound(divisor) < 1:
+        return None
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor
+    least = lower_bound(size) // divisor if isinstance(divisor, int) else min(lower_bound(size), 0)
+    return quotient(size, divisor) or derived("FloorDiv", size, divisor, least=least)
 
 
 def maximum(size: Size, other: Size) -> Size:
@@ -134,6 +149,17 @@ def lower_bound(size: Size) -> int:
 
 def serial_of(size: Size) -> int:
     return max((symbol.serial for symbol in factors(size)[1]), default=0)
+
+
+def value_of(size: Size, given: Mapping[Symbol, int]) -> int | None:
+    """The number that `size` is, if it follows from the `given` ones."""
+    number, symbols = factors(size)
+    for symbol in symbols:
+        operands = [value_of(operand, given) for operand in symbol.operands]
+        if None in operands or not (symbol.op or symbol in given):
+            return None
+        number *= _DERIVED[symbol.op](*operands) if symbol.op else given[symbol]
+    return number
 
 
 def estimate(size: Size) -> int:

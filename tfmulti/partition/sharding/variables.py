@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
+from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split, Value, is_sharded
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules import tables
@@ -17,9 +18,6 @@ if TYPE_CHECKING:
     from tfmulti.partition.propagation import Propagation
 
 READ = "ReadVariableOp"
-_READERS = frozenset(
-    {READ, "ResourceGather", "ResourceGatherNd", "VarIsInitializedOp", "VariableShape"}
-)
 _ELEMENTWISE = ("Assign", "ResourceApply")
 _SCATTERS = ("Add", "Div", "Max", "Min", "Mul", "Sub", "Update")
 _BY_ROWS = frozenset(f"ResourceScatter{name}" for name in _SCATTERS)
@@ -99,7 +97,7 @@ def _is_handle(value: Value) -> bool:
 
 
 def _only_reads(body: Function, index: int) -> bool:
-    return all(op.type in _READERS for op in body.ops if body.arguments[index] in op.inputs)
+    return all(op.effect is Effect.READ for op in body.ops if body.arguments[index] in op.inputs)
 
 
 def _read(propagation: "Propagation", site: Site, variable: Value) -> Value:
@@ -169,7 +167,7 @@ def _on_whole_copies(propagation: "Propagation", site: Site) -> list[Value]:
     on_copies = Site(site.op, inputs, block, [*site.after, *filled])
     made = propagation.computed(on_copies)
     last = next(node for node in reversed(block.nodes) if node.name == site.op.name)
-    for variable, copy in () if site.op.type in _READERS else copies.items():
+    for variable, copy in () if site.op.effect is Effect.READ else copies.items():
         changed = _read(propagation, dataclasses.replace(site, after=[last]), copy)
         part = convert(changed, variable.layout, site.op).tensor
         fields = {"attrs": _of(changed), "name": site.op.name, "after": [last]}

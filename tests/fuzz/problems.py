@@ -1,0 +1,189 @@
+"""One random program, and its comparison with one device."""
+
+import dataclasses
+import random
+import re
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import tfmulti
+from tests.fuzz.language import NAMES, F, Line
+from tfmulti.devices import shards
+
+UNFIT = "One device cannot run it, or tf.function differs there from eager execution."
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    devices: int = 3
+    xla: bool = False
+    shard: str = "none"
+
+    def scope(self):
+        return tfmulti.scope("cpu", virtual_devices=self.devices, shard=self.shard)
+
+
+class Problem:
+    """Three calls, with two shapes, of a program that takes gradients of order 0, 1 or 2."""
+
+    def __init__(self, seed, setting):
+        self.seed, self.setting = seed, setting
+        self._draw = draw = random.Random(seed)
+        normal = np.random.default_rng(seed).normal
+        # Other sizes often equal the batch's, so that an axis can be taken for it.
+        b = draw.choice([setting.devices, 4, 4, 5, 6, 6])
+        t, d = (draw.choice([1, 2, 3, b, b, 2 * b]) for _ in range(2))
+        later = (draw.choice([2, setting.devices, 6, 7, d]), draw.choice([t, t, 3, 6]))
+        self.calls = [
+            [tf.constant(normal(size=shape)) for shape in ((size, steps, d), (size, d), (size,))]
+            for size, steps in ((b, t), (b, t) if setting.xla and seed % 4 else later, (b, t))
+        ]
+        rows = draw.choice([max(b, 3), 9])
+        shapes = {"w0": (d, draw.choice([d, 3, b])), "w1": (rows, d), "s0": (), "s1": (rows, d)}
+        self.initial = {name: normal(size=shape) for name, shape in shapes.items()}
+        self.order = draw.choice([0, 1, 1, 1, 1, 2])
+        self.lines = self._valid_lines(draw.randint(4, 9))
+
+    def __str__(self):
+        shapes = [tuple(call[0].shape) for call in self.calls[:2]]
+        head = f"Seed {self.seed}, {self.setting}, x of {shapes}, gradients of order {self.order}"
+        return "\n".join([head, *(f"    {name} = {line}" for name, line in self.lines.items())])
+
+    def fault(self):
+        """None if all results and all copies of the variables match, `UNFIT`, or what is wrong."""
+        xla = self.setting.xla
+        try:
+            want = self._outcome(self._traced if xla else lambda function: function, self._state())
+        except Exception:
+            return UNFIT
+        try:
+            with mock.patch.object(shards, "SMALLEST", 6), self.setting.scope():
+                state, step = self._state(), tfmulti.step(jit_compile=xla)
+                found = _difference(want, self._outcome(step, state))
+        except Exception as error:
+            found = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        try:
+            if found and not xla and _difference(want, self._outcome(self._traced, self._state())):
+                return UNFIT
+        except Exception:
+            return UNFIT
+        return found
+
+    def shrink(self):
+        """Drop the gradients and the lines without which it still fails."""
+        order, self.order = self.order, 0
+        if order and self.fault() in (None, UNFIT):
+            self.order = order
+        for name in reversed(list(self.lines)):
+            lines = self.lines
+            if len(lines) > 1 and name in self._ends():
+                self.lines = {other: line for other, line in lines.items() if other != name}
+                if self.fault() in (None, UNFIT):
+                    self.lines = lines
+
+    def _state(self):
+        made = {name: tf.Variable(value, dtype=F) for name, value in self.initial.items()}
+        with shards.optimizer_state():
+            made["momentum"] = tf.Variable(np.zeros_like(self.initial["w0"]))
+            made["s1"] = tf.Variable(self.initial["s1"])
+        return made | {"rng": tf.random.Generator.from_seed(self.seed)}
+
+    def _valid_lines(self, count):
+        draw, lines, names = self._draw, {}, ["w0", "w1", "z", "y", "x"]
+        runs = [
+            NAMES | self._state() | dict(zip("xyz", call, strict=True)) for call in self.calls[:2]
+        ]
+        for _ in range(400):
+            pair = [draw.choice(names[-3:] if draw.random() < 0.6 else names) for _ in range(2)]
+            operands = (f"({name} * 1)" if name[0] == "w" else name for name in pair)
+            source = Line(draw, *operands, *(len(runs[0][name].shape) for name in pair)).source()
+            if self.setting.xla and "over_rows" in source:
+                continue
+            try:
+                values = [eval(source, run) for run in runs]
+                is_fit = all(_is_modest(value.numpy()) for value in values)
+            except Exception:
+                continue
+            if is_fit:
+                names.append(f"v{len(lines)}")
+                lines[names[-1]] = source
+                for run, value in zip(runs, values, strict=True):
+                    run[names[-1]] = value
+            if len(lines) == count:
+                break
+        return lines
+
+    def _ends(self):
+        used = set(re.findall(r"v\d+", " ".join(self.lines.values())))
+        return [name for name in self.lines if name not in used]
+
+    def _function(self, state):
+        weights = [state["w0"], state["w1"]]
+
+        def forward(x, y, z):
+            run = NAMES | state | {"x": x, "y": y, "z": z}
+            for name, source in self.lines.items():
+                run[name] = eval(source, run)
+            return [run[name] for name in self._ends()]
+
+        def differentiated(function):
+            def outputs_and_gradients(x, y, z):
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    outputs = function(x, y, z)
+                    dense = (tf.convert_to_tensor(each) for each in outputs if each is not None)
+                    loss = tf.add_n([tf.reduce_sum(tf.sin(each)) for each in dense])
+                return [*outputs, *tape.gradient(loss, [x, *weights])]
+
+            return outputs_and_gradients
+
+        @tf.autograph.experimental.do_not_convert
+        def program(x, y, z):
+            function = forward
+            for _ in range(self.order):
+                function = differentiated(function)
+            outputs = function(x, y, z)
+            if self.order:
+                _descend(state["w1"], outputs.pop())
+                _descend(state["w0"], outputs.pop(), state["momentum"])
+            return [x if each is None else tf.convert_to_tensor(each) for each in outputs]
+
+        return program
+
+    def _traced(self, function):
+        return tf.function(function, jit_compile=self.setting.xla)
+
+    def _outcome(self, wrap, state):
+        """The arrays of each result, and of each variable's copies, by name."""
+        run, found = wrap(self._function(state)), {}
+        for number, call in enumerate(self.calls):
+            for place, result in enumerate(run(*call)):
+                found[f"result {place} of call {number}"] = [result.numpy()]
+        for name, variable in (state | {"rng": state["rng"].state}).items():
+            found[name] = [copy.numpy() for copy in getattr(variable, "values", None) or [variable]]
+        return found
+
+
+def _descend(weight, gradient, momentum=None):
+    if isinstance(gradient, tf.IndexedSlices):
+        weight.scatter_sub(tf.IndexedSlices(gradient.values * 1e-3, gradient.indices))
+    elif gradient is not None:
+        if momentum is not None:
+            momentum.assign(0.5 * momentum + tf.tanh(gradient))
+            gradient = momentum
+        weight.assign_sub(0.1 * tf.tanh(gradient))
+
+
+def _is_modest(array):
+    is_small = 0 < array.size < 3000 and array.ndim < 5
+    return array.dtype == np.float64 and is_small and np.abs(array).max() < 1e3
+
+
+def _difference(want, got):
+    for name, [expected] in want.items():
+        for number, copy in enumerate(got[name]):
+            if copy.shape != expected.shape or not np.allclose(copy, expected, 1e-6, 1e-6, True):
+                return f"Copy {number} of {name} is wrong."
+    return None

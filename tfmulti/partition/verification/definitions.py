@@ -1,0 +1,150 @@
+"""Check the functions that TensorFlow will run: their writes and their collectives."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfmulti.compat.graph import functions
+from tfmulti.compat.graph.functions import Definition
+from tfmulti.partition import effects
+from tfmulti.partition.lowering.collectives import COLLECTIVES
+from tfmulti.partition.verification.fault import FaultError
+
+_BODIES = {
+    "Case": ("branches",),
+    "If": ("then_branch", "else_branch"),
+    "StatefulPartitionedCall": ("f",),
+    "While": ("cond", "body"),
+}
+
+
+class Copy(NamedTuple):
+    """One device's copy or shard of a variable."""
+
+    variable: int
+    device: int
+
+
+_Copies = frozenset[Copy]  # those that a tensor may give access to
+_NONE: _Copies = frozenset()
+
+
+def check(
+    definitions: Sequence[Definition],
+    arguments: Sequence[Copy | None],
+    devices: Sequence[str],
+    pinned: Collection[int],
+) -> None:
+    """Raise `FaultError` unless all devices write and communicate alike.
+
+    A `pinned` variable is worked on in one copy, so the others need only get its last value.
+    """
+    reader = _Reader({each.signature.name: each for each in definitions}, devices)
+    given = [frozenset([copy]) if copy else _NONE for copy in arguments]
+    reader.read(definitions[-1], given)
+    for variable in {copy.variable for copy in reader.writes}:
+        counts = [reader.writes[Copy(variable, device)] for device in range(len(devices))]
+        if not all(counts) or (variable not in pinned and len(set(counts)) > 1):
+            raise FaultError("a write reaches only some of a variable's copies")
+
+
+@dataclasses.dataclass
+class _Reader:
+    library: Mapping[str, Definition]
+    devices: Sequence[str]
+    writes: collections.Counter[Copy] = dataclasses.field(default_factory=collections.Counter)
+
+    def read(self, definition: Definition, given: Sequence[_Copies]) -> tuple[list[_Copies], bool]:
+        """Count a function's writes. Returns its results' copies, and whether it communicates."""
+        names = (argument.name for argument in definition.signature.input_arg)
+        held = {name: copies for name, copies in zip(names, given, strict=True) if copies}
+        order = _Order(self.devices)
+        for node, inputs in _running(definition):
+            taken = [held.get(name, _NONE) for name in inputs if name[0] != "^"]
+            made, communicates = [], node.op in COLLECTIVES
+            if node.op in _BODIES:
+                made, communicates = self._control_flow(node, taken)
+            elif any(taken):
+                made = self._op(node, _NONE.union(*taken))
+            if any(made):
+                outputs = (
+                    f"{node.name}:{name}" for name in functions.outputs(node.op, node.attr)[0]
+                )
+                held.update(zip(outputs, made, strict=True))
+            order.add(node, inputs, communicates)
+        results = [definition.ret[result.name] for result in definition.signature.output_arg]
+        return [held.get(name, _NONE) for name in results], order.finish(definition)
+
+    def _op(self, node: tf.compat.v1.NodeDef, taken: _Copies) -> list[_Copies]:
+        runs_function = any(attr.HasField("func") for attr in node.attr.values())
+        if runs_function or effects.changes_state(node.op):
+            self.writes.update(taken)
+        dtypes = functions.outputs(node.op, node.attr)[1]
+        return [taken if dtype in (tf.resource, tf.variant) else _NONE for dtype in dtypes]
+
+    def _control_flow(
+        self, node: tf.compat.v1.NodeDef, taken: list[_Copies]
+    ) -> tuple[list[_Copies], bool]:
+        attrs = (node.attr[name] for name in _BODIES[node.op])
+        bodies = [self.library[f.name] for attr in attrs for f in attr.list.func or [attr.func]]
+        if node.op == "While":
+            test, body = bodies
+            if self.read(test, taken)[1]:
+                raise FaultError(f"the condition of the loop {node.name} has a collective")
+            results, communicates = self.read(body, taken)
+            return [
+                first | later for first, later in zip(taken, results, strict=True)
+            ], communicates
+        arms = [self.read(body, taken[node.op in ("Case", "If") :]) for body in bodies]
+        columns = zip(*(results for results, _ in arms), strict=True)
+        return [_NONE.union(*column) for column in columns], any(sends for _, sends in arms)
+
+
+class _Order:
+    """The collectives of one function. A branch or loop that has some counts as one on all."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        self._issued: dict[str, list[tuple[str, int]]] = {device: [] for device in devices}
+        self._behind: dict[str, int] = {}  # for each node, how many of them it is sure to follow
+        self._count = 0
+
+    def add(self, node: tf.compat.v1.NodeDef, inputs: Sequence[str], communicates: bool) -> None:
+        behind = 0
+        if self._behind:
+            behind = max((self._behind.get(_maker(name), 0) for name in inputs), default=0)
+        if communicates:
+            is_one = node.op in COLLECTIVES
+            for device in [node.device] if is_one else self._issued:
+                issued = self._issued.setdefault(device, [])
+                if behind < len(issued):
+                    raise FaultError(f"{node.name} need not wait for the collective before it")
+                issued.append((node.op, node.attr["T"].type if is_one else 0))
+            behind, self._count = len(issued), self._count + is_one
+        if behind:
+            self._behind[node.name] = behind
+
+    def finish(self, definition: Definition) -> bool:
+        """Whether there were any."""
+        first, *others = self._issued.values()
+        written = sum(node.op in COLLECTIVES for node in definition.node_def)
+        if any(other != first for other in others) or written != self._count:
+            raise FaultError("the devices do not issue the same collectives")
+        return bool(first)
+
+
+def _running(definition: Definition) -> list[tuple[tf.compat.v1.NodeDef, list[str]]]:
+    """The nodes that TensorFlow will not prune, with their inputs. They stand inputs first."""
+    needed = {*map(_maker, definition.ret.values()), *definition.control_ret.values()}
+    found = []
+    for node in reversed(definition.node_def):
+        if node.name in needed:
+            found.append((node, list(node.input)))
+            needed.update(map(_maker, found[-1][1]))
+    return found[::-1]
+
+
+def _maker(edge: str) -> str:
+    return edge.lstrip("^").partition(":")[0]

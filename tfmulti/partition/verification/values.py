@@ -1,0 +1,117 @@
+"""Check that no slice and no term of a sum is taken for the whole tensor.
+
+This works out which tensors differ between the devices from the nodes alone, and compares that with
+the layouts that propagation has declared. Sizes are taken on trust.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tfmulti.partition import effects
+from tfmulti.partition.effects import Effect
+from tfmulti.partition.lowering.collectives import GATHERS, SCATTERS, SUMS
+from tfmulti.partition.nodes import Block, Node, Tensor, Unsplit
+from tfmulti.partition.traced import SHAPE_READERS
+from tfmulti.partition.verification.fault import FaultError
+
+_ADDITIONS = frozenset({"Add", "AddN", "AddV2", "Identity", "Sub"})
+_LINEAR = """
+    Cast ConcatV2 ExpandDims GatherV2 Imag Mul Neg Pack Pad Real RealDiv Reshape Slice Split SplitV
+    Squeeze StridedSlice StridedSliceGrad Sum Transpose Unpack
+"""
+# The ops that may take a term of a sum. An assertion only prints it.
+_FOR_TERMS = _ADDITIONS.union(_LINEAR.split(), SHAPE_READERS, (SUMS, SCATTERS, "Assert"))
+
+
+def check(step: Block) -> None:
+    """Raise `FaultError` unless the layouts hold."""
+    checker = _Checker()
+    checker.block(step)
+    checker.require_equal(step.results, "the step's result")
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._differing: set[Tensor] = set()
+
+    def block(self, block: Block) -> None:
+        self._differing.update(Tensor(node) for node in block.arguments if _is_divided(node))
+        for node in block.nodes:
+            differs = self._control_flow(node) if node.bodies else self._op(node)
+            self._differing.update(t for t, d in zip(node.outputs, differs, strict=True) if d)
+            whole = (t for t in node.outputs if _layout(t) is Unsplit.REPLICATED or node.once)
+            self.require_equal(whole, node.name or node.type)
+
+    def require_equal(self, tensors: Iterable[Tensor], name: str) -> None:
+        if any(map(self._differs, tensors)):
+            raise FaultError(f"{name} is taken for whole, but differs between the devices")
+
+    def _differs(self, tensor: Tensor) -> bool:
+        values = tensor.node.values
+        if len(values) > 1:
+            return any(not np.array_equal(value, values[0]) for value in values[1:])
+        return tensor in self._differing
+
+    def _op(self, node: Node) -> list[bool]:
+        name, effect = node.name or node.type, effects.of(node.type)
+        if node.type not in _FOR_TERMS and Unsplit.PARTIAL in map(_layout, node.inputs):
+            raise FaultError(f"{name} is not linear, but takes a partial sum")
+        is_shard = bool(node.inputs) and self._differs(node.inputs[0])
+        if (effect is Effect.WRITE and not is_shard) or (node.once and not node.across):
+            self.require_equal(node.inputs, f"the input of {name}")
+        if node.across or node.type in (SUMS, GATHERS, *SHAPE_READERS):
+            return [False] * len(node.dtypes)
+        draws = effect is Effect.DRAW and not (node.once or node.type.startswith("CudnnRNN"))
+        differs = draws or node.type == SCATTERS or any(map(self._differs, node.inputs))
+        return [differs] * len(node.dtypes)
+
+    def _control_flow(self, node: Node) -> list[bool]:
+        for body in node.bodies:
+            self.block(body)
+        if node.type != "While":
+            self.require_equal(node.inputs, f"the condition of {node.name}")
+            columns = zip(*(body.results for body in node.bodies), strict=True)
+            return [any(map(self._differs, column)) for column in columns]
+        test, body = node.bodies
+        self.require_equal(test.results, f"the condition of {node.name}")
+        for index, argument in enumerate(body.arguments):
+            if not _is_divided(argument):
+                given = (node.inputs[index], body.results[index])
+                self.require_equal(given, f"a variable of the loop {node.name}")
+            elif argument.layouts[0] is Unsplit.PARTIAL and not _is_accumulator(node, index):
+                raise FaultError(f"the loop {node.name} feeds a partial sum back")
+        return [_is_divided(argument) for argument in body.arguments]
+
+
+def _layout(tensor: Tensor) -> Unsplit | None:
+    return tensor.node.layouts.get(tensor.position)
+
+
+def _is_divided(argument: Node) -> bool:
+    return argument.layouts.get(0, Unsplit.REPLICATED) is not Unsplit.REPLICATED
+
+
+def _is_accumulator(loop: Node, index: int) -> bool:
+    """Whether a loop's variable goes only through additions, and only into its own next value."""
+    test, body = loop.bodies
+    sums = {Tensor(test.arguments[index]), Tensor(body.arguments[index])}
+
+    def follow(block: Block) -> bool:
+        for node in block.nodes:
+            for inner in node.bodies:
+                if not follow(inner):
+                    return False
+                sums.update(
+                    t for t, r in zip(node.outputs, inner.results, strict=False) if r in sums
+                )
+            taken = sum(tensor in sums for tensor in node.inputs)
+            if taken and node.type not in SHAPE_READERS:
+                if taken > 1 or node.type not in _ADDITIONS:
+                    return False
+                sums.add(Tensor(node))
+        return True
+
+    if not (follow(test) and follow(body)):
+        return False
+    return all(place == index for place, result in enumerate(body.results) if result in sums)
