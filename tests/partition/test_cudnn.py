@@ -8,6 +8,35 @@ from hypothesis import strategies
 from tests.partition.kit import COUNTS, Step, seeded, uniform, with_gradients
 
 
+def _gru(x, state, weights):
+    given = {"input_h": state, "input_c": 0.0, "params": weights, "rnn_mode": "gru"}
+    return tf.ensure_shape(tf.raw_ops.CudnnRNN(input=x, **given)[1], state.shape)
+
+
+def _decoded(x, weights):
+    def advance(time, state):
+        return time + 1, _gru(x[:, time][None], state, weights)
+
+    return tf.while_loop(lambda time, _: time < 5, advance, [0, tf.zeros([1, 7, 2])])[1]
+
+
+def _in_a_branch(x, weights):
+    state = tf.zeros([1, 7, 2])
+    return tf.cond(weights[0] > 0, lambda: _gru(x[:, 0][None], state, weights), lambda: state)
+
+
+def _on_a_constant(x, weights):
+    return _gru(tf.ones([5, 7, 3]), tf.zeros([1, 7, 2]), weights)[0] * x[:, 0, :2]
+
+
+@pytest.mark.parametrize("forward", [_decoded, _in_a_branch, _on_a_constant])
+def test_cudnn_is_split_in_loops_and_branches_and_on_whole_inputs(forward):
+    step = Step(with_gradients(forward), [uniform("b53", b=7), uniform("p", p=42)])
+    assert (step.gathers, step.summary.fallback) == ([], "")
+    nodes = [node for each in step.partitioned.definitions for node in each.node_def]
+    assert len({node.device for node in nodes if node.op == "CudnnRNNBackprop"}) == 3
+
+
 @pytest.mark.parametrize("version", ["", "V2", "V3"])
 @seeded(4)
 @hypothesis.given(

@@ -15,6 +15,7 @@ from tfmulti.partition.layouts import (
     Layout,
     Site,
     Split,
+    UnsplittableError,
     Value,
     is_sharded,
 )
@@ -50,6 +51,8 @@ class _Kind:
         known = value.known
         entries = None if known is None else (known.shape, tuple(map(outer, known.flat)))
         layout = value.layout
+        if value.dtype == tf.resource and isinstance(layout, Split):
+            raise UnsplittableError("a branch or loop chooses between sharded variables")
         if isinstance(layout, Split) and not value.empty and not layout.fits(shape):
             layout = REPLICATED
         return cls(shape, layout, entries, value.empty, value.whole_batch, value.shared)
@@ -60,6 +63,8 @@ class _Kind:
             if empty.shape and rest.shape and empty.shape[0] != rest.shape[0]:  # a list's length
                 return dataclasses.replace(rest, shape=(sizes.UNKNOWN, *rest.shape[1:]))
             return rest
+        if self.shared != other.shared:
+            raise UnsplittableError("a branch or loop chooses between unlike variables")
         shape = None
         if (
             self.shape is not None
@@ -79,7 +84,7 @@ class _Kind:
             next(iter(splits + unsplit), REPLICATED),
             self.known if self.known == other.known else None,
             whole_batch=self.whole_batch or other.whole_batch,
-            shared=self.shared or other.shared,
+            shared=self.shared,
         )
 
     def value(self, propagation: "Propagation", tensor: Tensor) -> Value:
@@ -162,7 +167,7 @@ def _loop(propagation: "Propagation", site: Site) -> list[Value]:
     check.results = [convert(goes_on, REPLICATED, op).tensor]
     inputs = [convert(site.inputs[i], kind.layout, op).tensor for i, kind in kinds.items()]
     fields = _fields(propagation, site)
-    if any(node.transfer or node.once or writes(node) for node in check.walk()):
+    if _needs_all_devices(check):
         # TensorFlow runs only what the first device's answer needs of a loop's test. So the test
         # moves before the loop and to the end of the body, and the loop carries its answer.
         earlier = len(site.block.effects)
@@ -181,6 +186,10 @@ def _loop(propagation: "Propagation", site: Site) -> list[Value]:
     for (i, kind), tensor in zip(kinds.items(), node.outputs, strict=False):
         outputs[i] = outputs[i] if kind.empty else kind.value(propagation, tensor)
     return outputs
+
+
+def _needs_all_devices(test: Block) -> bool:
+    return any(node.transfer or node.once or writes(node) for node in test.walk())
 
 
 def _entering(kind: _Kind, value: Value) -> _Kind:

@@ -168,7 +168,9 @@ class _Attempt:
             arguments[index] = pinned[-1].whole
         results = propagation.run(self._function, arguments, root)
         root.results = [_result(propagation, each) for each in results]
-        pinning.give_back(root, pinned)
+        effects = list(root.effects)
+        for variable in pinned:
+            variable.give_back(effects)
         scheduling.prune(root)
 
     def lower(self) -> tuple[Summary, list[functions.Definition]]:
@@ -187,7 +189,7 @@ class _Attempt:
             for index, node in enumerate(block.arguments)
             for device in range(1 if node.once else len(mesh.devices))
         ]
-        definitions.check(emitted, copies, mesh.devices, self._pinned)
+        definitions.check(emitted, copies, mesh.devices)
         return summary, emitted
 
     def _divisions(self, varying: Sequence[int]) -> dict[Dimension, Division]:

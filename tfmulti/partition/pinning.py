@@ -1,20 +1,21 @@
 """Variables that a step uses out of the partitioner's sight, as in a dataset's functions.
 
-Such a variable is *pinned*: the step uses one whole copy of it, on the first device, and at its end
-gives every device that value.
+Such a variable is *pinned*: the step works on one whole copy of it, and at its end gives every
+device that value.
 """
 
-import dataclasses
 from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
 from tfmulti.partition.conversions import Converter
-from tfmulti.partition.layouts import REPLICATED, Split, Value
+from tfmulti.partition.layouts import REPLICATED, Value
 from tfmulti.partition.lowering import collectives
-from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer, needs
+from tfmulti.partition.nodes import Builder, Node, Tensor, Transfer, needs
 from tfmulti.partition.traced import Function, Op
+
+_ONE_COPY = {"once": True, "placed": False}
 
 
 def needed(function: Function, distributed: Collection[int]) -> set[int]:
@@ -57,54 +58,41 @@ def _has_function(op: Op) -> bool:
     return any(attr.HasField("func") or attr.list.func for attr in op.attrs.values())
 
 
-@dataclasses.dataclass
 class Pinned:
-    """One such variable. Making it adds the ops that the step begins with."""
+    """The whole copy of one such variable. Making it adds the ops that the step begins with."""
 
-    builder: Builder
-    convert: Converter
-    variable: Value
-
-    def __post_init__(self) -> None:
-        variable, root = self.variable, self.builder.root
+    def __init__(self, builder: Builder, convert: Converter, variable: Value) -> None:
         assert variable.holds is not None
-        self._attrs = {"dtype": functions.to_attr("ReadVariableOp", "dtype", variable.holds)}
-        handle, filled = variable.tensor, []
-        if isinstance(variable.layout, Split):
-            shard = Value(self._read(handle), variable.shape, variable.layout)
-            attrs = functions.anonymous_variable(variable.holds, variable.shape)
-            handle = Tensor(root.add("VarHandleOp", [], [tf.resource], attrs=attrs, once=True))
-            whole = self.convert(shard, REPLICATED).tensor
-            filled = [self._assign(handle, whole, once=True)]
-        first = self.builder.op("Identity", handle)
-        first.node.once, first.node.placed, first.node.after = True, False, filled
-        self.whole = Value(first, variable.shape, shared=True)
+        self._builder, self._convert, self._variable = builder, convert, variable
+        self._dtype = variable.holds
+        own = Value(self._read(variable.tensor), variable.shape, variable.layout)
+        # It is not placed, so that it goes to the device of the resources that it is used with.
+        attrs = functions.anonymous_variable(self._dtype, variable.shape)
+        made = builder.root.add("VarHandleOp", [], [tf.resource], attrs=attrs, **_ONE_COPY)
+        filled = self._assign(Tensor(made), convert(own, REPLICATED).tensor, **_ONE_COPY)
+        handle = builder.op("Identity", Tensor(made))
+        handle.node.once, handle.node.placed, handle.node.after = True, False, [filled]
+        self.whole = Value(handle, variable.shape, shared=True)
 
     def give_back(self, effects: Sequence[Node]) -> None:
         """Add the ops that give every device its value, once all its users and `effects` end."""
-        root, variable = self.builder.root, self.variable
+        root, variable = self._builder.root, self._variable
         users = [node for node in root.nodes if self.whole.tensor.node in needs(node)]
-        last = self._read(self.whole.tensor, once=True, after=[*effects, *users])
-        if self.builder.mesh.workers > 1:  # each may have shuffled its dataset in its own way
-            transfer = Transfer("all-reduce", variable.shape, last.dtype)
-            last = collectives.from_chief(self.builder, last, transfer)
-        own = self.convert(Value(last, variable.shape), variable.layout).tensor
+        last = self._read(self.whole.tensor, after=[*effects, *users], **_ONE_COPY)
+        if self._builder.mesh.workers > 1:  # each may have shuffled its dataset in its own way
+            transfer = Transfer("all-reduce", variable.shape, self._dtype)
+            last = collectives.from_chief(self._builder, last, transfer)
+        own = self._convert(Value(last, variable.shape), variable.layout).tensor
         root.effects.append(self._assign(variable.tensor, own))
 
-    def _read(self, handle: Tensor, *, once: bool = False, after: Sequence[Node] = ()) -> Tensor:
-        assert self.variable.holds is not None
-        fields = {"attrs": self._attrs, "once": once, "placed": not once, "after": list(after)}
-        return Tensor(
-            self.builder.root.add("ReadVariableOp", [handle], [self.variable.holds], **fields)
-        )
+    def _read(self, handle: Tensor, **fields: object) -> Tensor:
+        return Tensor(self._add("ReadVariableOp", [handle], [self._dtype], fields))
 
-    def _assign(self, handle: Tensor, value: Tensor, *, once: bool = False) -> Node:
-        fields = {"attrs": self._attrs, "once": once}
-        return self.builder.root.add("AssignVariableOp", [handle, value], [], **fields)
+    def _assign(self, handle: Tensor, value: Tensor, **fields: object) -> Node:
+        return self._add("AssignVariableOp", [handle, value], [], fields)
 
-
-def give_back(step: Block, pinned: Sequence[Pinned]) -> None:
-    """Add the ops that the step ends with."""
-    effects = list(step.effects)
-    for each in pinned:
-        each.give_back(effects)
+    def _add(
+        self, op_type: str, inputs: list[Tensor], dtypes: list[tf.DType], fields: dict[str, object]
+    ) -> Node:
+        attrs = {"dtype": functions.to_attr(op_type, "dtype", self._dtype)}
+        return self._builder.root.add(op_type, inputs, dtypes, attrs=attrs, **fields)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -33,21 +33,15 @@ _NONE: _Copies = frozenset()
 
 
 def check(
-    definitions: Sequence[Definition],
-    arguments: Sequence[Copy | None],
-    devices: Sequence[str],
-    pinned: Collection[int],
+    definitions: Sequence[Definition], arguments: Sequence[Copy | None], devices: Sequence[str]
 ) -> None:
-    """Raise `FaultError` unless all devices write and communicate alike.
-
-    A `pinned` variable is worked on in one copy, so the others need only get its last value.
-    """
+    """Raise `FaultError` unless all devices write and communicate alike."""
     reader = _Reader({each.signature.name: each for each in definitions}, devices)
     given = [frozenset([copy]) if copy else _NONE for copy in arguments]
     reader.read(definitions[-1], given)
     for variable in {copy.variable for copy in reader.writes}:
         counts = [reader.writes[Copy(variable, device)] for device in range(len(devices))]
-        if not all(counts) or (variable not in pinned and len(set(counts)) > 1):
+        if len(set(counts)) > 1:
             raise FaultError("a write reaches only some of a variable's copies")
 
 

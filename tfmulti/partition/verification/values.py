@@ -16,12 +16,15 @@ from tfmulti.partition.traced import SHAPE_READERS
 from tfmulti.partition.verification.fault import FaultError
 
 _ADDITIONS = frozenset({"Add", "AddN", "AddV2", "Identity", "Sub"})
+_SIZES = SHAPE_READERS | {"OptionalHasValue", "TensorListLength"}
 _LINEAR = """
     Cast ConcatV2 ExpandDims GatherV2 Imag Mul Neg Pack Pad Real RealDiv Reshape Slice Split SplitV
     Squeeze StridedSlice StridedSliceGrad Sum Transpose Unpack
 """
 # The ops that may take a term of a sum. An assertion only prints it.
 _FOR_TERMS = _ADDITIONS.union(_LINEAR.split(), SHAPE_READERS, (SUMS, SCATTERS, "Assert"))
+# Some outputs of these hold nothing, such as the second state of a GRU.
+_WITH_PLACEHOLDERS = ("CudnnRNN", "SelfAdjointEig", "Svd")
 
 
 def check(step: Block) -> None:
@@ -60,10 +63,12 @@ class _Checker:
         is_shard = bool(node.inputs) and self._differs(node.inputs[0])
         if (effect is Effect.WRITE and not is_shard) or (node.once and not node.across):
             self.require_equal(node.inputs, f"the input of {name}")
-        if node.across or node.type in (SUMS, GATHERS, *SHAPE_READERS):
+        if node.across or node.type in (SUMS, GATHERS) or node.type in _SIZES:
             return [False] * len(node.dtypes)
         draws = effect is Effect.DRAW and not (node.once or node.type.startswith("CudnnRNN"))
         differs = draws or node.type == SCATTERS or any(map(self._differs, node.inputs))
+        if node.type.startswith(_WITH_PLACEHOLDERS):
+            return [differs and _layout(each) is not Unsplit.REPLICATED for each in node.outputs]
         return [differs] * len(node.dtypes)
 
     def _control_flow(self, node: Node) -> list[bool]:
