@@ -465,7 +465,7 @@ def _ragged(o):
 
 
 def _counts(o):
-    ids = tf.cast(_ragged(o), tf.int32) % 3
+    ids = tf.cast(_ragged(o), tf.int32).with_row_splits_dtype(tf.int64) % 3
     return tf.math.bincount(ids, minlength=3, maxlength=3, dtype=tf.float32, axis=-1)
 
 
