@@ -1,7 +1,9 @@
 """Decide whether a model computes the same on micro-batches as on the whole batch.
 
 The model is traced for a batch of any size, which leaves no mark on its weights, metrics or seeds.
-The partitioner says whether that trace mixes examples. What only Keras knows is checked here.
+The partitioner says whether that trace mixes examples. The derivative of a function that does not
+mix them mixes none either, so the trace has the backward pass only of layers with a custom
+gradient. What only Keras knows is checked here.
 """
 
 import dataclasses
@@ -15,7 +17,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest, NestFunction
 from tfmulti.compat import stages as compat
-from tfmulti.compat.graph import graphs
+from tfmulti.compat.graph import gradients, graphs
 from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.model_parallel.route import batch_norms, is_dense, with_mask
@@ -24,6 +26,7 @@ from tfmulti.partition.mixing import Mixing, Verdict
 from tfmulti.partition.rules import random
 
 _LABEL = re.compile(r"tfmulti_call(\d+)")
+_ADD_UP = (Verdict.PER_EXAMPLE, Verdict.SEVERAL_PER_EXAMPLE, Verdict.SUMMED)
 _FIXED_SIZES = (11, 13)  # for a layer that needs `x.shape[0]` as a number
 _WRITES = (
     "Assign",
@@ -90,7 +93,7 @@ def decide(model: keras.Model, walk: compat.Walk, inputs: Sequence[InputSpec]) -
                 if trace.obstacle:
                     return Decision(trace.obstacle)
             else:
-                return trace.judge(mixing.examine(*made))
+                return trace.judge(mixing.examine(*made, gradients=len(trace.gradients)))
     return Decision(failure)
 
 
@@ -103,6 +106,8 @@ class _Trace:
 
     def __init__(self) -> None:
         self.obstacle: str | None = None
+        # What the layers with a custom gradient pass back, each with the number of its call.
+        self.gradients: list[tuple[int, tf.Tensor]] = []
         self._names: list[str] = []  # of the calls
         self._encoded: list[tf.Tensor] = []  # what went into the `_ENCODERS`
         # Each weight with a sparse gradient, and the places at which a layer looks it up.
@@ -111,10 +116,10 @@ class _Trace:
     def make(
         self, walk: compat.Walk, inputs: Sequence[InputSpec], batch_size: int | None
     ) -> Function:
-        """A function that returns the places of the look-ups, and then all that is per example."""
+        """Its results are the places of the look-ups, all that is per example, and `gradients`."""
 
         def forward(given: Sequence[InputSpec]) -> list[tf.Tensor]:
-            for collected in (self._names, self._encoded, self._lookups):
+            for collected in (self._names, self._encoded, self._lookups, self.gradients):
                 collected.clear()
             with keras.StatelessScope(collect_losses=True) as scope:
                 outputs = keras.tree.flatten(walk([with_mask(*x) for x in given], self._visit))
@@ -124,7 +129,8 @@ class _Trace:
                 raise self._stop("an output is not a dense tensor")
             attached = [find(y) for y in outputs for find in (get_mask, compat.logits_of)]
             places = [indices for _, indices in self._lookups]
-            return [*places, *outputs, *filter(is_dense, attached), *self._encoded]
+            backward = [gradient for _, gradient in self.gradients]
+            return [*places, *outputs, *filter(is_dense, attached), *self._encoded, *backward]
 
         def sized(spec: tf.TensorSpec | None) -> tf.TensorSpec | None:
             return spec and tf.TensorSpec([batch_size, *spec.shape[1:]], spec.dtype)
@@ -133,7 +139,8 @@ class _Trace:
         return tf.function(forward, autograph=False).get_concrete_function(specs)
 
     def judge(self, verdicts: Sequence[Verdict | Mixing]) -> Decision:
-        for verdict in verdicts[len(self._lookups) :]:
+        end = len(verdicts) - len(self.gradients)
+        for verdict in verdicts[len(self._lookups) : end]:
             if isinstance(verdict, Mixing):
                 label = _LABEL.search(verdict.op)
                 return Decision(
@@ -141,6 +148,10 @@ class _Trace:
                 )
             if verdict is not Verdict.PER_EXAMPLE:
                 return Decision("an output does not have one entry for each example")
+        for (call, _), verdict in zip(self.gradients, verdicts[end:], strict=True):
+            if verdict not in _ADD_UP:
+                reason = verdict.reason if isinstance(verdict, Mixing) else "is for the whole batch"
+                return Decision(f"{self.subject(call)} has a custom gradient that {reason}")
         found: dict[int, tuple[keras.Variable, bool]] = {}
         for (weight, _), verdict in zip(self._lookups, verdicts, strict=False):
             is_fixed = verdict is Verdict.SHARED
@@ -171,14 +182,18 @@ class _Trace:
         graph, layers = tf.compat.v1.get_default_graph(), compat.layers_in(operation)
         kept, first = _kept_tensors(layers), graph.version
         self._names.append(operation.name)
+        number = len(self._names) - 1
+        given = [x for x in keras.tree.flatten((args, kwargs)) if tf.is_tensor(x)]
         with (
-            tf.name_scope(f"tfmulti_call{len(self._names) - 1}"),
+            tf.name_scope(f"tfmulti_call{number}"),
             keras.StatelessScope(collect_losses=True) as scope,
-            tf.GradientTape() as tape,
         ):
-            outputs = call(*args, **kwargs)
-        made = graph.get_operations()[first - graph.version :] if graph.version > first else []
-        types = set(_op_types(made))
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch(_differentiable(given))
+                outputs = call(*args, **kwargs)
+            if any(map(gradients.is_custom, _ops_since(graph, first))):
+                self.gradients += [(number, each) for each in _backward(tape, given, outputs)]
+        types = {op.type for op in _ops_since(graph, first)}
 
         if scope.losses:
             raise self._stop(f"{self.subject(-1)} adds a loss or has an activity regularizer")
@@ -193,7 +208,6 @@ class _Trace:
             raise self._stop(f"{self.subject(-1)} may draw another size for each micro-batch")
         if any("Gather" in kind for kind in types):  # only those give sparse gradients
             self._lookups += _lookups(tape, outputs, getattr(operation, "trainable_weights", []))
-        given = [x for x in keras.tree.flatten((args, kwargs)) if tf.is_tensor(x)]
         if _is_encoder(operation, given, outputs):
             self._encoded += given
             return tf.zeros([tf.shape(given[0])[0], *outputs.shape[1:]], outputs.dtype)
@@ -210,12 +224,32 @@ def _is_encoder(operation: keras.Operation, given: Sequence[Nest], outputs: Nest
     return is_batch and outputs.shape[1:].is_fully_defined() and not runs_users_code
 
 
-def _op_types(ops: Sequence[tf.Operation]) -> Iterator[str]:
+def _ops_since(graph: tf.Graph, version: int) -> Iterator[tf.Operation]:
+    made = graph.get_operations()[version - graph.version :] if graph.version > version else []
+    return _with_nested(made)
+
+
+def _with_nested(ops: Sequence[tf.Operation]) -> Iterator[tf.Operation]:
     for op in ops:
-        yield op.type
+        yield op
         for bodies in graphs.subgraphs(op).values():
             for body in bodies:
-                yield from _op_types(body.get_operations())
+                yield from _with_nested(body.get_operations())
+
+
+def _differentiable(nest: Nest) -> list[tf.Tensor]:
+    dense = filter(is_dense, keras.tree.flatten(nest))
+    return [x for x in dense if x.dtype.is_floating or x.dtype.is_complex]
+
+
+def _backward(tape: tf.GradientTape, given: Sequence[Nest], outputs: Nest) -> list[tf.Tensor]:
+    """The gradients of a call's inputs and weights. Each output stands in for its own gradient."""
+    targets, sources = (
+        _differentiable(outputs),
+        [*_differentiable(given), *tape.watched_variables()],
+    )
+    found = tape.gradient(targets, sources, targets) if targets and sources else []
+    return [g.values if isinstance(g, tf.IndexedSlices) else g for g in found if g is not None]
 
 
 def _kept_tensors(layers: Sequence[keras.Layer]) -> dict[int, tf.Tensor]:
@@ -226,11 +260,11 @@ def _lookups(
     tape: tf.GradientTape, outputs: Nest, weights: Sequence[keras.Variable]
 ) -> list[tuple[keras.Variable, tf.Tensor]]:
     """The weights whose gradients are sparse, once for the indices of each look-up."""
-    targets = [y for y in keras.tree.flatten(outputs) if is_dense(y) and y.dtype.is_floating]
+    targets = _differentiable(outputs)
     if not (targets and weights):
         return []
-    gradients = tape.gradient(targets, [variables.storage(weight) for weight in weights])
-    pairs = zip(weights, gradients, strict=True)
+    found = tape.gradient(targets, [variables.storage(weight) for weight in weights])
+    pairs = zip(weights, found, strict=True)
     sparse = [(weight, g.indices) for weight, g in pairs if isinstance(g, tf.IndexedSlices)]
     return [(weight, part) for weight, indices in sparse for part in _parts(indices)]
 

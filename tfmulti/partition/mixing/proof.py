@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function
 from tfmulti.partition import traced
-from tfmulti.partition.layouts import REPLICATED, Division, NoRuleError, Site, Split, Value
-from tfmulti.partition.mixing import loops
+from tfmulti.partition.layouts import PARTIAL, REPLICATED, Division, NoRuleError, Site, Split, Value
+from tfmulti.partition.mixing import loops, sums
 from tfmulti.partition.mixing.numbering import Numbering
 from tfmulti.partition.nodes import IMPOSSIBLE, Builder, Mesh, Node, Tensor
 from tfmulti.partition.propagation import Propagation
@@ -40,6 +40,7 @@ class Verdict(enum.Enum):
 
     PER_EXAMPLE = "its first axis has one entry for each example, made from that example alone"
     SEVERAL_PER_EXAMPLE = "likewise, with several entries for each example, one after another"
+    SUMMED = "it is the sum of what each slice gives, as a weight's gradient is"
     SHARED = "it is the same for every batch"
     DRAWN = "it is drawn at random, once for the whole batch"
 
@@ -53,21 +54,28 @@ class Mixing:
     only_moves: bool = False  # each entry is still made from one example
 
 
-def examine(function: Function, other: "Function | None" = None) -> list[Verdict | Mixing]:
+def examine(
+    function: Function, other: "Function | None" = None, *, gradients: int = 0
+) -> list[Verdict | Mixing]:
     """For each flat result of a function whose arguments all have the batch as their first axis.
 
     Args:
         function: A trace for a batch of any size, unless `other` is given.
         other: For code that needs its batch size as a number, a trace for another size than that
             of `function`. What differs between the two on a slice depends on that size.
+        gradients: How many of the last results are gradients. Only those can be `SUMMED`.
     """
+    proof = _Proof(None if other is None else function.inputs[0].shape[0])
+    results = proof.results(function)
+    first = len(results) - gradients
+    found = [
+        Verdict.SUMMED if index >= first and proof.is_sum(result) else proof.verdict(result)
+        for index, result in enumerate(results)
+    ]
     if other is None:
-        proof = _Proof(None)
-        return list(map(proof.verdict, proof.results(function)))
-    proof, second = _Proof(function.inputs[0].shape[0]), _Proof(other.inputs[0].shape[0])
-    verdicts = []
-    for result, twin in zip(proof.results(function), second.results(other), strict=True):
-        verdict = proof.verdict(result)
+        return found
+    second, verdicts = _Proof(other.inputs[0].shape[0]), []
+    for result, twin, verdict in zip(results, second.results(other), found, strict=True):
         pairs = itertools.zip_longest(proof.steps(result), second.steps(twin), fillvalue=(None, ""))
         differs = next((name for (a, name), (b, _) in pairs if a != b), None)
         is_clear = differs is None or isinstance(verdict, Mixing)
@@ -155,6 +163,23 @@ class _Proof(Propagation):
             reason = f"moves the examples along or off the first axis ({maker.type})"
             return Mixing(reason, maker.name, only_moves=True)
         return Verdict.PER_EXAMPLE if layout.inner == 1 else Verdict.SEVERAL_PER_EXAMPLE
+
+    def is_sum(self, value: Value) -> bool:
+        """Whether the batch's `value` is the sum of what the slices give."""
+        if value.layout is PARTIAL and not self._mixing(value.tensor):
+            return True
+        site = value.origin
+        if site is None or isinstance(value.layout, Split):
+            return False
+        return any(
+            all(
+                (sums.is_zero(site.op.inputs[index].op) or self.is_sum(each))
+                if index in linear
+                else self.verdict(each) is Verdict.SHARED
+                for index, each in enumerate(site.inputs)
+            )
+            for linear in sums.linear_inputs(site.op)
+        )
 
     def _outputs(self, site: Site) -> list[Value]:
         if made := self._numbering.output(site) or self._stacked(site):
