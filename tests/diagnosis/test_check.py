@@ -1,4 +1,5 @@
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
@@ -6,6 +7,7 @@ from keras import layers, ops
 import tfmulti
 from tests.training.kit import LABELS, SPARSE, TARGETS, X, mlp, net, on
 from tests.training.programs import Gan, Lazy
+from tfmulti.diagnosis import samples
 
 
 def compiled(make, optimizer="adam", loss=SPARSE):
@@ -111,3 +113,47 @@ def test_a_constant_of_minus_infinity_is_no_difference():
         return mlp(layer)
 
     assert checked(compiled(make, "sgd"))
+
+
+def test_a_weight_that_is_idle_only_at_first_is_compared():
+    def build():
+        adapted = layers.Dense(6, name="adapted")
+        model = net(adapted)
+        adapted.enable_lora(2)
+        # Only the first adapter's update differs, and only in the last step.
+        factor = 2.0 if tf.distribute.has_strategy() else 1.0
+        start = adapted.lora_kernel_a.numpy()
+        adapted.lora_kernel_a.constraint = lambda moved: start + factor * (moved - start)
+        model.compile(keras.optimizers.Adam(0.05), SPARSE)
+        return model
+
+    assert checked(build).first_layer == "adapted"
+
+
+def test_check_and_explain_take_a_list_of_batches():
+    data = [(X[:7], LABELS[:7]), (X[7:12], LABELS[7:12])]
+    report = checked(compiled(mlp), data)
+    assert report and report.steps == 2
+    with on(2)():
+        assert tfmulti.explain(compiled(mlp)(), data).examples == 7
+        assert tfmulti.explain(tfmulti.step(lambda x, y: tf.reduce_sum(x)), data).examples == 7
+
+
+@pytest.mark.parametrize(
+    ("data", "sizes"),
+    [
+        ([(X, LABELS)], [23]),
+        ([(X[:9], LABELS[:9])] * 2, [9, 9]),
+        ([[X[:9], LABELS[:9]], [X[9:], LABELS[9:]]], [9, 14]),
+        ([{"a": X[:9]}, {"a": X[9:, :2]}], [9, 14]),
+        ([X[:9], X[9:]], [9, 14]),
+        ([X[:5, :width] for width in (1, 2, 3, 4)], [5] * 4),
+        ([X, LABELS], [20, 3]),
+        ([X, TARGETS], [20, 3]),
+        ([[X, X], LABELS], [20, 3]),
+        ([{"in": X}, {"out": X}], [20, 3]),
+        (((X, X), (X, X)), [20, 3]),
+    ],
+)
+def test_a_list_of_batches_is_told_from_arrays(data, sizes):
+    assert [len(np.asarray(tf.nest.flatten(b)[0])) for b in samples.batches(data, 20)] == sizes

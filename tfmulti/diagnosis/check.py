@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -110,10 +111,10 @@ def check(
 
 def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group) -> CheckReport:
     alone = strategy.narrowed(group, group.devices[:1])
+    idle = _idle_weights(_built(build, alone, sample[0]), sample)
     one, many = (_built(build, each, sample[0]) for each in (alone, group))
-    half = any(inner.compute_dtype in ("float16", "bfloat16") for inner in keras_models.layers(one))
+    half = _is_half(one)
     tolerance = HALF_TOLERANCE if half else TOLERANCE
-    idle = _idle_weights(one, sample[0], 1e-2 if half else 1e-5)
     for source, copy in zip(*map(mirroring.state_of, (one, many)), strict=True):
         copy.assign(source.numpy())
     start = [_values(weight) for weight in one.weights]
@@ -135,8 +136,8 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
     # Adam and its kin blow rounding up to a full step where a gradient is 0.
     compared = [
         (ours, _minus(_values(ours), _values(theirs)), _minus(_values(theirs), before))
-        for ours, theirs, before in zip(many.weights, one.weights, start, strict=True)
-        if id(theirs) not in idle
+        for ours, theirs, before, skip in zip(many.weights, one.weights, start, idle, strict=True)
+        if not skip
     ]
     floor = 0.1 * max((np.linalg.norm(moved) for _, _, moved in compared), default=0)
     off = [
@@ -159,6 +160,11 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
     return CheckReport(
         not off and is_finite[1], float(largest), layer, group.replicas, len(sample), tuple(notes)
     )
+
+
+def _is_half(model: keras.Model) -> bool:
+    layers = keras_models.layers(model)
+    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
 
 
 def _holder(model: keras.Model, weight: keras.Variable) -> str:
@@ -207,23 +213,42 @@ def _train(model: keras.Model, batch: Nest) -> object:
         return model.train_function(iter([batch]))
 
 
-def _idle_weights(model: keras.Model, batch: Nest, rounding: float) -> set[int]:
-    """The ids of those whose gradient is 0 but for rounding, such as a bias before a batch norm."""
-    norms: dict[int, float] = {}
+def _idle_weights(model: keras.Model, sample: list[Nest]) -> list[bool]:
+    """For each weight, whether its gradient is 0 but for rounding in every step.
+
+    That holds for a bias before a batch norm. LoRA's first adapter is idle only until the second
+    has moved, so this trains `model`.
+    """
+    rounding = 1e-2 if _is_half(model) else 1e-5
+    steps: list[dict[int, float]] = []  # the norms of the gradients, by the id of the weight
 
     def measure(
-        gradients: Iterable[Gradient], weights: Iterable[keras.Variable] | None = None
-    ) -> None:
+        apply: Callable[..., object],
+        gradients: Iterable[Gradient],
+        trainable_variables: Iterable[keras.Variable] | None = None,
+    ) -> object:
+        gradients = list(gradients)
+        weights = None if trainable_variables is None else list(trainable_variables)
         for gradient, weight in zip(gradients, weights or (), strict=False):
             if gradient is not None:
-                norms[id(weight)] = float(tf.linalg.global_norm([gradient]))
+                norm = float(tf.linalg.global_norm([gradient]))
+                steps[-1][id(weight)] = max(norm, steps[-1].get(id(weight), 0.0))
+        return apply(gradients, weights)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.suppress(Exception))  # then all weights count
+        stack.enter_context(contextlib.suppress(Exception))  # the steps that ran are judged
         stack.enter_context(groups.running(groups.owner(model)))  # type: ignore[arg-type]
         for optimizer in mirroring.optimizers_of(model):
-            stack.enter_context(mock.patch.dict(vars(optimizer), apply=measure))
-        whole = batches.of(batch)
-        model.train_step(whole.form.fill(whole.parts[0]))
-    floor = rounding * max(norms.values(), default=0)
-    return {key for key, norm in norms.items() if norm <= floor < np.inf}
+            measured = functools.partial(measure, optimizer.apply)
+            stack.enter_context(mock.patch.dict(vars(optimizer), apply=measured))
+        for batch in map(batches.of, sample):
+            steps.append({})
+            model.train_step(batch.form.fill(batch.parts[0]))
+    idle: set[int] = set()
+    busy: set[int] = set()
+    for norms in steps:
+        floor = rounding * max(norms.values(), default=0)
+        if floor < np.inf:  # loss scaling skips a step that overflows
+            idle |= norms.keys()
+            busy |= {key for key, norm in norms.items() if not norm <= floor}
+    return [id(weight) in idle and id(weight) not in busy for weight in model.weights]

@@ -31,6 +31,22 @@ def batches(data: Data, batch_size: int) -> Iterator[Nest]:
 def lengths(data: Data) -> set[int]:
     """The lengths in a nest of arrays, with 0 for a scalar. Anything else has none."""
     leaves = tf.nest.flatten(data)
-    if not all(hasattr(leaf, "__array__") for leaf in leaves):
+    if not all(hasattr(leaf, "__array__") for leaf in leaves) or _is_list_of_batches(data):
         return set()
     return {len(leaf) if np.ndim(leaf) else 0 for leaf in leaves}
+
+
+def _is_list_of_batches(data: Data) -> bool:
+    """Batches are alike, where the parts of `[x, y]` or `[x, y, weights]` are not."""
+    if not isinstance(data, list):
+        return False
+    if len(data) > 3 or all(isinstance(item, tuple) for item in data):
+        return True
+    return all(_outline(item) == _outline(data[0]) for item in data)
+
+
+def _outline(batch: Nest) -> Nest:
+    """What the batches of one source share. Those in a dict or list may differ in padding."""
+    if tf.nest.is_nested(batch):
+        return tf.nest.map_structure(np.ndim, batch)
+    return np.shape(batch)[1:], np.asarray(batch).dtype.kind
