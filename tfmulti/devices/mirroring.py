@@ -41,6 +41,8 @@ def move_variables(group: Group, held: Iterable[Variable], *, single: bool = Fal
     for variable in held:
         if not isinstance(variable, keras.Variable) or variables.storage(variable) is None:
             continue
+        if variables.is_pinned(variable):
+            continue
         stored = variables.storage(variable)
         if wanted is None:
             is_misplaced = _is_elsewhere(stored, group.devices[0])

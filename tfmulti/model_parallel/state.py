@@ -17,6 +17,8 @@ from tfmulti.model_parallel.placement import short_name
 def move(held: Iterable[keras.Variable], device: str) -> None:
     """Make each variable a plain one on `device`. One at a time, so that no GPU fills up."""
     for variable in held:
+        if variables.is_pinned(variable):
+            continue
         movable = not mirroring.stays_on_host(variable)
         if variables.strategy_of(variable) or (movable and home(variable) != short_name(device)):
             with tf.init_scope(), tf.device(device):

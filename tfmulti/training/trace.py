@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import keras
@@ -19,6 +20,7 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.input.batches import Form
 from tfmulti.training import op_sources
+from tfmulti.training.replicas import scaling
 
 
 @dataclasses.dataclass
@@ -52,8 +54,9 @@ def on_one_device(group: Group) -> Iterator[Tracer]:
     """The surroundings of a step's Python. The variables that it makes are mirrored."""
     tracer = Tracer(group)
     token = _tracer.set(tracer)
+    checked = scaling.checking(_refuse) if tf.executing_eagerly() else contextlib.nullcontext()
     try:
-        with no_strategy(), creating(group):
+        with no_strategy(), creating(group), checked:
             yield tracer
     except Exception:
         if tracer.refusal:
@@ -75,10 +78,18 @@ def trace(
             tracers.append(tracer)
             return step(form.fill(tensors))
 
-    with mirrored.first_copies():
-        function = tf.function(traced, autograph=False).get_concrete_function(*specs)
-    if tracers[-1].again or any(map(variables.is_retired, function.variables)):
-        return trace(group, step, form, specs)
+    seen: dict[int, tf.Variable] = {}
+    while True:
+        with mirrored.first_copies():
+            function = tf.function(traced, autograph=False).get_concrete_function(*specs)
+        retired = {id(v): v for v in function.variables if variables.is_retired(v)}
+        if not (tracers[-1].again or retired):
+            break
+        # A variable that was moved in this trace is gone from the next, unless code holds it.
+        for key in retired.keys() & seen.keys():
+            variables.reinstate(retired[key])
+        seen = retired
+    scaling.check(function)
     return function
 
 
@@ -104,21 +115,20 @@ def creating(group: Group) -> contextlib.AbstractContextManager[None]:
     return creating_variables(create)
 
 
+def _refuse(error: Error) -> NoReturn:
+    if tracer := running():
+        tracer.refusal = error
+    raise error
+
+
 class _Replicas(int):
     """The number of replicas as a step sees it, which is 1. It may be compared and printed."""
 
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        error = Error(
-            "The step computes with num_replicas_in_sync, as steps written for MirroredStrategy "
-            "do. Under tfmulti a step is written for one device and sees the whole batch, so "
-            "remove the division by the number of replicas."
-        )
-        if tracer := running():
-            tracer.refusal = error
-        raise error
+    def _compute(self, *_: object, **__: object) -> NoReturn:
+        _refuse(scaling.refusal(scaling.calling_line()))
 
-    __tf_tensor__ = __rtruediv__ = __rfloordiv__ = _refuse
-    dtype = property(_refuse)  # what `keras.ops` ask for first
+    __tf_tensor__ = __rtruediv__ = __rfloordiv__ = _compute
+    dtype = property(_compute)  # what `keras.ops` ask for first
 
     def __pow__(self, *_: object) -> Any:
         return self
@@ -126,10 +136,17 @@ class _Replicas(int):
 
 def replicas(count: int) -> int:
     """What `num_replicas_in_sync` gives, if it would be `count` outside a step."""
-    if running() is None:
+    tracer = running()
+    if tracer is None and count == 1:
         return count
     frame = inspect.currentframe()
-    while frame and frame.f_globals["__name__"].startswith(("tfmulti.", "tensorflow.python.distr")):
+    while frame and _module(frame).startswith(("tfmulti.", "tensorflow.python.distr")):
         frame = frame.f_back
-    is_user = frame and not frame.f_globals["__name__"].startswith(("keras.", "tensorflow."))
-    return _Replicas(1) if is_user else count
+    if frame is None or _module(frame).startswith(("keras.", "tensorflow.", "tf_keras.")):
+        return count
+    scaling.note_read(_module(frame), in_step=tracer is not None)
+    return count if tracer is None else _Replicas(1)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

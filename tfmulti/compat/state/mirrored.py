@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -146,6 +147,9 @@ def take_over(strategy: tf.distribute.Strategy) -> None:
     def create(*args: object, **kwargs: object) -> tf.Variable:
         variable = usual(*args, **kwargs)
         variable.__class__ = classes.get(type(variable), type(variable))
+        if type(variable) is MirroredVariable:
+            # TensorFlow leaves this out for the variables of a SavedModel, and `owner` needs it.
+            variable._values[0].handle._distributed_container = weakref.ref(variable)
         return variable
 
     strategy.extended._create_variable = create

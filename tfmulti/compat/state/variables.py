@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -12,9 +13,11 @@ from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state.sharded import ShardedVariable
 
 _Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
+_Loaded = find("tensorflow.python.ops.resource_variable_ops:UninitializedVariable")
 BaseOptimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
 
-_RETIRED = "_tfmulti_retired"
+_RETIRED = "_tfmulti_retired"  # weak references to the Keras variable and to what it held
+_PINNED = "_tfmulti_pinned"
 
 
 @dataclasses.dataclass
@@ -58,14 +61,42 @@ def replace(variable: keras.Variable, make: Callable[..., tf.Variable]) -> None:
     """Move a Keras variable's value into the new `tf.Variable` that `make` returns."""
     old = variable._value
     with tf.init_scope():
-        value = old.whole() if is_sharded(old) else old.read_value()
-        new = make(value, name=variable.name, trainable=old.trainable, dtype=old.dtype)
+        new = make(_value_of(old), name=variable.name, trainable=old.trainable, dtype=old.dtype)
     # Optimizers file their slots under this id, and must go on finding them.
     copies(new)[0]._unique_id = old._unique_id
-    for copy in copies(old):
-        setattr(copy, _RETIRED, True)
+    _swap(variable, new)
+
+
+def _value_of(stored: tf.Variable) -> tf.Tensor:
+    return stored.whole() if is_sharded(stored) else stored.read_value()
+
+
+def _swap(variable: keras.Variable, new: tf.Variable) -> None:
+    for copy in copies(variable):
+        setattr(copy, _RETIRED, (weakref.ref(variable), weakref.ref(variable._value)))
     variable._value = new
     _replacements.count += 1
+
+
+def is_pinned(variable: Variable) -> bool:
+    """Whether code outside Keras holds the `tf.Variable`, and would not see a new one.
+
+    The functions of a SavedModel hold all of its variables. For others see `reinstate`.
+    """
+    first = copies(variable)[0]
+    return type(first) is _Loaded or getattr(first, _PINNED, False)
+
+
+def reinstate(retired: tf.Variable) -> None:
+    """Undo `replace` for good. The Keras variable keeps its present value."""
+    variable, old = (reference() for reference in getattr(copies(retired)[0], _RETIRED))
+    for copy in copies(retired if old is None else old):
+        delattr(copy, _RETIRED)
+    if variable is not None and old is not None:
+        with tf.init_scope():
+            old.assign(_value_of(variable._value))
+        _swap(variable, old)
+        setattr(copies(old)[0], _PINNED, True)
 
 
 def is_retired(variable: tf.Variable) -> bool:

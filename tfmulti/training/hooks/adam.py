@@ -37,7 +37,7 @@ def update(
     scalars = {dtype: _scalars(optimizer, learning_rate, dtype) for dtype in dtypes}
     for grad, variable in zip(grads, stored, strict=True):
         first, second = variables.moments(optimizer, variable)
-        if variables.is_sharded(first) != variables.is_sharded(variable):
+        if _keeping(first) != _keeping(variable):
             optimizer.update_step(grad, variable, learning_rate)  # the kernel takes them alike
             continue
         grad = tf.cast(grad, variable.dtype)
@@ -49,6 +49,10 @@ def update(
             grad = _zeros(tracer, variable)
         handles = {"var": variable.handle, "m": first.handle, "v": second.handle}
         tf.raw_ops.ResourceApplyAdam(grad=grad, **handles, **scalars[variable.dtype])
+
+
+def _keeping(variable: tf.Variable) -> tuple[tf.distribute.Strategy | None, bool]:
+    return variables.strategy_of(variable), variables.is_sharded(variable)
 
 
 def _fits(optimizer: keras.optimizers.Adam, dtype: tf.DType) -> bool:
