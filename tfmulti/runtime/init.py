@@ -161,8 +161,8 @@ def _named(group: Group, devices: Sequence[_Device]) -> tuple[str, ...]:
 @functools.cache
 def _say_stand_in(name: str, replicas: int) -> None:
     logger.info(
-        "The script's %s is tfmulti's, on %d device%s: fit, evaluate and predict give one "
-        "device's result.",
+        "The script's %s is tfmulti's, on %d device%s: fit, evaluate and predict give a Keras 3 "
+        "model one device's result.",
         name,
         replicas,
         "s" * (replicas > 1),

@@ -80,7 +80,8 @@ class _Launch:
     def _arm(self) -> None:
         import keras
 
-        if keras.backend.backend() != "tensorflow" or os.getenv("TF_USE_LEGACY_KERAS") == "1":
+        is_legacy = os.getenv("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+        if keras.backend.backend() != "tensorflow" or is_legacy:
             logger.warning(
                 "The script does not use Keras 3 on TensorFlow, so it runs as under `python`. "
                 "Set KERAS_BACKEND=tensorflow, and leave TF_USE_LEGACY_KERAS unset."
