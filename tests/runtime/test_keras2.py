@@ -62,6 +62,11 @@ with tfmulti.scope(devices="cpu", virtual_devices=2):
     inside = build(tf.keras)
 attempt("scope", inside.fit, x, x)
 attempt("batch", inside.train_on_batch, x, x)
+with tfmulti.scope(devices="cpu", virtual_devices=2):
+    optimizers = {"new": tf.keras.optimizers.SGD(), "old": tf.keras.optimizers.legacy.SGD()}
+for name, optimizer in optimizers.items():
+    update = lambda x: optimizer.apply_gradients([(x[:1], inside.weights[0])]) is None
+    attempt(name, tfmulti.step(update), x)
 attempt("outside", build(tf.keras).fit, x, x)
 with tfmulti.scope(devices="cpu", virtual_devices=1):
     attempt("one device", build(tf.keras).fit, x, x)
@@ -71,7 +76,7 @@ attempt("init", build(tf.keras).fit, x, x)
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
     run = [sys.executable, "-c", ATTEMPTS + script]
     assert outcome(subprocess.run(run, capture_output=True, text=True, timeout=600)) == {
-        **dict.fromkeys(("scope", "batch", "init"), "refused"),
+        **dict.fromkeys(("scope", "batch", "new", "old", "init"), "refused"),
         **dict.fromkeys(("outside", "one device"), "ran"),
     }
 

@@ -9,18 +9,34 @@ import wrapt
 
 from tfmulti.aliases import Original, T
 from tfmulti.compat.patching import patches, table
+from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
 from tfmulti.errors import Error
+from tfmulti.training import trace
 
 
 @functools.cache
 def watch() -> None:
-    """Guard the loops of `tf_keras`, now or as soon as the program imports it."""
+    """Guard the loops and optimizers of `tf_keras`, now or as soon as the program imports it."""
     wrapt.register_post_import_hook(_install, "tf_keras")
 
 
 def _install(_: ModuleType) -> None:
     patches.install(dict.fromkeys(table.KERAS_2.names, _loop))
+    for owner in ("tf_keras.Optimizer", "tf_keras.legacy.Optimizer"):
+        patches.install({f"{owner}.apply_gradients": _apply})
+
+
+def _apply(original: Original[T], optimizer: Any, *args: object, **kwargs: object) -> T:
+    if trace.running() and groups.of_strategy(variables.noted_strategy(optimizer)):
+        trace.refuse(
+            Error(
+                f"The step uses {type(optimizer).__name__} of Keras 2 (tf_keras), which would "
+                "update each weight once for each device. Make the optimizer and the model with "
+                "`import keras`, and leave TF_USE_LEGACY_KERAS unset."
+            )
+        )
+    return original(optimizer, *args, **kwargs)
 
 
 def _loop(original: Original[T], model: Any, *args: object, **kwargs: object) -> T:

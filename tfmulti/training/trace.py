@@ -54,7 +54,7 @@ def on_one_device(group: Group) -> Iterator[Tracer]:
     """The surroundings of a step's Python. The variables that it makes are mirrored."""
     tracer = Tracer(group)
     token = _tracer.set(tracer)
-    checked = scaling.checking(_refuse) if tf.executing_eagerly() else contextlib.nullcontext()
+    checked = scaling.checking(refuse) if tf.executing_eagerly() else contextlib.nullcontext()
     try:
         with no_strategy(), creating(group), checked:
             yield tracer
@@ -115,7 +115,8 @@ def creating(group: Group) -> contextlib.AbstractContextManager[None]:
     return creating_variables(create)
 
 
-def _refuse(error: Error) -> NoReturn:
+def refuse(error: Error) -> NoReturn:
+    """Raise `error`, so that it leaves the running step as it is."""
     if tracer := running():
         tracer.refusal = error
     raise error
@@ -125,7 +126,7 @@ class _Replicas(int):
     """The number of replicas as a step sees it, which is 1. It may be compared and printed."""
 
     def _compute(self, *_: object, **__: object) -> NoReturn:
-        _refuse(scaling.refusal(scaling.calling_line()))
+        refuse(scaling.refusal(scaling.calling_line()))
 
     __tf_tensor__ = __rtruediv__ = __rfloordiv__ = _compute
     dtype = property(_compute)  # what `keras.ops` ask for first

@@ -40,6 +40,11 @@ def is_backward(frames: Iterable[FrameSummary]) -> bool:
     return any(_BACKWARD.match(frame.filename) for frame in frames)
 
 
+def is_generated(file: str) -> bool:
+    """Whether AutoGraph wrote this module."""
+    return os.path.basename(file).startswith("__autograph_generated_file")
+
+
 def serial(tensor: object) -> int | None:
     """A number that no other eager tensor ever has."""
     return getattr(tensor, "_id", None)

@@ -52,14 +52,12 @@ def calling_line() -> Line | None:
 
 def refusal(line: Line | None) -> Error:
     """The error for a step that computes with the number on this line."""
-    where = (
-        f":\n  {line.file}:{line.number}\n    {linecache.getline(*line).strip()}" if line else ""
-    )
+    where = f" at {line.file}:{line.number}" if line else ""
+    code = f"    {linecache.getline(*line).strip()}\n" if line else ""
     return Error(
-        "The step computes with num_replicas_in_sync, or with a number made from it, as steps "
-        f"written for MirroredStrategy do{where}\n"
-        "Under tfmulti a step is written for one device and sees the whole batch, so remove the "
-        "division by the number of replicas. tf.reduce_mean(losses) is the whole batch's mean, and "
+        f"The step computes with num_replicas_in_sync, or with a number made from it,{where}\n"
+        f"{code}That suits MirroredStrategy. Under tfmulti a step is written for one device and "
+        "sees the whole batch, so remove the division by the number of replicas. "
         "tf.nn.compute_average_loss(losses) is right both here and under MirroredStrategy."
     )
 
@@ -161,7 +159,7 @@ def _files() -> set[str]:
     files = {line.file for line in _reads.outside | _reads.inside}
     for name, module in list(sys.modules.items()):
         package, file = name.partition(".")[0], str(getattr(module, "__dict__", {}).get("__file__"))
-        is_source = file.endswith(".py") and package != "tfmulti"
+        is_source = file.endswith(".py") and package != "tfmulti" and not origins.is_generated(file)
         if is_source and (package in _reads.packages or not file.startswith(installed)):
             files.add(file)
     # A cell is cached as (size, time of change, lines, name), and has no such time.
