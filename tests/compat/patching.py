@@ -19,6 +19,9 @@ from tests.training.kit import FIT, LABELS, X, built, mlp, on, plain
 from tfmulti.compat.patching import patches, scripts, table
 from tfmulti.runtime import hooks, init
 
+# Only the user's program imports Keras 2.
+OWNERS = [label for label in table.OWNERS if not label.startswith("tf_keras")]
+
 
 def plain_program():
     """Exact figures from code that never names tfmulti, some of it under stock's strategy."""
@@ -45,7 +48,7 @@ def plain_program():
 
 def library():
     """Every function, class and property in a loaded module or class of Keras and TensorFlow."""
-    for label in table.OWNERS:
+    for label in OWNERS:
         patches.owner(label)  # which imports it
     names = [name for name in sys.modules if name.startswith(("keras", "tensorflow"))]
     modules = [sys.modules[name] for name in names]
@@ -72,7 +75,7 @@ def install_all():
 
 
 def replaced(before):
-    labels = {id(patches.owner(label)): label for label in table.OWNERS}
+    labels = {id(patches.owner(label)): label for label in OWNERS}
     return sorted(
         f"{labels.get(key[0], owner)}.{key[1]}"
         for key, (owner, value) in library().items()

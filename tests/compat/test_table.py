@@ -27,7 +27,8 @@ def test_code_outside_any_scope_computes_and_writes_exactly_what_it_did(told):
 
 
 def test_exactly_the_names_in_the_table_are_replaced(told):
-    lasting = [patch for patch in table.PATCHES if patch.when is not table.When.BRIEFLY]
+    absent = (table.When.BRIEFLY, table.When.KERAS_2)
+    lasting = [patch for patch in table.PATCHES if patch.when not in absent]
     listed = {name for patch in lasting for name in patch.names}
     in_some_releases = {"base_trainer._uses_multi_replica_tf_distribute"}
     assert set(told["replaced"]) | in_some_releases == listed

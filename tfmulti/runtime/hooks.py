@@ -7,7 +7,7 @@ from tfmulti.compat.patching import patches, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import agreement
-from tfmulti.runtime import models
+from tfmulti.runtime import keras2, models
 from tfmulti.training import sharding, trace, trainer
 from tfmulti.training.hooks import adam, batch_norm, logs, optimizers
 
@@ -73,6 +73,7 @@ def _for_checkpoints() -> None:
 @functools.cache
 def _for_step() -> None:
     patches.report_replicas(trace.replicas)
+    keras2.watch()
     patches.install(
         {
             "CallbackList.on_train_batch_end": logs.batch_end,

@@ -17,6 +17,7 @@ class When(enum.Enum):
     WORKERS = "Several workers"
     INIT = "`init`"
     LAUNCH = "`tfmulti launch`"
+    KERAS_2 = "Several devices and `tf_keras`"
     SPLIT = "`split_model`"
     RETRACING = "A step's second shape of batch"
     BRIEFLY = "Only during one call or block"
@@ -81,6 +82,9 @@ OWNERS = {
     "tf.keras.models": "keras._tf_keras.keras.models",
     "tf.keras.saving": "keras._tf_keras.keras.saving",
     "tf.nn": "tensorflow:nn",
+    "tf_keras.Model": "tf_keras:Model",
+    "tf_keras.Optimizer": "tf_keras:optimizers.Optimizer",
+    "tf_keras.legacy.Optimizer": "tf_keras:optimizers.legacy.Optimizer",
     "trainer": _TRAINER,
 }
 
@@ -90,6 +94,12 @@ STRATEGIES = (
     "experimental.MultiWorkerMirroredStrategy",
 )
 LOADERS = ("keras.models", "keras.saving", "tf.keras.models", "tf.keras.saving")
+KERAS_2 = Patch(
+    When.KERAS_2,
+    "tf_keras.Model",
+    "fit evaluate predict train_on_batch test_on_batch predict_on_batch",
+    "A Keras 2 model would not get one device's result, so it is refused.",
+)
 
 
 def _patches(when: When, *entries: tuple[str, str, str]) -> list[Patch]:
@@ -199,6 +209,15 @@ PATCHES = (
         ("Context", "ensure_initialized", "`init` runs before the script's first op."),
         ("BaseVariable", "__init__", "`init` runs before the script's first variable."),
         (" ".join(("Layer", *STRATEGIES)), "__new__", "`init` runs before the first of these."),
+    ),
+    KERAS_2,
+    *_patches(
+        When.KERAS_2,
+        (
+            "tf_keras.Optimizer tf_keras.legacy.Optimizer",
+            "apply_gradients",
+            "In a step it would update a weight once for each device, so it is refused.",
+        ),
     ),
     *_patches(
         When.SPLIT,
