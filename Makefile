@@ -4,10 +4,12 @@ VENV := .venv
 OLDEST := .venv-oldest
 # Where there is a driver, TensorFlow also needs the CUDA libraries.
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
+PROGRAMS ?= 400
+SEED ?= 0
 MARKS ?= not thorough
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-slow test-all test-gpu-path test-oldest lint
+.PHONY: demo test test-slow test-all test-gpu-path test-oldest fuzz lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
@@ -28,6 +30,15 @@ test-gpu-path: $(VENV)/installed
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core
+
+FUZZ = $(VENV)/bin/python -m tests.fuzz --first=$(SEED) --programs=$(PROGRAMS)
+
+fuzz: $(VENV)/installed
+	$(FUZZ) --devices=2
+	$(FUZZ) --rehearse
+	$(FUZZ) --rehearse --xla
+	$(FUZZ) --shard=optimizer
+	$(FUZZ) --rehearse --shard=weights
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -16,6 +16,7 @@ from keras import callbacks, layers
 
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, built, mlp, on, plain
+from tfmulti.compat.graph import open_sizes
 from tfmulti.compat.patching import patches, scripts, table
 from tfmulti.runtime import hooks, init
 
@@ -70,6 +71,8 @@ def install_all():
     split.train_on_batch(X, LABELS)
     scripts.before_devices_are_listed(lambda: None)
     scripts.before_devices_are_used(lambda: None)
+    with open_sizes.forbidden():
+        pass
     tfmulti.init(devices="cpu", virtual_devices=2)
     init.set_default(None)
 

@@ -21,21 +21,13 @@ from tfmulti.compat.graph import gradients, graphs
 from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.model_parallel.route import batch_norms, is_dense, with_mask
-from tfmulti.partition import mixing
+from tfmulti.partition import effects, mixing
 from tfmulti.partition.mixing import Mixing, Verdict
 from tfmulti.partition.rules import random
 
 _LABEL = re.compile(r"tfmulti_call(\d+)")
 _ADD_UP = (Verdict.PER_EXAMPLE, Verdict.SEVERAL_PER_EXAMPLE, Verdict.SUMMED)
 _FIXED_SIZES = (11, 13)  # for a layer that needs `x.shape[0]` as a number
-_WRITES = (
-    "Assign",
-    "LookupTableInsert",
-    "ResourceApply",
-    "ResourceScatter",
-    "ResourceStrided",
-    "Rng",
-)
 # These treat each example alone, but by way of ragged or sparse tensors, which have no rules.
 _ENCODERS = (
     keras.layers.CategoryEncoding,
@@ -198,7 +190,7 @@ class _Trace:
         if scope.losses:
             raise self._stop(f"{self.subject(-1)} adds a loss or has an activity regularizer")
         state = [v for layer in layers for v in (*layer.weights, *layer.metrics_variables)]
-        writes = any(kind.startswith(_WRITES) for kind in types)
+        writes = any(effects.of(kind) is effects.Effect.WRITE for kind in types)
         if writes or any(scope.get_current_value(v) is not None for v in state):
             raise self._stop(f"{self.subject(-1)} updates its own state on each call")
         if not _kept_tensors(layers).keys() <= kept.keys():

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfmulti.data.maps import programs
 from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.partition import effects
 from tfmulti.partition.rules import random
 
 _FRESH = "fresh_seed"
@@ -24,7 +25,7 @@ def mix(*values: object) -> int:
 
 
 def is_draw(op: tf.Operation) -> bool:
-    return random.keeps_state(op.type)
+    return effects.of(op.type) is effects.Effect.DRAW
 
 
 def is_fresh(seed: tf.Tensor) -> bool:

@@ -17,10 +17,9 @@ from tfmulti.devices.group import Group
 from tfmulti.input import batches
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
+from tfmulti.partition import effects
 from tfmulti.training import signatures
 from tfmulti.training.program import Program
-
-_EFFECTS = ("Assign", "Scatter", "PyFunc", "Print", "Summary", "Collective", "Rng", "Insert")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +148,4 @@ def _trace(model: keras.Model, batch: Batch, specs: Sequence[tf.TypeSpec]) -> "F
     function = tf.function(both_ways).get_concrete_function(*specs)
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    stateless = ("TensorScatter", "ScatterNd", "TensorList")
-    kinds = {node.op for node in nodes if not node.op.startswith(stateless)}
-    return None if any(effect in kind for kind in kinds for effect in _EFFECTS) else function
+    return None if any(effects.changes_state(node.op) for node in nodes) else function

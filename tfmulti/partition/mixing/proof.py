@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from tfmulti.aliases import Function
-from tfmulti.partition import traced
+from tfmulti.partition import effects, traced
+from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Division, NoRuleError, Site, Split, Value
 from tfmulti.partition.mixing import loops, sums
 from tfmulti.partition.mixing.numbering import Numbering
@@ -254,7 +255,7 @@ class _Proof(Propagation):
 
     def _is_random(self, tensor: Tensor) -> bool:
         nodes = (node for node, _ in self._ancestors(tensor))
-        return any(node in self._generators or random.keeps_state(node.type) for node in nodes)
+        return any(n in self._generators or effects.of(n.type) is Effect.DRAW for n in nodes)
 
     def _mixing(self, tensor: Tensor) -> Mixing | None:
         division, found = self._batch.division, []
@@ -266,7 +267,7 @@ class _Proof(Propagation):
                 found.append((0, node.serial, f"uses an op that may mix examples ({kind})", name))
             elif node.transfer or node.type == IMPOSSIBLE:
                 found.append((0, node.serial, f"mixes the examples of a batch ({kind})", name))
-            elif "PyFunc" in node.type or node.type.startswith("Iterator"):
+            elif node.type in effects.PYTHON or node.type.startswith("Iterator"):
                 found.append(
                     (0, node.serial, f"may get another value for each slice ({kind})", name)
                 )

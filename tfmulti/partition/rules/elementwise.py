@@ -70,7 +70,13 @@ def last_axes(site: Site) -> Rule:
 
     inputs = {i: [*trailing(rank), *last(site.rank(i) - rank)] for i, rank in leading.items()}
     outputs = [[*trailing(max(leading.values())), *last(count)] for count in gives]
-    return Axes(site, inputs, outputs, whole=trailing(3, "last"), broadcasts=True)
+    whole = trailing(3, "last")
+    if site.op.type == "SoftmaxCrossEntropyWithLogits" and 1 in (
+        site.shape(0)[0],
+        site.shape(1)[0],
+    ):
+        whole += trailing(1)  # TensorFlow infers a wrong shape for it, and optimizes by that
+    return Axes(site, inputs, outputs, whole=whole, broadcasts=True)
 
 
 @rule("Qr SelfAdjointEigV2 Svd")

@@ -6,7 +6,6 @@ import hashlib
 import tensorflow as tf
 
 from tfmulti.compat.graph.functions import AttrValue
-from tfmulti.partition import effects
 from tfmulti.partition.layouts import Site, Split, Value
 from tfmulti.partition.nodes import Builder, Tensor
 from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule, trailing
@@ -28,10 +27,6 @@ STATELESS = frozenset({*COUNTED.split(), *SLICED.split(), "StatelessMultinomial"
 SHAPED = (STREAMS | STATELESS) - {"Multinomial", "StatelessMultinomial"}
 _PHILOX = ([1], [3])  # the numbers of that algorithm and of "auto_select", which chooses it
 _GENERATORS = ("seed_generator_state", "StateVar")
-
-
-def keeps_state(op_type: str) -> bool:
-    return effects.of(op_type) is effects.Effect.DRAW
 
 
 def is_generator(variable: tf.Variable) -> bool:
