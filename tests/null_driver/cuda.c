@@ -26,8 +26,14 @@ void *new_handle(void) {
   return (void *)__atomic_add_fetch(&last, 16, __ATOMIC_RELAXED);
 }
 
+/* With the file `values`, copies of any size copy, and the collectives of one process compute. */
+int keeps_values(void) {
+  static int asked = -1;
+  return asked < 0 ? asked = is_asked("values") : asked;
+}
+
 void copy_if_small(void *to, const void *from, size_t bytes) {
-  if (to && from && bytes <= SMALL) memmove(to, from, bytes);
+  if (to && from && (bytes <= SMALL || keeps_values())) memmove(to, from, bytes);
 }
 
 /* Devices: an A100's figures, but for what the machine's file says. */
@@ -76,7 +82,11 @@ static int attribute(int which, struct cudaDeviceProp p) {
 GIVES(cuDriverGetVersion, int, VERSION)
 GIVES(cudaDriverGetVersion, int, VERSION)
 GIVES(cudaRuntimeGetVersion, int, VERSION)
-GIVES(cuDeviceCanAccessPeer, int, 1)
+/* With the file `dgx-1`, there are links within each four GPUs, and between like places of two fours. */
+int cuDeviceCanAccessPeer(int *out, int a, int b) {
+  a = visible.gpus[a].line, b = visible.gpus[b].line;
+  return *out = !is_asked("dgx-1") || a / 4 == b / 4 || a % 4 == b % 4, 0;
+}
 int cudaGetDeviceProperties_v2(struct cudaDeviceProp *out, int gpu) { return *out = properties(gpu), 0; }
 int cuDeviceGetAttribute(int *out, int which, int gpu) { return *out = attribute(which, properties(gpu)), 0; }
 int cudaDeviceGetAttribute(int *out, int which, int gpu) { return cuDeviceGetAttribute(out, which, gpu); }

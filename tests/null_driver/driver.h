@@ -25,6 +25,7 @@ typedef struct {
 
 /* machine.c. `read_machine` returns nvmlInit's code. */
 int read_machine(Machine *machine);
+int is_asked(const char *name); /* whether a test has put this file in the machine's folder */
 extern Machine visible; /* in CUDA's order, from cuInit on */
 extern __thread int current_gpu;
 
@@ -34,6 +35,7 @@ enum { KERNELS, BLAS, DNN, GRAPHS, COLLECTIVES, COLLECTIVE_BYTES, TO_GPU, TO_GPU
 typedef struct { int gpu, capturing; } Stream;
 extern long null_counts[MAX_GPUS][KINDS];
 int tally(Stream *stream, int kind, long amount);
+int keeps_values(void);
 void copy_if_small(void *to, const void *from, size_t bytes);
 void *new_handle(void);
 

@@ -5,7 +5,15 @@
  *   uuid load used total capability mode parent rank refused spikes processes [pid memory]... name */
 #include "driver.h"
 
+#include <unistd.h>
+
 enum { DRIVER_NOT_LOADED = 9, NO_DEVICE = 100, INVALID_DEVICE = 101 };
+
+int is_asked(const char *name) {
+  char path[4096];
+  snprintf(path, sizeof path, "%s/%s", getenv("NULL_DRIVER") ?: "", name);
+  return !access(path, F_OK);
+}
 
 int read_machine(Machine *machine) {
   char path[4096];

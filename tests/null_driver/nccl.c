@@ -5,9 +5,10 @@
 #include "driver.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <unistd.h>
 
-enum { INVALID_USAGE = 5 };
+enum { INVALID_USAGE = 5, FLOAT32 = 7 };
 
 typedef struct { char text[128]; } Id;
 typedef struct { int gpu, rank, size, record; } Communicator;
@@ -30,8 +31,7 @@ int ncclGetUniqueId(Id *id) {
 
 static int join(Communicator **out, Id *id, int gpu, int rank, int size) {
   char path[4096];
-  snprintf(path, sizeof path, "%s/nccl-stuck", getenv("NULL_DRIVER"));
-  while (!access(path, F_OK)) sleep(1); /* a test asks for a start that never ends */
+  while (is_asked("nccl-stuck")) sleep(1); /* a test asks for a start that never ends */
   snprintf(path, sizeof path, "%s/%s.%s", getenv("NULL_DRIVER"), id->text, visible.gpus[gpu].uuid);
   int seat = open(path, O_CREAT | O_EXCL, 0600);
   if (seat < 0) return INVALID_USAGE;
@@ -52,11 +52,33 @@ int ncclCommInitAll(Communicator **out, int size, int *gpus) {
   return status;
 }
 
+/* The real result of a collective over float32, for one communicator at a time. */
+static void compute(const char *name, float *from, float *to, size_t n, Communicator *c) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static pthread_barrier_t all;
+  static float *sent[MAX_GPUS];
+  static int ranks;
+  pthread_mutex_lock(&lock);
+  if (ranks != c->size) pthread_barrier_init(&all, NULL, ranks = c->size);
+  pthread_mutex_unlock(&lock);
+  int gathers = !strcmp(name, "all-gather"), scatters = !strcmp(name, "reduce-scatter");
+  size_t length = gathers ? n * c->size : n;
+  float *result = calloc(length, sizeof *result);
+  sent[c->rank] = from;
+  pthread_barrier_wait(&all);
+  for (int rank = 0; rank < c->size; rank++)
+    for (size_t i = 0; i < n; i++) result[gathers ? rank * n + i : i] += sent[rank][scatters ? c->rank * n + i : i];
+  pthread_barrier_wait(&all);
+  memcpy(to, result, length * sizeof *result);
+  free(result);
+}
+
 static int collective(const char *name, void *from, void *to, size_t elements, int type, Communicator *c, Stream *s) {
   long *counts = null_counts[c->gpu];
   long launches = counts[KERNELS] + counts[BLAS] + counts[DNN] + counts[GRAPHS];
   dprintf(c->record, "%s %zu %s %ld\n", name, elements, TYPES[type].name, launches);
-  copy_if_small(to, from, elements * TYPES[type].bytes);
+  if (keeps_values() && type == FLOAT32) compute(name, from, to, elements, c);
+  else copy_if_small(to, from, elements * TYPES[type].bytes);
   tally(s, COLLECTIVE_BYTES, elements * TYPES[type].bytes);
   return tally(s, COLLECTIVES, 1);
 }

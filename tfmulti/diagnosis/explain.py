@@ -47,6 +47,8 @@ class Explanation(Tabular):
     reduce_scatter_bytes: int = 0  # of gradients, where variables are sharded
     shard_gather_bytes: int = 0  # of sharded weights and their updates
     fallback: str = ""  # why less is split than could be, if so
+    inside_xla: bool = False  # each GPU runs one XLA program, with the collectives in it
+    why_outside_xla: str = ""
 
     def table(self) -> Table:
         size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
@@ -61,6 +63,10 @@ class Explanation(Tabular):
         if self.sparse_gradient_bytes:
             notes.append(f"Sparse gradients, all-gathered: {decimal(self.sparse_gradient_bytes)}.")
         notes += ["No activation is gathered."] * (not self.gathers)
+        if self.inside_xla:
+            notes.append("The collectives run inside XLA, in one program for each GPU.")
+        elif self.collectives and self.why_outside_xla:
+            notes.append(f"The collectives run outside XLA, because {self.why_outside_xla}.")
         if self.fallback:
             notes.append(f"A plainer plan is used, because {self.fallback}.")
         if self.examples < self.devices:
@@ -139,4 +145,5 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     share *= examples >= devices
     sums = (summary.collectives, summary.reduced, summary.sparse)
     shards = (summary.scattered, summary.shards)
-    return Explanation(devices, examples, *sums, gathers, share, *shards, summary.fallback)
+    plan = (summary.fallback, summary.inside_xla, summary.why_outside)
+    return Explanation(devices, examples, *sums, gathers, share, *shards, *plan)

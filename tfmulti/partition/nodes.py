@@ -23,6 +23,7 @@ ALL_REDUCE = "AllReduce"  # until `scheduling` gives it a place in a collective
 ALL_GATHER = "AllGather"  # of shards, likewise
 REDUCE_SCATTER = "ReduceScatter"
 FENCE = "tfmulti_fence"  # the name of a node that no stretch for XLA may span
+BARRIER = "XlaOptimizationBarrier"  # returns its inputs, once all are there
 IMPOSSIBLE = "Impossible"  # a conversion that cannot be made, which is harmless if nothing uses it
 
 Made = TypeVar("Made")
@@ -55,6 +56,7 @@ class Mesh:
     group_key: int = 0  # under which TensorFlow knows these devices' collectives
     packs: int | None = None  # how many collectives share the gradients, if not by size
     same_draws: bool = False  # stateful random ops draw whole, so that they equal one device's
+    xla_order: tuple[int, ...] = ()  # if the collectives run inside XLA, the device of each rank
 
     @property
     def count(self) -> int:
@@ -148,6 +150,7 @@ class Node:
     # Attributes that differ between this worker's devices.
     varying: Mapping[str, Sequence[AttrValue]] = dataclasses.field(default_factory=dict)
     values: Sequence[Array] = ()  # of a constant: one, or one for each of this worker's devices
+    length: int | None = None  # of the vector that a collective sends
     spans: bool = False  # a branch or loop in which the devices work together: one op for all
     repeats: int = 1  # an estimate of how often a loop runs
     transfer: Transfer | None = None

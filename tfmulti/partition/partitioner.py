@@ -3,17 +3,27 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
 from tfmulti.devices.shards import Sharding
+from tfmulti.devices.xla.team import OutsideError, Team
 from tfmulti.errors import Error
+from tfmulti.log import logger
 from tfmulti.partition import pinning
 from tfmulti.partition.layouts import REPLICATED, Division, Split, UnsplittableError, Value
-from tfmulti.partition.lowering import emission, read_backs, scheduling, stretches
+from tfmulti.partition.lowering import (
+    emission,
+    identical,
+    inside_xla,
+    launching,
+    read_backs,
+    scheduling,
+    stretches,
+)
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
 from tfmulti.partition.propagation import Propagation
 from tfmulti.partition.resplitting import Resplitter
@@ -36,6 +46,7 @@ class Varying:
 
 
 Dimension = int | Varying
+_Launcher = launching.InStretches | launching.AsOneProgram
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,14 +93,30 @@ class Partitioned:
         varying: Sequence[int] = (),
         *,
         compiled: bool = False,
+        team: Callable[[], Team] | None = None,
     ) -> None:
-        """`varying` has this call's varying sizes, for the summary. `compiled` asks for XLA."""
+        """`varying` has this call's varying sizes, for the summary. `compiled` asks for XLA.
+
+        `team` is called if the step would gain from having its collectives inside XLA.
+        """
+        self._attempt = functools.partial(_Attempt, function, signature, compiled)
+        self._mesh, self._varying = mesh, varying
+        self._slices = {
+            device: tuple(counts[number] for _, counts in signature.batches if counts)
+            for device, number in zip(mesh.devices, mesh.numbers, strict=True)
+        }
+        self._plan(team if compiled and team else "the step is not compiled")
+
+    def _plan(self, team: Callable[[], Team] | str) -> None:
+        """Take the most ambitious plan that works. A `team` of words says why there is none."""
         reason = ""
         for ambition in _Ambition:
-            attempt = _Attempt(function, signature, mesh, compiled, ambition)
+            attempt = self._attempt(self._mesh, ambition)
             try:
-                attempt.propagate(varying)
-                self.summary, self.definitions = attempt.lower()
+                attempt.propagate(self._varying)
+                why = team if isinstance(team, str) else self._plan_inside(attempt, team)
+                if why:
+                    self.summary, self.definitions = attempt.lower()
                 break
             except Exception as error:
                 is_fault = not isinstance(error, UnsplittableError)
@@ -100,18 +127,48 @@ class Partitioned:
                 ):
                     raise
                 reason = f"tfmulti has a fault here ({error})" if is_fault else str(error)
-        self.summary.fallback = reason
+        if why:
+            self._run = launching.InStretches(self.definitions, self._slices)
+        self.summary.fallback, self.summary.why_outside = reason, why
         self._symbols, self._assumed = attempt.symbols, attempt.assumed
-        self._devices = mesh.count
-        self._loaded = functions.Loaded(self.definitions)
+
+    def _plan_inside(self, usual: "_Attempt", team: Callable[[], Team]) -> str:
+        """Plan the step as one XLA program, or return why not."""
+        if not usual.gains_inside_xla():
+            return "the step would gain nothing from it"
+        if len(set(self._slices.values())) > 1:
+            return "the batch does not divide evenly"
+        try:
+            gpus = team()
+            mesh = dataclasses.replace(
+                self._mesh, all_reduce="nccl", group_key=gpus.group_key, xla_order=gpus.order
+            )
+            attempt = self._attempt(mesh, usual.ambition)
+            attempt.propagate(self._varying)
+            self.summary, self.definitions = attempt.lower()
+            self._run: _Launcher = launching.AsOneProgram(self.definitions, gpus)
+        except OutsideError as error:
+            return str(error)
+        except Exception as error:
+            if STRICT:
+                raise
+            return f"tfmulti has a fault here ({error})"
+        self.summary.inside_xla = True
+        return ""
 
     def takes(self, varying: Sequence[int]) -> bool:
         """Whether every device gets an entry of each axis that is split, at these sizes."""
         given = dict(zip(self._symbols, varying, strict=True))
-        return all((sizes.value_of(size, given) or 0) >= self._devices for size in self._assumed)
+        return all((sizes.value_of(size, given) or 0) >= self._mesh.count for size in self._assumed)
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return self._loaded(tensors)
+        try:
+            return self._run(tensors)
+        except OutsideError as error:
+            reason = str(error)
+        logger.info("A step's collectives stay outside XLA, because %s.", reason)
+        self._plan(reason)
+        return self._run(tensors)
 
 
 class _Attempt:
@@ -121,10 +178,11 @@ class _Attempt:
         self,
         function: Function,
         signature: Signature,
-        mesh: Mesh,
         compiled: bool,
+        mesh: Mesh,
         ambition: _Ambition,
     ) -> None:
+        self.ambition = ambition
         self._function, self._signature, self._compiled = function, signature, compiled
         self._builder = Builder(mesh)
         self._shapes = ShapeTensors(self._builder)
@@ -173,13 +231,24 @@ class _Attempt:
             variable.give_back(effects)
         scheduling.prune(root)
 
+    def gains_inside_xla(self) -> bool:
+        return inside_xla.gains(self._builder.root)
+
     def lower(self) -> tuple[Summary, list[functions.Definition]]:
         builder, block, mesh = self._builder, self._builder.root, self._builder.mesh
         scheduling.schedule(builder, block)
         summary = Summary().count(block)
         if mesh.separate and not self._compiled:
             read_backs.avoid(builder, block)
-        stretches.compile_stretches(block, everything=self._compiled)
+        if mesh.xla_order:
+            inside_xla.name_the_group(builder, block)
+        stretches.compile_stretches(
+            block, everything=self._compiled, collectives=bool(mesh.xla_order)
+        )
+        if self._compiled and mesh.separate:
+            identical.share(builder, block)
+        if mesh.xla_order:
+            inside_xla.finish(block)
         if mesh.separate:
             read_backs.avoid_in_loops(builder, block)
         emitted = emission.emit(block, mesh, _static_shapes(self._function, self._signature, mesh))

@@ -31,6 +31,8 @@ class Summary:
     whole_work: int = 0
     traffic: list[int] = dataclasses.field(default_factory=list)  # bytes; 0 begins a collective
     fallback: str = ""  # why less is split than the rules would allow
+    inside_xla: bool = False  # the collectives are compiled with the rest
+    why_outside: str = ""
 
     @property
     def split_share(self) -> float:

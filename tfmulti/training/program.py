@@ -17,6 +17,8 @@ from tfmulti.compat.state import lazy_sync, mirrored, sharded, variables
 from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group, is_on
+from tfmulti.devices.xla import teams
+from tfmulti.devices.xla.team import Team
 from tfmulti.errors import Error
 from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
@@ -26,7 +28,7 @@ from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
-from tfmulti.training import op_sources, sharding, signatures, trace
+from tfmulti.training import op_sources, sharding, signatures, stuck, trace
 from tfmulti.training.maps import Maps
 from tfmulti.training.retracing import Traces
 from tfmulti.training.signatures import Operand, Signatures
@@ -165,6 +167,7 @@ class Program:
         return [p for known in self._traces.values() for t in known for p in t.partitioned.values()]
 
     def __call__(self, batch: Batch) -> Nest:
+        stuck.check(self._group)
         batch = self._maps(batch) if batch.transform else batch
         if self._eager or tf.config.functions_run_eagerly():
             return self._eagerly(batch)
@@ -183,6 +186,7 @@ class Program:
             ):
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
         except BaseException as error:  # some devices may have got further than others
+            stuck.check(self._group)
             mirroring.equalize(call.trace.mirrored)
             if located := op_sources.with_origin(error, call.trace.ops):
                 raise located from None
@@ -270,7 +274,10 @@ class Program:
     def _partition(self, ops: traced.Function, call: signatures.Call) -> Partitioned:
         def attempt(ops: traced.Function) -> Partitioned | None:
             mesh = mesh_of(self._group)
-            made = Partitioned(ops, call.signature, mesh, call.varying, compiled=self._compiled)
+            team = functools.partial(_team_of, self._group)
+            made = Partitioned(
+                ops, call.signature, mesh, call.varying, compiled=self._compiled, team=team
+            )
             fits = mesh.workers == 1 or traces.communicate_alike(self._name, made.summary)
             return made if fits else None
 
@@ -305,6 +312,11 @@ class Program:
             100 - math.floor(100 * summary.split_share),
             f" The cause is that {summary.fallback}." if summary.fallback else cause,
         )
+
+
+def _team_of(group: Group) -> Team:
+    with _collectives:  # forming it takes some
+        return teams.of(group)
 
 
 def _sharded(variable: sharded.ShardedVariable) -> Argument:

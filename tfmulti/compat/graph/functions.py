@@ -139,12 +139,18 @@ def in_host_memory(op_type: str, attrs: Mapping[str, AttrValue]) -> tuple[list[b
 @functools.cache
 def has_xla_kernel(op_type: str) -> bool:
     _load_xla()
+    return _has_xla_kernel(op_type)
+
+
+def _has_xla_kernel(op_type: str) -> bool:
     return any(kernel.device_type.startswith("XLA_") for kernel in _kernels(op_type).kernel)
 
 
 @functools.cache
 def _load_xla() -> None:
     """XLA registers its kernels when it first compiles."""
+    if _has_xla_kernel("Neg"):
+        return
     with tf.init_scope(), tf.device("CPU:0"):
         tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
 

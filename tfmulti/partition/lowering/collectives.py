@@ -88,7 +88,8 @@ def all_gather(
     is_number = tensor.dtype.is_numeric or tensor.dtype.is_bool
     # Copies between all pairs of GPUs would cost the host more than a place in a gradients' bucket.
     joins_a_bucket = transfer.kind == "sparse gradient" and mesh.all_reduce != "one_device"
-    if mesh.workers == 1 and not joins_a_bucket:
+    is_compiled = bool(mesh.xla_order) and is_number and transfer.kind != "result"
+    if mesh.workers == 1 and not (joins_a_bucket or is_compiled):
         joined = builder.op("ConcatV2", [tensor], axis, N=len(mesh.devices))
         joined.node.across, joined.node.transfer = True, transfer
         joined.node.on_host = transfer.kind == "result" or not is_number
@@ -165,6 +166,7 @@ def issue(
         **({} if op_type == GATHERS else {"merge_op": "Add", "final_op": "Id"}),
     ).node
     node.after = [after] if after else []
+    node.length = size if isinstance(size, int) else None
     node.block.effects.append(node)
     return node
 

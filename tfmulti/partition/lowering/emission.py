@@ -9,12 +9,16 @@ import tensorflow as tf
 
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
-from tfmulti.partition.lowering.collectives import COLLECTIVES
+from tfmulti.compat.xla import programs
+from tfmulti.partition import effects
+from tfmulti.partition.lowering.collectives import COLLECTIVES, GATHERS, SCATTERS
 from tfmulti.partition.lowering.stretches import STRETCH
 from tfmulti.partition.nodes import Block, Mesh, Node, Tensor, captures, needed_everywhere
 from tfmulti.partition.traced import StaticShape
 
 _numbers = itertools.count()
+# XLA has no kernels for TensorFlow's ops.
+_IN_STABLEHLO = {GATHERS: programs.all_gather, SCATTERS: programs.reduce_scatter}
 
 _Slot = tuple[Tensor, int]  # a tensor on one of this worker's devices
 
@@ -72,6 +76,9 @@ class _Writer:
             definition.control_ret[name] = name
         # XLA compiles a function once, however many of a model's equal blocks call it.
         key = _contents(definition) if self.compiled else signature.name
+        # But it compiles the seed of these ops into the executable, so devices must not share one.
+        if any(effects.of(node.type) is effects.Effect.DRAW for node in block.nodes):
+            key = (key, *self.devices)
         return self.definitions.setdefault(key, definition)
 
     def _write(self, node: Node, device: int) -> None:
@@ -83,6 +90,9 @@ class _Writer:
             slots, attrs = self._control_flow(node, device)
             place = "" if node.spans else place
         attrs |= {name: values[device] for name, values in node.varying.items()}
+        op_type = node.type
+        if self.compiled and op_type in _IN_STABLEHLO:
+            op_type, slots, attrs = programs.STABLEHLO, slots[:1], self._in_stablehlo(node)
         inputs = [self._input(tensor, each, place) for tensor, each in slots]
         for earlier in dict.fromkeys(node.after):
             alone = node.once or node.spans or earlier.once or earlier.spans
@@ -90,13 +100,19 @@ class _Writer:
             inputs += [f"^{name}" for name in self._copies(earlier, None if alone else device)]
         # A loop's name goes into the keys of its collectives, so all workers need the same.
         name = self._add(
-            node.type, "together" if node.spans else node.name, device, inputs, attrs, place
+            op_type, "together" if node.spans else node.name, device, inputs, attrs, place
         )
         self._nodes[node, device] = name
         owners = self.devices if node.spans else [0 if node.once else device]
         slots = [(tensor, each) for tensor in node.outputs for each in owners]
-        for slot, output in zip(slots, functions.outputs(node.type, attrs)[0], strict=False):
+        for slot, output in zip(slots, functions.outputs(op_type, attrs)[0], strict=False):
             self._tensors[slot] = f"{name}:{output}"
+
+    def _in_stablehlo(self, node: Node) -> dict[str, AttrValue]:
+        assert node.length
+        given = _IN_STABLEHLO[node.type](node.dtypes[0], node.length, self.mesh.count)
+        pairs = {**given, "Tin": node.dtypes}.items()
+        return {name: functions.to_attr(programs.STABLEHLO, name, value) for name, value in pairs}
 
     def _control_flow(self, node: Node, device: int) -> tuple[list[_Slot], dict[str, AttrValue]]:
         devices = self.devices if node.spans else [device]

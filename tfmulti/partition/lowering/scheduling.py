@@ -49,7 +49,8 @@ def schedule(builder: Builder, block: Block) -> None:
         for body in node.bodies:
             schedule(builder, body)
         inside = [inner for body in node.bodies for inner in body.nodes]
-        node.spans = any(n.once or n.across or n.spans or communicates(n) for n in inside)
+        node.spans = any(n.once or n.across or n.spans for n in inside)
+        node.spans |= not builder.mesh.xla_order and any(map(communicates, inside))
     _Scheduler(builder, block).run()
 
 

@@ -8,6 +8,7 @@ import collections
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
+from tfmulti.partition.lowering import tensor_lists
 from tfmulti.partition.lowering.collectives import COLLECTIVES, GATHERS
 from tfmulti.partition.lowering.recomputation import Place, recompute
 from tfmulti.partition.lowering.scheduling import prune
@@ -28,22 +29,29 @@ STRETCH = "StatefulPartitionedCall"
 _ON_VARIABLES = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp")
 
 
-def compile_stretches(block: Block, *, everything: bool) -> None:
-    """With `everything`, all that XLA can take; else the ops of the user's own XLA functions."""
-    _compile(block, _sized_by_data(block), everything)
+def compile_stretches(block: Block, *, everything: bool, collectives: bool = False) -> None:
+    """With `everything`, all that XLA can take; else the ops of the user's own XLA functions.
+
+    With `collectives`, those are compiled too, and end no stretch.
+    """
+    _compile(block, _sized_by_data(block), everything, frozenset() if collectives else COLLECTIVES)
 
 
-def _compile(block: Block, unsized: set[Node], everything: bool) -> None:
-    chosen = {node for node in block.nodes if _is_compiled(node, unsized, everything)}
+def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozenset[str]) -> None:
+    chosen = {node for node in block.nodes if _is_compiled(node, unsized, everything, borders)}
     last = _first_devices_own(block) if everything else set()
     chosen |= set(filter(_uses_own_variable, last)) - unsized
+    if with_lists := tensor_lists.users(block):
+        fits = everything and with_lists <= chosen and tensor_lists.have_fixed_shapes(block)
+        if not (fits and tensor_lists.stay_within(block, _places(block, chosen, last, borders))):
+            chosen -= with_lists
     for node in block.nodes:
         for body in node.bodies if node not in chosen else ():
-            _compile(body, unsized, everything=False)
+            _compile(body, unsized, False, COLLECTIVES)
     if not chosen:
         return
     groups = collections.defaultdict(list)
-    places = _places(block, chosen, last)
+    places = _places(block, chosen, last, borders)
     recompute(block, places, chosen)
     prune(block)
     for node in block.nodes:
@@ -80,23 +88,21 @@ def _sized_by_data(block: Block) -> set[Node]:
     return found
 
 
-def _is_compiled(node: Node, unsized: set[Node], everything: bool) -> bool:
+def _is_compiled(node: Node, unsized: set[Node], everything: bool, borders: frozenset[str]) -> bool:
     if node in unsized and node.type not in random.STATELESS:  # XLA draws numbers of its own
         return False
-    if not (everything or node.compiled) or node.type in COLLECTIVES or not node.placed:
+    if not (everything or node.compiled) or node.type in borders or not node.placed:
         return False
     if node.once or node.across or node.spans or node.on_host:
         return False
     if node.name == FENCE or node.type == "VarHandleOp":
         return False
-    if {tf.string, tf.variant} & {
-        *node.dtypes,
-        *(t.dtype for t in (*node.inputs, *captures(node))),
-    }:
+    if any(t.dtype == tf.string for t in (*node.inputs, *captures(node), *node.outputs)):
         return False
     if node.bodies:
-        return all(_is_compiled(n, unsized, True) for body in node.bodies for n in body.nodes)
-    return node.compiled or functions.has_xla_kernel(node.type)
+        inside = (inner for body in node.bodies for inner in body.nodes)
+        return all(_is_compiled(inner, unsized, True, borders) for inner in inside)
+    return node.compiled or node.type in COLLECTIVES or functions.has_xla_kernel(node.type)
 
 
 def _first_devices_own(block: Block) -> set[Node]:
@@ -118,16 +124,18 @@ def _uses_own_variable(node: Node) -> bool:
     return variable is not None and variable.type == ARGUMENT and variable.placed
 
 
-def _places(block: Block, chosen: set[Node], last: set[Node]) -> dict[Node, Place]:
+def _places(
+    block: Block, chosen: set[Node], last: set[Node], borders: frozenset[str]
+) -> dict[Node, Place]:
     """Each node goes where the scheduler put it, except that updates wait for the last bucket.
 
     A stretch starts only when it has all its inputs. With an update in it, the rest of the backward
     pass would wait for a bucket, and not run beside it.
     """
-    collectives = [node for node in block.nodes if node.type in COLLECTIVES]
+    collectives = [node for node in block.nodes if node.type in borders]
     awaited: set[Node] = set()  # by a later collective, for more than its turn
     for node in reversed(block.nodes):
-        if node.type in COLLECTIVES:
+        if node.type in borders:
             awaited.update(tensor.node for tensor in node.inputs)
             awaited.update(each for each in node.after if each.type not in COLLECTIVES)
         elif node in awaited:
@@ -136,11 +144,11 @@ def _places(block: Block, chosen: set[Node], last: set[Node]) -> dict[Node, Plac
     places: dict[Node, Place] = {}
     begun = 0
     for node in block.nodes:
-        begun += node.type in COLLECTIVES
+        begun += node.type in borders
         phase, earlier = begun, needs(node)
         if node in last:
             phase = len(collectives) + 1
-        elif node.type not in COLLECTIVES and node not in awaited and late.intersection(earlier):
+        elif node.type not in borders and node not in awaited and late.intersection(earlier):
             phase = len(collectives)
             late.add(node)
         turn = max((places[n][1] for n in earlier if places.get(n, (-1,))[0] == phase), default=0)

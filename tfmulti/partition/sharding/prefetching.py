@@ -31,7 +31,7 @@ def insert(builder: Builder, block: Block, ranks: transfers.Ranks | None, limit:
     ready, movable = _earliest(block.nodes, order)
     requests = _requests(block, order, ready, limit)
     starts, ends = collections.defaultdict(list), collections.defaultdict(list)
-    previous = 0 if ranks is None else order.index(ranks.ranks.node) + 1
+    previous = order.index(ranks.ranks.node) + 1 if ranks and ranks.collective else 0
     for members in _buckets(requests, limit):
         bucket = transfers.Bucket(builder, [request.node for request in members], ranks)
         starts[max(previous, *(request.ready for request in members))].append(bucket)

@@ -58,14 +58,16 @@ def _node(op_type: str, tensor: Tensor, cut: Cut, transfer: Transfer) -> Tensor:
 
 
 class Ranks(NamedTuple):
-    collective: Node
+    collective: Node | None  # that tells them, unless they are constants
     devices: Tensor  # the number of each rank's device
     ranks: Tensor  # the rank of each device
 
 
 def find_ranks(builder: Builder, block: Block) -> Ranks:
     """Append the all-gather that tells them, in which each device sends its one-hot number."""
-    count = builder.mesh.count
+    count, order = builder.mesh.count, builder.mesh.xla_order
+    if order:
+        return Ranks(None, builder.constant(order), builder.constant(np.argsort(order)))
     own = builder.by_device(lambda number: np.arange(count) == number, tf.float32)
     attrs = {"T": functions.to_attr("Identity", "T", tf.float32)}
     own = Tensor(block.add("Identity", [own], [tf.float32], attrs=attrs))
@@ -100,6 +102,7 @@ class Bucket:
             length = sum(_cut(node).padded for node in nodes)
             send = self._gather if self._gathers else self._reduce_scatter
             last = send(sent, length, last)
+            last.after += after
             self._arrived.append((nodes, Tensor(last)))
         assert last
         return last
@@ -218,6 +221,10 @@ class Bucket:
         return self._builder.op("Transpose", self._reshape(tensor, first, second, -1), order)
 
     def _take(self, rows: Tensor, which: Tensor) -> Tensor:
+        if which.node.values and np.array_equal(
+            which.node.values[0], range(self._builder.mesh.count)
+        ):
+            return rows
         return self._builder.op("GatherV2", rows, which, self._builder.constant(0))
 
     def _reshape(self, tensor: Tensor, *shape: int) -> Tensor:

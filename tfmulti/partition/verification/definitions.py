@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import Definition
+from tfmulti.compat.xla import programs
 from tfmulti.partition import effects
 from tfmulti.partition.lowering.collectives import COLLECTIVES
 from tfmulti.partition.verification.fault import FaultError
@@ -51,16 +52,19 @@ class _Reader:
     devices: Sequence[str]
     writes: collections.Counter[Copy] = dataclasses.field(default_factory=collections.Counter)
 
-    def read(self, definition: Definition, given: Sequence[_Copies]) -> tuple[list[_Copies], bool]:
+    def read(
+        self, definition: Definition, given: Sequence[_Copies], compiled: bool = False
+    ) -> tuple[list[_Copies], bool]:
         """Count a function's writes. Returns its results' copies, and whether it communicates."""
+        compiled |= functions.must_compile(definition)
         names = (argument.name for argument in definition.signature.input_arg)
         held = {name: copies for name, copies in zip(names, given, strict=True) if copies}
-        order = _Order(self.devices)
+        order = _Order([""] if compiled else self.devices)  # XLA runs a function on one device
         for node, inputs in _running(definition):
             taken = [held.get(name, _NONE) for name in inputs if name[0] != "^"]
-            made, communicates = [], node.op in COLLECTIVES
+            made, communicates = [], _is_collective(node)
             if node.op in _BODIES:
-                made, communicates = self._control_flow(node, taken)
+                made, communicates = self._control_flow(node, taken, compiled)
             elif any(taken):
                 made = self._op(node, _NONE.union(*taken))
             if any(made):
@@ -80,28 +84,31 @@ class _Reader:
         return [taken if dtype in (tf.resource, tf.variant) else _NONE for dtype in dtypes]
 
     def _control_flow(
-        self, node: tf.compat.v1.NodeDef, taken: list[_Copies]
+        self, node: tf.compat.v1.NodeDef, taken: list[_Copies], compiled: bool
     ) -> tuple[list[_Copies], bool]:
         attrs = (node.attr[name] for name in _BODIES[node.op])
         bodies = [self.library[f.name] for attr in attrs for f in attr.list.func or [attr.func]]
         if node.op == "While":
             test, body = bodies
-            if self.read(test, taken)[1]:
+            if self.read(test, taken, compiled)[1]:
                 raise FaultError(f"the condition of the loop {node.name} has a collective")
-            results, communicates = self.read(body, taken)
+            results, communicates = self.read(body, taken, compiled)
             return [
                 first | later for first, later in zip(taken, results, strict=True)
             ], communicates
-        arms = [self.read(body, taken[node.op in ("Case", "If") :]) for body in bodies]
+        arms = [self.read(body, taken[node.op in ("Case", "If") :], compiled) for body in bodies]
         columns = zip(*(results for results, _ in arms), strict=True)
         return [_NONE.union(*column) for column in columns], any(sends for _, sends in arms)
 
 
 class _Order:
-    """The collectives of one function. A branch or loop that has some counts as one on all."""
+    """The collectives of one function. A branch or loop that has some counts as one on all.
+
+    A compiled function that has some counts as one on its device, and all must call that function.
+    """
 
     def __init__(self, devices: Sequence[str]) -> None:
-        self._issued: dict[str, list[tuple[str, int]]] = {device: [] for device in devices}
+        self._issued: dict[str, list[tuple[str, int | str]]] = {device: [] for device in devices}
         self._behind: dict[str, int] = {}  # for each node, how many of them it is sure to follow
         self._count = 0
 
@@ -110,12 +117,14 @@ class _Order:
         if self._behind:
             behind = max((self._behind.get(_maker(name), 0) for name in inputs), default=0)
         if communicates:
-            is_one = node.op in COLLECTIVES
-            for device in [node.device] if is_one else self._issued:
+            is_one, is_call = _is_collective(node), functions.MUST_COMPILE in node.attr
+            kind = node.attr["f"].func.name if is_call else 0
+            kind = node.attr["T"].type if node.op in COLLECTIVES else kind
+            for device in [node.device] if is_one or is_call else self._issued:
                 issued = self._issued.setdefault(device, [])
                 if behind < len(issued):
                     raise FaultError(f"{node.name} need not wait for the collective before it")
-                issued.append((node.op, node.attr["T"].type if is_one else 0))
+                issued.append((node.op, kind))
             behind, self._count = len(issued), self._count + is_one
         if behind:
             self._behind[node.name] = behind
@@ -123,10 +132,16 @@ class _Order:
     def finish(self, definition: Definition) -> bool:
         """Whether there were any."""
         first, *others = self._issued.values()
-        written = sum(node.op in COLLECTIVES for node in definition.node_def)
+        written = sum(map(_is_collective, definition.node_def))
         if any(other != first for other in others) or written != self._count:
             raise FaultError("the devices do not issue the same collectives")
         return bool(first)
+
+
+def _is_collective(node: tf.compat.v1.NodeDef) -> bool:
+    if node.op == programs.STABLEHLO:
+        return any(name in node.attr["module"].s for name in (b"all_gather", b"reduce_scatter"))
+    return node.op in COLLECTIVES
 
 
 def _running(definition: Definition) -> list[tuple[tf.compat.v1.NodeDef, list[str]]]:

@@ -11,7 +11,7 @@ import numpy as np
 from tfmulti.partition import effects
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.lowering.collectives import GATHERS, SCATTERS, SUMS
-from tfmulti.partition.nodes import Block, Node, Tensor, Unsplit
+from tfmulti.partition.nodes import BARRIER, Block, Node, Tensor, Unsplit
 from tfmulti.partition.traced import SHAPE_READERS
 from tfmulti.partition.verification.fault import FaultError
 
@@ -19,7 +19,8 @@ _ADDITIONS = frozenset({"Add", "AddN", "AddV2", "Identity", "Sub"})
 _SIZES = SHAPE_READERS | {"OptionalHasValue", "TensorListLength"}
 _LINEAR = """
     Cast ConcatV2 ExpandDims GatherV2 Imag Mul Neg Pack Pad Real RealDiv Reshape Slice Split SplitV
-    Squeeze StridedSlice StridedSliceGrad Sum Transpose Unpack
+    Squeeze StridedSlice StridedSliceGrad Sum Transpose Unpack XlaDynamicSlice
+    XlaDynamicUpdateSlice
 """
 # The ops that may take a term of a sum. An assertion only prints it.
 _FOR_TERMS = _ADDITIONS.union(_LINEAR.split(), SHAPE_READERS, (SUMS, SCATTERS, "Assert"))
@@ -58,7 +59,10 @@ class _Checker:
 
     def _op(self, node: Node) -> list[bool]:
         name, effect = node.name or node.type, effects.of(node.type)
-        if node.type not in _FOR_TERMS and Unsplit.PARTIAL in map(_layout, node.inputs):
+        if node.type == BARRIER:
+            return list(map(self._differs, node.inputs))
+        is_linear = node.type in _FOR_TERMS or _is_masking(node)
+        if not is_linear and Unsplit.PARTIAL in map(_layout, node.inputs):
             raise FaultError(f"{name} is not linear, but takes a partial sum")
         is_shard = bool(node.inputs) and self._differs(node.inputs[0])
         if (effect is Effect.WRITE and not is_shard) or (node.once and not node.across):
@@ -91,6 +95,14 @@ class _Checker:
 
 def _layout(tensor: Tensor) -> Unsplit | None:
     return tensor.node.layouts.get(tensor.position)
+
+
+def _is_masking(node: Node) -> bool:
+    """Whether it only puts zeros in the place of some entries."""
+    if node.type != "SelectV2" or _layout(node.inputs[0]) is Unsplit.PARTIAL:
+        return False
+    others = node.inputs[2].node.values
+    return bool(others) and not any(map(np.any, others))
 
 
 def _is_divided(argument: Node) -> bool:

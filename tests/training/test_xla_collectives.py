@@ -1,0 +1,139 @@
+"""Steps whose collectives run inside XLA give one device's values. See replay.py for how."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import tfmulti
+from tests.training import replay
+from tests.training.cases import CASES
+from tests.training.kit import (
+    FIT,
+    LABELS,
+    TOKENS,
+    X,
+    assert_same,
+    built,
+    embedded,
+    every_variable_checked,
+    mlp,
+    net,
+    on,
+    plain,
+    result,
+    sgd,
+    trained,
+)
+from tests.training.test_xla import DRAWING
+from tfmulti.devices import shards
+from tfmulti.devices.xla.team import OutsideError
+from tfmulti.partition.lowering import inside_xla, scheduling
+
+pytest.importorskip("jax", reason="the `test` extra has it")
+pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
+
+EVEN = {"batch_size": 9}  # twice on three devices, and then five examples in stretches
+
+
+@pytest.fixture(autouse=True)
+def runs(path):
+    """Counts the steps that ran as one program. Small models are sharded, in several buckets."""
+    with (
+        mock.patch.object(shards, "SMALLEST", 6),
+        mock.patch.object(scheduling, "BUCKET_BYTES", 128),
+        replay.replayed() as teams,
+    ):
+        yield lambda: sum(team.runs for team in teams)
+
+
+def normalized():
+    hidden = layers.BatchNormalization(), layers.Dropout(0.3), layers.Dense(9, "tanh")
+    return mlp(*hidden, layers.BatchNormalization())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", ["none", "optimizer", "weights"])
+def test_batch_norm_clipping_and_dropout(shard, runs):
+    options = {"build": normalized, "fit": EVEN, "metrics": ["accuracy"]}
+    options["optimizer"] = lambda: sgd(momentum=0.9, global_clipnorm=0.5)
+    with every_variable_checked(3):
+        got = trained(on(3, xla=True, shard=shard), **options)
+    assert runs() == 4
+    assert_same(got, trained(on(1, xla=True), **options))
+
+
+@pytest.mark.slow
+def test_sparse_gradients_evaluate_and_predict(runs):
+    def run(scope):
+        model = built(scope, lambda: embedded(layers.BatchNormalization(), layers.Flatten()))
+        model.train_on_batch(TOKENS[:6], LABELS[:6])
+        loss = model.test_on_batch(TOKENS[:6], LABELS[:6])
+        return result(model) | {"loss": loss, "predicted": model.predict_on_batch(TOKENS[:6])}
+
+    assert_same(run(on(2, xla=True, shard="optimizer")), run(plain))
+    assert runs()
+
+
+def test_a_loop_with_a_collective(runs):
+    def step(x):
+        while ops.mean(ops.abs(x)) > 0.1:
+            x = (x - ops.mean(x, axis=0)) / 2
+        return x
+
+    with on(2, xla=True)():
+        np.testing.assert_allclose(tfmulti.step(step)(X[:6]), step(X[:6]), atol=1e-6)
+    assert runs() == 1
+
+
+@pytest.mark.parametrize("method", ["compile", "require_room"])
+def test_a_program_that_cannot_start_leaves_the_step_to_the_stretches(method, runs):
+    def run(scope):
+        with scope():
+            total = tf.Variable(0.0)
+
+        def step(x):
+            return total.assign_add(ops.max(x - ops.mean(x)) + ops.std(x))
+
+        return {"total": (step if scope is plain else tfmulti.step(step))(X[:6]).numpy()}
+
+    with mock.patch.object(replay.Replay, method, side_effect=OutsideError("no")) as refusal:
+        assert_same(run(on(2, xla=True)), run(plain))
+    assert (refusal.call_count, runs()) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "size", "reason"),
+    [
+        (lambda: [layers.BatchNormalization()], 6, ""),
+        (lambda: [layers.BatchNormalization()], 3, "does not divide evenly"),
+        (lambda: [], 6, "would gain nothing"),
+        (
+            lambda: [
+                layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))),
+                layers.BatchNormalization(),
+            ],
+            6,
+            "would draw alike",
+        ),
+    ],
+)
+def test_explain_says_which_way_and_why(hidden, size, reason):
+    model = built(on(2, xla=True), lambda: net(*hidden()))
+    explanation = tfmulti.explain(model, (X, LABELS), batch_size=size)
+    assert explanation.inside_xla == (not reason)
+    assert reason in explanation.why_outside_xla
+    assert (reason or "run inside XLA") in " ".join(str(explanation).split())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shard", ["none", "weights"])
+@pytest.mark.parametrize("name", CASES)
+def test_every_program_matches_one_device(name, shard):
+    """With batches of 12 and 11, and whether or not the step gains."""
+    with mock.patch.dict(FIT, batch_size=12), mock.patch.object(inside_xla, "gains"):
+        with every_variable_checked():
+            got = CASES[name](on(2, xla=True, shard=shard))
+        assert_same(got, CASES[name](on(1, xla=True) if name in DRAWING else plain))

@@ -1,0 +1,67 @@
+"""Say whether XLA can take a step's tensor lists, in which an RNN's loop keeps its tensors.
+
+XLA makes a list one tensor of a fixed shape, which cannot leave the function that made it.
+"""
+
+from collections.abc import Hashable, Mapping
+
+import tensorflow as tf
+
+from tfmulti.partition.nodes import Block, Node, Tensor, captures
+
+_MAKING = ("EmptyTensorList", "TensorListReserve")  # from the elements' shape and the length
+_INDEXING = ("TensorListGetItem", "TensorListSetItem")
+_OTHERS = """
+    AddN Identity TensorListElementShape TensorListFromTensor TensorListLength TensorListPopBack
+    TensorListPushBack TensorListStack While ZerosLike
+"""
+_TAKEN = frozenset({*_MAKING, *_INDEXING, *_OTHERS.split()})
+
+
+def users(block: Block) -> set[Node]:
+    """The block's nodes that make or take a list, or have one inside."""
+    return {
+        node
+        for node in block.nodes
+        if any(map(_lists, (node, *(inner for body in node.bodies for inner in body.walk()))))
+    }
+
+
+def have_fixed_shapes(block: Block) -> bool:
+    """Whether XLA knows the shape of every list, and needs no number that is kept in one.
+
+    A trace that is not made for XLA may keep shapes in lists for the backward pass.
+    """
+    for node in block.walk():
+        numbers = (i for i, tensor in enumerate(node.inputs) if _is_kept_number(tensor))
+        if any(index != 1 or node.type not in _INDEXING for index in numbers):
+            return False
+        if _lists(node) and not _is_fixed(node):
+            return False
+    return True
+
+
+def stay_within(block: Block, places: Mapping[Node, Hashable]) -> bool:
+    """Whether each list is used only at the place where it is made."""
+    leaves = any(tensor.dtype == tf.variant for tensor in block.results)
+    return not leaves and all(
+        places.get(tensor.node) == places[node] for node in block.nodes for tensor in _lists(node)
+    )
+
+
+def _lists(node: Node) -> list[Tensor]:
+    return [t for t in (*node.inputs, *captures(node), *node.outputs) if t.dtype == tf.variant]
+
+
+def _is_kept_number(tensor: Tensor) -> bool:
+    return tensor.node.type == "TensorListPopBack" and tensor.dtype == tf.int32
+
+
+def _is_fixed(node: Node) -> bool:
+    attrs = node.attrs
+    nests = "element_dtype" in attrs and attrs["element_dtype"].type == tf.variant.as_datatype_enum
+    grows = "resize_if_index_out_of_bounds" in attrs and attrs["resize_if_index_out_of_bounds"].b
+    if node.type not in _TAKEN or nests or grows:
+        return False
+    sizes = [tensor.node.values for tensor in node.inputs] if node.type in _MAKING else []
+    return all(values and all((each >= 0).all() for each in values) for values in sizes)
