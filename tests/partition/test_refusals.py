@@ -29,6 +29,7 @@ def _pooled_alike(x):
 CASES = {
     "diagonal": with_gradients(lambda x: tf.einsum("ii->i", x @ tf.transpose(x)) * x[:, 0]),
     "fractional_pool": _pooled_alike,
+    "entropy_with_one_label": lambda x: tf.nn.softmax_cross_entropy_with_logits([1.0, 0, 0], x),
     "integer_norm": lambda x: tf.math.reduce_euclidean_norm(tf.ones_like(x, tf.int32), 0),
     "scatter_of_text": lambda x: tf.scatter_nd(
         tf.range(6)[:, None], tf.as_string(x[:, 0], precision=2), [7]

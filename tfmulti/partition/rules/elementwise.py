@@ -71,12 +71,13 @@ def last_axes(site: Site) -> Rule:
     inputs = {i: [*trailing(rank), *last(site.rank(i) - rank)] for i, rank in leading.items()}
     outputs = [[*trailing(max(leading.values())), *last(count)] for count in gives]
     whole = trailing(3, "last")
-    if site.op.type == "SoftmaxCrossEntropyWithLogits" and 1 in (
-        site.shape(0)[0],
-        site.shape(1)[0],
-    ):
-        whole += trailing(1)  # TensorFlow infers a wrong shape for it, and optimizes by that
+    if site.op.type == "SoftmaxCrossEntropyWithLogits" and _broadcasts(site):
+        whole += trailing(1)  # TensorFlow then infers a wrong shape, and optimizes by that
     return Axes(site, inputs, outputs, whole=whole, broadcasts=True)
+
+
+def _broadcasts(site: Site) -> bool:
+    return any(a != b and 1 in (a, b) for a, b in zip(site.shape(0), site.shape(1), strict=False))
 
 
 @rule("Qr SelfAdjointEigV2 Svd")
