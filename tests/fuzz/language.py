@@ -299,7 +299,11 @@ class Line:
         arms = [f"lambda: {arm}" for arm in (same(a, 1), same(a, 1), a)][: pick(1, 3, 3)]
         passes = pick("2", f"ids(tf.reduce_sum({b}), 3)")
         total = f"{pick('t', 't * s0', '-t')} + tf.reduce_mean(h)"
-        done = pick("tf.reduce_all(tf.abs(h) < 0.637)", f"tf.reduce_mean({same('h', 1)}) > 0.137")
+        done = pick(
+            "tf.reduce_all(tf.abs(h) < 0.637)",
+            f"tf.reduce_mean({same('h', 1)}) > 0.137",
+            "tf.cond(s0 > -0.437, lambda: tf.reduce_max(h) < 0.637, lambda: False)",
+        )
         return [
             f"tf.cond(tf.reduce_mean({b}) > 0.037, lambda: {same(a)}, "
             f"lambda: {same(a, pick(0, 1))})",

@@ -118,6 +118,16 @@ def halved_until_all_done(x):
     return x
 
 
+def left_early(x):
+    for _ in tf.range(2):
+        while tf.reduce_max(x) > 0.1:
+            x = 0.5 * x
+            if tf.reduce_sum(x) > 50:
+                break
+        x += 1
+    return x
+
+
 def summed_until_large(x):
     total = tf.constant(0.0)
     while total < 200:
@@ -127,7 +137,7 @@ def summed_until_large(x):
 
 @pytest.mark.core
 @pytest.mark.parametrize(
-    "loop", [newton_schulz, divided_by_zero, halved_until_all_done, summed_until_large]
+    "loop", [newton_schulz, divided_by_zero, halved_until_all_done, left_early, summed_until_large]
 )
 def test_loops_over_sums_of_the_batch(loop, path):
     assert_matches(lambda: loop, normal(30, 4))
@@ -183,6 +193,26 @@ def test_under_xla_draws_are_those_of_one_compiled_device():
         return x
 
     assert_matches(lambda: draw, normal(7, 3), devices=2, xla=True)
+
+
+def test_so_are_those_in_a_loop_of_the_users_own_compiled_function():
+    @tf.function(jit_compile=True)
+    def draw(x):
+        for i in tf.range(2):
+            x += tf.random.stateless_normal(tf.shape(x), [1, i]) - tf.reduce_mean(x)
+        return x
+
+    assert_matches(lambda: lambda x: draw(x), normal(7, 3), devices=2)
+
+
+def test_a_concrete_function_that_writes_every_copy_writes_each_once():
+    def make():
+        total = tf.Variable(1.0)
+        add = tf.function(lambda value: total.assign_add(value))
+        concrete = add.get_concrete_function(tf.TensorSpec(()))
+        return lambda x: x * concrete(tf.reduce_mean(x)) + total
+
+    assert_matches(make, normal(6, 4), normal(6, 4))
 
 
 def test_a_generators_counter_carries_into_its_high_half():

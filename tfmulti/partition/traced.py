@@ -102,13 +102,15 @@ def read(function: aliases.Function) -> Function:
     return _function(function.function_def, function.graph)
 
 
-def _function(definition: functions.FunctionDef, graph: tf.Graph | None) -> Function:
+def _function(
+    definition: functions.FunctionDef, graph: tf.Graph | None, *, compiled: bool = False
+) -> Function:
     arguments = [
         Output(Op("Argument", argument.name, [], [tf.as_dtype(argument.type)]), 0)
         for argument in definition.signature.input_arg
     ]
     ops: list[Op] = []
-    results, needed = _Reader(definition, graph, ops).read(arguments)
+    results, needed = _Reader(definition, graph, ops, compiled=compiled).read(arguments)
     readers = (op for op in ops if op.type not in SHAPE_READERS)
     uses = collections.Counter([*(each for op in readers for each in op.inputs), *results])
     return Function(arguments, ops, results, needed, uses)
@@ -122,6 +124,7 @@ class _Reader:
     graph: tf.Graph | None
     ops: list[Op]
     caller: Op | None = None
+    compiled: bool = False  # it is a branch or loop in a function with jit_compile=True
     _tensors: dict[str, Output] = dataclasses.field(default_factory=dict)
     _done: dict[str, list[Op]] = dataclasses.field(default_factory=dict)  # by node
 
@@ -156,7 +159,7 @@ class _Reader:
         op = Op(op_type, node.name, inputs, dtypes, attrs, source=source)
         op.after = [earlier for name in after for earlier in self._done[name]]
         op.shapes = [_static(each.shape) for each in source.outputs] if source else []
-        op.on_cpu = "CPU" in node.device.upper()
+        op.on_cpu, op.compiled = "CPU" in node.device.upper(), self.compiled
         if self.caller:
             op.name = f"{self.caller.name}/{op.name}"
             op.on_cpu |= self.caller.on_cpu
@@ -176,7 +179,8 @@ class _Reader:
         else:
             for name in CONTROL_FLOW.get(op.type, ()):
                 for body in attrs[name].list.func or [attrs[name].func]:
-                    op.bodies.append(_function(*functions.callee(self.graph, body.name)))
+                    callee = functions.callee(self.graph, body.name)
+                    op.bodies.append(_function(*callee, compiled=op.compiled))
             self.ops.append(op)
             outputs, done = op.outputs, [op]
         self._done[node.name] = done

@@ -73,8 +73,8 @@ class _Trace:
             agreement.equalize("a step", [v for v in _unsharded_variables(function) if v.trainable])
         owners = [mirrored.owner(tensor) for tensor in captured]
         self.mirrored = [owner for owner in owners if owner is not None]
-        # The step writes only the first copy of a variable that another scope has mirrored.
-        self.foreign = [v for v in self.mirrored if v.distribute_strategy is not group.strategy]
+        self.foreign = _foreign(group, self.mirrored, captured)
+        foreign = set(map(id, self.foreign))
         self.sharded = [v for v in map(sharded.owner, captured) if v is not None]
         if any(v.distribute_strategy is not group.strategy for v in self.sharded):
             raise Error(
@@ -96,7 +96,7 @@ class _Trace:
                 self._copies.append([part.handle for part in divided.shards.parts])
                 continue
             copies = None
-            if owner is not None and owner.distribute_strategy is group.strategy:
+            if owner is not None and id(owner) not in foreign:
                 copies = [copy.handle for copy in variables.copies(owner)]
             elif group.prefetch and tensor.dtype.is_floating and not self._is_late:
                 copies = [_on(device, tensor) for device in group.devices]
@@ -305,6 +305,22 @@ class Program:
             100 - math.floor(100 * summary.split_share),
             f" The cause is that {summary.fallback}." if summary.fallback else cause,
         )
+
+
+def _foreign(
+    group: Group, held: Sequence[tf.Variable], captured: Sequence[tf.Tensor]
+) -> list[tf.Variable]:
+    """The mirrored variables whose first copy must not stand for each device's own.
+
+    Another scope has mirrored them, or a function that was traced outside writes each copy itself.
+    """
+    given = set(map(id, captured))
+    return [
+        variable
+        for variable in held
+        if variable.distribute_strategy is not group.strategy
+        or any(id(copy.handle) in given for copy in variables.copies(variable)[1:])
+    ]
 
 
 def _sharded(variable: sharded.ShardedVariable) -> Argument:

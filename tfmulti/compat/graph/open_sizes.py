@@ -25,7 +25,7 @@ _MODULES_BETWEEN = (
     "tensorflow.python.util.",
     "keras.src.tree.",
 )
-_FUNCTIONS_BETWEEN = ("get_shape", "int_shape")
+_FUNCTIONS_BETWEEN = ("from_tensor", "get_shape", "int_shape")
 
 _is_watching = contextvars.ContextVar("watching", default=False)
 

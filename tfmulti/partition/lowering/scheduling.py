@@ -50,6 +50,8 @@ def schedule(builder: Builder, block: Block) -> None:
             schedule(builder, body)
         inside = [inner for body in node.bodies for inner in body.nodes]
         node.spans = any(n.once or n.across or n.spans or communicates(n) for n in inside)
+        if communicates(node):  # or TensorFlow may prune the collectives of some devices only
+            block.effects.append(node)
     _Scheduler(builder, block).run()
 
 

@@ -68,9 +68,11 @@ class _Reader:
                     f"{node.name}:{name}" for name in functions.outputs(node.op, node.attr)[0]
                 )
                 held.update(zip(outputs, made, strict=True))
+            if communicates and node.name not in definition.control_ret:
+                raise FaultError(f"TensorFlow may prune {node.name} on some devices")
             order.add(node, inputs, communicates)
         results = [definition.ret[result.name] for result in definition.signature.output_arg]
-        return [held.get(name, _NONE) for name in results], order.finish(definition)
+        return [held.get(name, _NONE) for name in results], order.finish()
 
     def _op(self, node: tf.compat.v1.NodeDef, taken: _Copies) -> list[_Copies]:
         runs_function = any(attr.HasField("func") for attr in node.attr.values())
@@ -103,7 +105,6 @@ class _Order:
     def __init__(self, devices: Sequence[str]) -> None:
         self._issued: dict[str, list[tuple[str, int]]] = {device: [] for device in devices}
         self._behind: dict[str, int] = {}  # for each node, how many of them it is sure to follow
-        self._count = 0
 
     def add(self, node: tf.compat.v1.NodeDef, inputs: Sequence[str], communicates: bool) -> None:
         behind = 0
@@ -116,15 +117,14 @@ class _Order:
                 if behind < len(issued):
                     raise FaultError(f"{node.name} need not wait for the collective before it")
                 issued.append((node.op, node.attr["T"].type if is_one else 0))
-            behind, self._count = len(issued), self._count + is_one
+            behind = len(issued)
         if behind:
             self._behind[node.name] = behind
 
-    def finish(self, definition: Definition) -> bool:
+    def finish(self) -> bool:
         """Whether there were any."""
         first, *others = self._issued.values()
-        written = sum(node.op in COLLECTIVES for node in definition.node_def)
-        if any(other != first for other in others) or written != self._count:
+        if any(other != first for other in others):
             raise FaultError("the devices do not issue the same collectives")
         return bool(first)
 
