@@ -5,6 +5,7 @@ with a `BackupAndRestore`, and they also keep its `Progress` up to date.
 """
 
 import dataclasses
+import inspect
 import math
 import signal
 import time
@@ -97,6 +98,7 @@ class _Watch:
 class _Fitting:
     """The part of a model's state that exists while the model is inside `fit`."""
 
+    initial_epoch: int
     watch: _Watch | None = None  # set once training begins with a backup
 
 
@@ -105,9 +107,13 @@ def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: obje
     state = model_state.of(model)
     if state.find(_Fitting):
         return original(model, *args, **kwargs)
-    fitting = state.put(_Fitting())
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    fitting = state.put(_Fitting(int(given.get("initial_epoch", 0))))
     try:
-        return original(model, *args, **kwargs)
+        history = original(model, *args, **kwargs)
+        if fitting.watch:
+            backups.finish(fitting.watch.progress.backups)
+        return history
     finally:
         state.remove(_Fitting)
         if watch := fitting.watch:
@@ -126,13 +132,14 @@ def train_begin(
         original(callbacks, *args, **kwargs)
         return
     compat.call_in_order(callbacks)
-    progress = Progress(group, model, listed, data)
+    progress = Progress(group, model, listed, data, fitting.initial_epoch)
     watch = fitting.watch = _Watch(callbacks, progress)
     progress.on_replay = watch.check_while_resuming
     backups.track(progress)
     watch.notices.hold()
     original(callbacks, *args, **kwargs)
     watch.notices.hold()  # a callback may have set a handler
+    progress.load_before_epoch(callbacks.params.get("epochs", 0))
 
 
 def epoch_begin(
@@ -152,6 +159,7 @@ def batch_end(
         watch.progress.end_step(logs)
     original(callbacks, batch, logs)
     if watch:
+        backups.amend(callbacks, "on_train_batch_end", "on_batch_end")
         watch.check(after_step=True)
 
 
@@ -179,6 +187,8 @@ def epoch_end(
         watch.check()
         watch.progress.end_epoch(logs)
     original(callbacks, epoch, logs)
+    if watch:
+        backups.amend(callbacks, "on_epoch_end")
 
 
 def train_end(

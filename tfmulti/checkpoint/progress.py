@@ -1,15 +1,16 @@
 """How far a `fit` with a backup has got, and how it gets there again."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
-from tfmulti.aliases import Logs, Nest
+from tfmulti.aliases import Array, Logs, Nest
+from tfmulti.checkpoint import inventory
+from tfmulti.checkpoint.loading import Loader
 from tfmulti.checkpoint.state import Running, State
 from tfmulti.compat import saving as compat
-from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.input.batches import Batch
 from tfmulti.input.epochs import Epochs
@@ -26,15 +27,22 @@ class Progress:
         model: keras.Model,
         backups: Sequence[keras.callbacks.BackupAndRestore],
         data: Epochs,
+        initial_epoch: int,
     ) -> None:
-        self.group, self.model, self.backups, self._data = group, model, backups, data
+        self.group, self.model, self.backups, self.data = group, model, backups, data
+        self.initial_epoch = initial_epoch
         self.within_epoch = self.has_trained = self.ended = False
         self.on_replay: Callable[[], None] = lambda: None
         self.folder = tempfile.TemporaryDirectory(prefix="tfmulti-")  # for a copy of the backup
         self._epoch = 0
         self._logs: Mapping[str, Nest] | None = None
         self._before_validation: Running | None = None
-        self._resumed: tuple[State, str] | None = None
+        self._unvalidated: Mapping[str, tf.Tensor] = {}  # the variables that it may change
+        self._resumed: tuple[State, Loader] | None = None
+        self._is_loaded = True  # false while the backup has variables that the step has yet to show
+        self._function = model.train_function  # a `Monitor` is about to wrap it
+        if isinstance(self._function, trainer.Step):
+            self._function.watch()
         data.expect_backups()
 
     def begin_epoch(self, epoch: int) -> None:
@@ -43,13 +51,15 @@ class Progress:
             compat.note_epoch(backup, epoch)
 
     def end_step(self, logs: Logs) -> None:
-        self._data.count_step()
-        self._logs, self._before_validation = logs, None
+        self.data.count_step()
+        self._logs, self._before_validation, self._unvalidated = logs, None, {}
         self.within_epoch = self.has_trained = True
 
     def begin_validation(self) -> None:
-        """Keep the metrics and seeds, which validation changes. A resumed run validates again."""
-        self._before_validation = Running.of(self.model)
+        """Keep what validation changes. A resumed run validates again."""
+        if self.within_epoch and self._before_validation is None:
+            self._before_validation = Running.of(self.model)
+            self._unvalidated = inventory.changeable(self._variables())
 
     def end_epoch(self, logs: Logs) -> None:
         if logs is not None and self._logs and not self.has_trained:  # resumed after its last step
@@ -57,29 +67,46 @@ class Progress:
             logs.clear()
             logs.update({**self._logs, **validation})
         self._epoch += 1
-        self._logs = self._before_validation = None
+        self._logs, self._before_validation, self._unvalidated = None, None, {}
         self.within_epoch, self.has_trained = False, True
 
     def state(self) -> State:
         """What a backup holds now."""
-        position = self._data.position(within_epoch=self.within_epoch)
+        position = self.data.position(within_epoch=self.within_epoch)
         running = self._before_validation or Running.of(self.model)
         logs = (
             compat.plain_logs(self._logs or self.model.get_metrics_result())
             if position.step
             else {}
         )
-        return State(self._epoch, position, running, logs, self.ended)
+        bookmark = self.data.passes.bookmark(position, is_stream=bool(self.data.steps_per_epoch))
+        return State(self._epoch, position, running, logs, self.ended, bookmark)
+
+    def values(self) -> Iterator[tuple[str, Array]]:
+        """The variables that a backup holds now, one at a time."""
+        for name, variable in self._variables().items():
+            kept = self._unvalidated.get(name)
+            yield name, inventory.value(variable if kept is None else kept)
 
     def where(self) -> str:
         """The place in training, in words."""
-        step = self._data.position(within_epoch=self.within_epoch).step
+        step = self.data.position(within_epoch=self.within_epoch).step
         return describe(self._epoch, step)
 
-    def resume(self, state: State, weights: str) -> None:
-        """Go on from `state`, whose `weights` were loaded and stay readable."""
-        self._epoch, self._resumed = state.epoch, (state, weights)
-        self._data.resume(state.data, self)
+    def resume(self, state: State, loader: Loader, *, is_loaded: bool) -> None:
+        """Go on from `state`. The `loader` has begun, and its file stays readable."""
+        self._epoch, self._resumed, self._is_loaded = state.epoch, (state, loader), is_loaded
+        self.data.passes.offered = state.bookmark
+        self.data.resume(state.data, self)
+
+    def load_before_epoch(self, epochs: int) -> None:
+        """The callbacks of an epoch's start may change any variable, so a backup from before them
+        must be loaded by then. So must one that leaves no epoch to run.
+        """
+        if self._resumed and not self._is_loaded:
+            state = self._resumed[0]
+            if not state.data.step or state.ended or state.epoch >= epochs:
+                self.data.begin_early()
 
     def replayed(self) -> None:
         self.on_replay()
@@ -88,18 +115,14 @@ class Progress:
         """Load what did not exist when training began, or what the epoch's start has changed."""
         if not self._resumed:
             return
-        (state, weights), self._resumed, model = self._resumed, None, self.model
-        # Metrics, and the optimizers of a `train_step` of the user's, are built by the first step.
-        unbuilt = [each for each in mirroring.optimizers_of(model) if not each.built]
-        if not step and not unbuilt:
+        (state, loader), self._resumed, model = self._resumed, None, self.model
+        if not step and self._is_loaded:
             return
-        # A schedule must act once on an epoch: before the backup if that is inside it, or else now.
-        kept = [] if step else [(each, each.numpy()) for each in _built_state(model)]
-        if (unbuilt or not state.running.fits_metrics(model)) and (batch := sample()) is not None:
-            _build(self.group, model, batch)
-        model.load_weights(weights)
-        for variable, value in kept:
-            variable.assign(value)
+        # Metrics, and the optimizers of a `train_step` of the user's, are built by the first step.
+        is_ready = self._is_loaded and state.running.fits_metrics(model)
+        if not is_ready and (batch := sample()) is not None:
+            self._prepare(batch)
+        loader.complete(() if self._is_loaded else self._handles())
         state.running.set_seeds(self.group, model)
         model.reset_metrics()
         if step:
@@ -112,35 +135,30 @@ class Progress:
                     "steps from here on."
                 )
 
+    def _step(self) -> trainer.Step | None:
+        functions = (self.model.train_function, self._function)
+        return next((each for each in functions if isinstance(each, trainer.Step)), None)
+
+    def _handles(self) -> list[tf.Tensor]:
+        return step.handles() if (step := self._step()) else []
+
+    def _variables(self) -> dict[str, inventory.Held]:
+        return inventory.of(self.model, self._handles())
+
+    def _prepare(self, batch: Batch | Nest) -> None:
+        """Make the variables that the first step would, from a `Batch` or the spec of one.
+
+        The step is traced and not run, unless it is eager. The caller then undoes what it did.
+        """
+        step = self._step()
+        if step is None:  # the model makes its own train function
+            trainer.Alone(self.model, "train", self._function).prepare(batch)
+        elif not step.is_eager:
+            step.prepare(batch)
+        elif isinstance(batch, Batch):
+            step(iter([batch]))
+
 
 def describe(epoch: int, step: int) -> str:
     """A place in training, where `epoch` epochs and then `step` steps are done."""
     return f"after step {step} of epoch {epoch + 1}" if step else f"after epoch {epoch}"
-
-
-def _built_state(model: keras.Model) -> list[keras.Variable]:
-    built = (each for each in mirroring.optimizers_of(model) if each.built)
-    return [*model.weights, *(variable for each in built for variable in each.variables)]
-
-
-def _build(group: Group, model: keras.Model, batch: Batch | Nest) -> None:
-    """Make the variables that the first step would, from a `Batch` or the spec of one.
-
-    The step is traced and not run, unless it is eager. The caller then undoes what it did.
-    """
-    if model.run_eagerly or tf.config.functions_run_eagerly():
-        if isinstance(batch, Batch):
-            model.train_function(iter([batch]))
-    elif group.replicas > 1:
-        function = model.train_function
-        if not isinstance(function, trainer.Mirrored):
-            function = trainer.Mirrored(group, model, "train")
-        function.program.summary(batch)
-    else:
-        transform = batch.transform if isinstance(batch, Batch) else None
-        element = batch.form.fill(batch.parts[0]) if isinstance(batch, Batch) else batch
-
-        def step(element: Nest) -> None:
-            model.train_step(transform(element, 0) if transform else element)
-
-        tf.function(step).get_concrete_function(element)

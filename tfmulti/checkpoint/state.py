@@ -4,11 +4,13 @@
 |---|---|
 | 1 | The epoch, the random streams and the callbacks' counters |
 | 2 | The step, the place in the data, and the metrics and logs of an unfinished epoch |
+| 3 | The value of every variable, the `fit` that wrote it, and the iterator's checkpoint |
 """
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import h5py
 import keras
@@ -16,14 +18,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfmulti.aliases import Nest
+from tfmulti.checkpoint.fits import Fit
+from tfmulti.compat import iterators
 from tfmulti.compat import saving as compat
 from tfmulti.compat.state import variables
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
+from tfmulti.input.dataset_passes import Bookmark
 from tfmulti.input.position import Position
 
-FORMAT = 2
+FORMAT = 3
 
 Array = NDArray[np.generic]
 Callbacks = Mapping[str, keras.callbacks.Callback]
@@ -31,8 +36,29 @@ Callbacks = Mapping[str, keras.callbacks.Callback]
 _KEY = "tfmulti"
 _COUNTERS = {
     "best": float,
+    compat.SWAPPED: bool,
     **dict.fromkeys(("best_epoch", "cooldown_counter", "wait", *compat.BATCH_COUNTERS), int),
 }
+
+
+class DamagedError(Error):
+    """A backup that cannot be read."""
+
+
+def refusal(path: str, cause: str, kind: type[Error] = Error) -> Error:
+    return kind(
+        f"The backup {path} {cause}. It is left as it is. To start afresh, delete it or give "
+        "BackupAndRestore another folder."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Who wrote a backup."""
+
+    fit: Fit
+    earlier: Sequence[Fit]  # those that had finished with the same folder
+    layers: Sequence[str]  # of the fit's model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +105,15 @@ class State:
     running: Running = Running()
     logs: Mapping[str, Nest] = dataclasses.field(default_factory=dict)  # of the last step
     ended: bool = False  # no epoch is left, though a callback may have stopped it early
+    bookmark: Bookmark | None = None
+    trained: Sequence[Sequence[int] | None] = ()  # the weights of each optimizer
+    has_values: bool = False  # of every variable, and not only what Keras saves
 
 
-def write(path: str, state: State, callbacks: Callbacks) -> None:
+def write(path: str, state: State, origin: Origin, callbacks: Callbacks) -> None:
     """Add the group to a weights file."""
     with h5py.File(path, "r+") as file:
-        into, counters = file.create_group(_KEY), {}
+        into, counters = file.require_group(_KEY), {}
         for name, callback in callbacks.items():
             values = {key: getattr(callback, key, None) for key in _COUNTERS}
             counters[name] = {k: _COUNTERS[k](v) for k, v in values.items() if v is not None}
@@ -93,6 +122,9 @@ def write(path: str, state: State, callbacks: Callbacks) -> None:
         logs = {name: np.asarray(value) for name, value in state.logs.items()}
         logs = {name: value for name, value in logs.items() if value.dtype.kind in "biuf"}
         _put(into, "logs", list(logs.values()))
+        bookmark = state.bookmark
+        files = bookmark.saved.files if bookmark else ()
+        _put(into, "iterator", [np.frombuffer(content, np.uint8) for content in files])
         into["state"] = json.dumps(
             {
                 "format": FORMAT,
@@ -103,8 +135,37 @@ def write(path: str, state: State, callbacks: Callbacks) -> None:
                 "global_seed": state.running.global_seed,
                 "counters": counters,
                 "logs": list(logs),
+                "origin": dataclasses.asdict(origin),
+                "trained": state.trained,
+                "iterator": bookmark and [bookmark.pipeline, bookmark.saved.unused],
             }
         )
+
+
+def origin(path: str, name: str) -> Origin | None:
+    """Who wrote the backup `name`, of which `path` is a local copy. None if it does not say."""
+    with reading(name), h5py.File(path, "r") as file:
+        stored = json.loads(file[_KEY]["state"][()]) if _KEY in file else {"format": 0}
+        if stored["format"] > FORMAT:
+            raise Error(
+                f"The backup {name} has format {stored['format']}, and this tfmulti reads up to "
+                f"{FORMAT}. Upgrade tfmulti to resume it, or give BackupAndRestore another folder."
+            )
+        if not (found := stored.get("origin")):
+            return None
+        earlier = [Fit(**fit) for fit in found["earlier"]]
+        return Origin(Fit(**found["fit"]), earlier, found["layers"])
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Around code that reads the file `name`, and does nothing else."""
+    try:
+        yield
+    except (OSError, KeyError, ValueError) as error:
+        if getattr(error, "errno", None):  # the system's, such as a missing permission
+            raise
+        raise refusal(name, f"is truncated or damaged ({error})", DamagedError) from error
 
 
 def read(path: str, callbacks: Callbacks) -> State | None:
@@ -114,11 +175,11 @@ def read(path: str, callbacks: Callbacks) -> State | None:
             return None
         source = file[_KEY]
         stored = json.loads(source["state"][()])
-        if stored["format"] > FORMAT:
-            raise Error(
-                f"The backup has format {stored['format']}, and this tfmulti reads up to {FORMAT}. "
-                "Upgrade tfmulti to resume it, or give BackupAndRestore another folder."
-            )
+        bookmark = None
+        if stored.get("iterator"):
+            pipeline, unused = stored["iterator"]
+            files = [content.tobytes() for content in _get(source, "iterator")]
+            bookmark = Bookmark(pipeline, iterators.Saved(files, unused))
         for name, callback in callbacks.items():
             vars(callback).update(stored["counters"].get(name, {}))
             if name in source:
@@ -130,6 +191,9 @@ def read(path: str, callbacks: Callbacks) -> State | None:
             Running(stored["seeds"], stored["global_seed"], _get(source, "metrics")),
             {name: value if np.ndim(value) else float(value) for name, value in logs},
             stored.get("ended", False),
+            bookmark,
+            stored.get("trained", ()),
+            has_values="variables" in source,
         )
 
 

@@ -34,10 +34,15 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
     def __init__(self, **arguments: object) -> None:
         _Plain.__init__(self, **arguments)
         self._stepped = False
+        self._early: Iterator[Step] | None = None
 
     def epoch(self) -> Iterator[Step]:
         """What Keras's loop gets for an epoch. It runs when the first step is asked for."""
         return self.steps()
+
+    def begin_early(self) -> None:
+        """Run `epoch` now, and so before the callbacks of the epoch's start."""
+        self._early = self.epoch()
 
     def start_pass(self, *, spare: bool) -> PassIterator:
         """A new iterator over the data. Keras starts a `spare` one and never reads it."""
@@ -47,7 +52,8 @@ class Epochs(_Stock):  # type: ignore[misc,valid-type]
         return self.start_pass(spare=self._stepped and self.steps_per_epoch is None)
 
     def _enumerate_iterator(self) -> Iterator[Step]:
-        yield from self.epoch()
+        early, self._early = self._early, None
+        yield from early or self.epoch()
 
     def steps(self) -> Iterator[Step]:
         """One epoch's steps, each of which ends with the iterator that it reads."""

@@ -1,22 +1,28 @@
 """The private parts of Keras's checkpoints and backups, and its random streams."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 
 import keras
+import tensorflow as tf
 
-from tfmulti.aliases import Logs
+from tfmulti.aliases import Function, Logs, Nest
 from tfmulti.compat import keras_models
+from tfmulti.compat.graph import tracing
 from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
 
 _state = find("keras.src.backend.common.global_state")
+_op_callbacks = find("tensorflow.python.framework.op_callbacks")
 
 # Paths that may name a bucket.
 files = find("keras.src.utils.file_utils")
 
 # By these, a callback with an integer `save_freq` knows when it is next due.
 BATCH_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+# Whether a `SwapEMAWeights` has put the averages in the place of the weights.
+SWAPPED = "_ema_weights_in_model"
 
 plain_logs = find("keras.src.utils.python_utils:pythonify_logs")
 
@@ -36,9 +42,9 @@ def keep_score(
     checkpoint._should_save_model(epoch, batch, logs, checkpoint.filepath)
 
 
-def backup_paths(backup: keras.callbacks.BackupAndRestore) -> tuple[str, str]:
-    """The files of the weights and of the position."""
-    return backup._weights_path, backup._training_metadata_path
+def save_weights(model: keras.Model, path: str) -> None:
+    """Write a weights file in place, on this worker and unseen by the others."""
+    inspect.unwrap(find("keras.src.saving.saving_lib:save_weights_only"))(model, path)
 
 
 def position(backup: keras.callbacks.BackupAndRestore) -> dict[str, int]:
@@ -74,9 +80,46 @@ def printing(staged: str, path: str) -> Iterator[None]:
         yield
 
 
-def resumed_at(model: keras.Model) -> int | None:
-    """The epoch that Keras read from a backup."""
-    return model._initial_epoch  # type: ignore[no-any-return]
+def step_traces(function: Callable[..., Nest]) -> list[Function]:
+    """The traces of the step so far, in Keras's own train function."""
+    step = inspect.getclosurevars(function).nonlocals["one_step_on_data"]
+    step = inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function"))
+    return tracing.traces_of(step) if hasattr(step, "get_concrete_function") else []
+
+
+@contextlib.contextmanager
+def noting_handles(handles: list[tf.Tensor]) -> Iterator[None]:
+    """For a while, add the resource handles that this thread's eager ops take."""
+
+    def note(op_type: str, inputs: tuple[object, ...], *_: object, **__: object) -> None:
+        if tf.executing_eagerly():
+            handles.extend(t for t in inputs if isinstance(t, tf.Tensor) and t.dtype == tf.resource)
+
+    _op_callbacks.add_op_callback(note)
+    try:
+        yield
+    finally:
+        _op_callbacks.remove_op_callback(note)
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """What a handle's variable holds. None for another resource, such as a look-up table."""
+    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    if len(held) != 1 or tf.as_dtype(held[0].dtype) in (tf.variant, tf.resource):
+        return None
+    return tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype)
+
+
+def container(handle: tf.Tensor) -> tf.Variable | None:
+    """The distributed variable of which this handle is any copy's."""
+    return getattr(handle, "_distributed_container", lambda: None)()
+
+
+def adapters(model: keras.Model) -> list[keras.Variable]:
+    """The first factor of each LoRA adapter. The second starts at zero, and this one must not."""
+    names = ("lora_kernel_a", "lora_embeddings_a")
+    layers = keras_models.layers(model)
+    return [getattr(layer, name) for layer in layers for name in names if hasattr(layer, name)]
 
 
 def seed_generators(model: keras.Model) -> list[keras.random.SeedGenerator]:

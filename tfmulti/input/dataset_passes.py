@@ -1,5 +1,7 @@
 """The passes that one call makes over its data, counted so that a later run can enter one."""
 
+import functools
+import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfmulti.aliases import InputDataset, Nest
-from tfmulti.compat import datasets
+from tfmulti.compat import datasets, iterators
 from tfmulti.compat.epochs import PassIterator
 from tfmulti.data import builders
 from tfmulti.devices.group import HOST, Group
@@ -16,7 +18,19 @@ from tfmulti.input.batches import Batch
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
 from tfmulti.input.position import Position
+from tfmulti.log import logger
 from tfmulti.multiworker import fingerprints
+
+# The most bytes of an iterator's checkpoint, which every backup writes. Without one a stream is
+# replayed from its start, and other data only from the start of the epoch.
+MOST_FOR_STREAM, MOST_FOR_EPOCH = 2**30, 2**26
+
+
+class Bookmark(NamedTuple):
+    """The checkpoint of the iterator at some `Position`, and a digest of its pipeline."""
+
+    pipeline: str
+    saved: iterators.Saved
 
 
 class Pass:
@@ -72,7 +86,41 @@ class Passes:
         self._started = self._spares = self._read = self._skip = self._earlier_pairs = 0
         self._at_step = _Count(0, 0, 0, 0)
         self._current: Pass | None = None
+        self._cursor: iterators.Cursor | None = None  # of the current pass
+        self._restored: iterators.Cursor | None = None  # of the next
+        self._gave_up = False  # on the iterator's checkpoint
         self.is_backed_up = False
+        self.offered: Bookmark | None = None  # by the backup that is being resumed
+
+    @property
+    def batching(self) -> list[int | None]:
+        """The batch size and the number of batches, where known."""
+        return self._batching
+
+    @property
+    def started(self) -> int:
+        return self._started
+
+    @property
+    def spares(self) -> int:
+        return self._spares
+
+    @functools.cached_property
+    def traits(self) -> iterators.Traits | None:
+        """None for a dataset that the user has distributed."""
+        is_plain = isinstance(self._dataset, tf.data.Dataset)
+        return iterators.traits(self._dataset) if is_plain else None
+
+    @functools.cached_property
+    def source(self) -> str:
+        """A digest of the arrays, file names and numbers that the data is made from."""
+        digest = hashlib.blake2b(digest_size=8)
+        nodes = datasets.walk(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
+        with tf.device(HOST):
+            for tensor in (tensor for node in nodes for tensor in datasets.given_tensors(node)):
+                if isinstance(tensor, tf.Tensor) and tensor.dtype not in (tf.variant, tf.resource):
+                    digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
+        return digest.hexdigest()
 
     @property
     def can_seek(self) -> bool:
@@ -85,12 +133,64 @@ class Passes:
         """Whether it then reads nothing of the batches before."""
         return self._builder is None or self._builder.skips_unread
 
+    def can_enter(self, position: Position) -> bool:
+        """Whether `seek` gets there with no replay. For that, this restores an offered bookmark."""
+        bookmark, self.offered = self.offered, None
+        if self.can_seek or position.passes is None:
+            return position.passes is not None
+        if not (bookmark and position.read and self._saves(position.passes)):
+            return False
+        if bookmark.pipeline != self._pipeline or (bookmark.saved.unused and not self._feed):
+            return False
+        cursor = iterators.Cursor(self._dataset)
+        try:
+            with tf.device(HOST):
+                cursor.restore(bookmark.saved)
+        except tf.errors.OpError as error:
+            logger.info("tf.data cannot restore the backup's iterator: %s", error.message)
+            return False
+        self._restored = cursor
+        return True
+
+    def bookmark(self, position: Position, *, is_stream: bool) -> Bookmark | None:
+        """The iterator's checkpoint at `position`, which is now, if tf.data can save one."""
+        is_current = (position.passes, position.read) == (self._started - 1, self._read)
+        if not (self._cursor and self.traits and is_current and position.read) or self._gave_up:
+            return None
+        most = MOST_FOR_STREAM if is_stream else MOST_FOR_EPOCH
+        if self.traits.buffered > most:
+            return None
+        try:
+            with tf.device(HOST):
+                saved = self._cursor.save(self.traits.shuffles)
+        except tf.errors.OpError as error:
+            logger.info("tf.data cannot save this iterator, so it is replayed: %s", error.message)
+            self._gave_up = True
+            return None
+        self._gave_up = saved is not None and sum(map(len, saved.files)) > most
+        return Bookmark(self._pipeline, saved) if saved else None
+
+    def _saves(self, earlier_passes: int) -> bool:
+        """Whether the checkpoint of a pass would let a run go on as this one does."""
+        if self.can_seek or self._distributor or not (self.traits and self.traits.can_be_saved):
+            return False
+        # Keras acts on a length that it has learned from the first pass.
+        return not earlier_passes or self._batching[1] is not None
+
+    @functools.cached_property
+    def _pipeline(self) -> str:
+        described = repr([self.source, *iterators.outline(self._dataset)])
+        return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
+
     def start(self) -> PassIterator:
         """The next pass."""
         self._started += 1
         self._earlier_pairs = self._pairs_drawn()
         self._read, self._skip = self._skip, 0
         dataset = self._dataset
+        self._cursor, self._restored = self._restored, None
+        if not self._cursor and self.is_backed_up and self._saves(self._started - 1):
+            self._cursor = iterators.Cursor(dataset)
         with tf.device(HOST):
             if self._arrays:
                 self._arrays.choose(self._started)
@@ -98,7 +198,8 @@ class Passes:
             elif self._builder and self._read:
                 dataset = builders.rest(dataset, self._builder, self._read)
             if self._feed is None:
-                return iter(dataset)  # type: ignore[no-any-return]
+                return iter(self._cursor or dataset)
+            dataset = self._cursor.noted() if self._cursor else dataset
         keeps = self.is_backed_up and not self.can_seek
         self._current = Pass(self._feed.over(dataset, whole=not self._read), keeps=keeps)
         return self._current
@@ -130,6 +231,8 @@ class Passes:
     def count(self, batches: int) -> None:
         """So many more batches of the current pass were used."""
         self._read += batches
+        if self._cursor:
+            self._cursor.use(batches)
         self._at_step = self._count()
 
     def position(self, finished: int, step: int, *, goes_on: bool) -> Position:
