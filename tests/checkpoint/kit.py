@@ -85,16 +85,19 @@ SOUGHT = {
     "records": lambda folder: {"x": records(folder)},
     "records_repeated": lambda folder: {"x": records(folder).repeat(), "steps_per_epoch": 5},
 }
-REPLAYED = {
+# These have a checkpoint of their iterator, unless it has read ahead to the end of a pass.
+RESTORED = {
     "dataset": lambda _: {"x": rows().shuffle(ROWS).batch(6)},
-    "unknown_length": lambda _: {"x": rows().shuffle(ROWS).filter(lambda *_: True).batch(6)},
     "repeated": lambda _: {"x": rows().shuffle(ROWS).repeat().batch(6), "steps_per_epoch": 5},
+}
+REPLAYED = {
+    "unknown_length": lambda _: {"x": rows().shuffle(ROWS).filter(lambda *_: True).batch(6)},
     "ours_mapped": lambda _: {"x": ours().map(lambda x, y: (2 * x, y))},
     "ours_of_a_shuffle": lambda _: {"x": ours(rows().shuffle(ROWS))},
     "generator": lambda _: {"x": generated(), "steps_per_epoch": 4},
     "items": lambda _: {"x": Items()},
 }
-DATA = {**SOUGHT, **REPLAYED}
+DATA = {**SOUGHT, **RESTORED, **REPLAYED}
 
 
 def model_in(scope, **options):

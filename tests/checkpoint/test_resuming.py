@@ -19,12 +19,14 @@ from tests.checkpoint.kit import (
     ARRAYS,
     DATA,
     REPLAYED,
+    RESTORED,
     At,
     crash,
     fit,
     model_in,
     ours,
     outcome,
+    rows,
     wide,
 )
 from tests.training.kit import LABELS, ROWS, X, assert_same, built, mlp, net, on, plain, result
@@ -76,7 +78,7 @@ QUICK = {"arrays": 2, "ours": 1, "records_repeated": 1, "dataset": 1}
 def test_every_input_resumes_at_its_step(tmp_path, data, devices, caplog):
     check(lambda: model_in(on(devices)), tmp_path, data, At(STEP, 7), first_epoch=1)
     assert "of epoch 2, from" in caplog.text and not warnings_in(caplog)
-    assert ("Replaying the input" in caplog.text) == (data in REPLAYED)
+    assert data in RESTORED or ("Replaying the input" in caplog.text) == (data in REPLAYED)
 
 
 @pytest.mark.thorough
@@ -239,7 +241,7 @@ def test_a_replay_in_another_order_is_warned_of(tmp_path, caplog):
     for more in [At(STEP, 2)], []:
         model = built(on(1))
         tf.random.set_seed(None)
-        fit(model, tmp_path, "dataset", *more, epochs=1)
+        fit(model, tmp_path, {"x": rows().cache().shuffle(ROWS).batch(6)}, *more, epochs=1)
     assert "repeats some examples and misses others" in caplog.text
 
 

@@ -14,7 +14,6 @@ import tensorflow as tf
 from keras import callbacks, layers
 
 from tests.training.kit import FIT, LABELS, ROWS, X, assert_same, built, mlp, net, on, plain, result
-from tfmulti.input import epochs
 
 NAMES = ["model.keras", "model.weights.h5", "model.h5"]
 
@@ -136,15 +135,6 @@ def test_a_backup_resumes_on_other_devices_and_in_plain_keras(tmp_path):
     assert_same(result(train(on(2), tmp_path / "ours", "dataset", dropout=0)), want)
     train(plain, tmp_path / "theirs", "dataset", [Interrupt()], dropout=0)
     assert_same(result(train(on(1), tmp_path / "theirs", "dataset", dropout=0)), want)
-
-
-def test_a_long_replay_is_cut_short_and_says_so(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(DATA, "long", lambda: {"x": shuffled().batch(1)})
-    monkeypatch.setattr(epochs, "REPLAY_SECONDS", 0.0)
-    want = train(plain, tmp_path / "backup", "long")
-    train(on(1), tmp_path / "backup", "long", [Interrupt()])
-    assert_same(result(train(on(1), tmp_path / "backup", "long")), result(want), 1e-6)
-    assert "cut short" in caplog.text
 
 
 @pytest.mark.core

@@ -124,7 +124,7 @@ def _layout(path: str) -> _Layout:
 
         def note(name: str, item: h5py.HLObject) -> None:
             if os.path.basename(name) == "vars":
-                unnumbered = re.sub(r"_\d+$", "", item.attrs.get("name", ""))
+                unnumbered = re.sub(r"_\d*", "", item.attrs.get("name", "")).lower()
                 layout[os.path.dirname(name)] = unnumbered, shapes[name]
 
         file.visititems(note)

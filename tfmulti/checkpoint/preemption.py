@@ -5,11 +5,10 @@ with a `BackupAndRestore`, and they also keep its `Progress` up to date.
 """
 
 import dataclasses
-import inspect
 import math
 import signal
 import time
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import keras
 from keras.callbacks import CallbackList
@@ -107,8 +106,7 @@ def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: obje
     state = model_state.of(model)
     if state.find(_Fitting):
         return original(model, *args, **kwargs)
-    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    fitting = state.put(_Fitting(int(given.get("initial_epoch", 0))))
+    fitting = state.put(_Fitting(int(cast(int, kwargs.get("initial_epoch", 0)))))
     try:
         history = original(model, *args, **kwargs)
         if fitting.watch:

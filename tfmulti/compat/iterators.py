@@ -22,7 +22,7 @@ _IGNORE_EXTERNAL_STATE = 1
 _FILES = ("state.index", "state.data-00000-of-00001")
 # The checkpoint's entry for a shuffle, with the path of iterators that leads to it.
 _SHUFFLE = re.compile(rb"Iterator::Root([\w:\[\]]*)::Shuffle(?:AndRepeat)?@@epoch_num_random")
-_MADE_BY_FUNCTION = re.compile(rb"(FlatMap|Interleave\w*)\[")
+_MADE_BY_FUNCTION = re.compile(rb"(FlatMap|(?<!Directed)Interleave\w*)\[")
 _SHUFFLE_TRIES = 4
 
 # TensorFlow calls these stateful, though they keep nothing from one element to the next.
@@ -131,9 +131,11 @@ class Cursor:
         self._specs = datasets.tensor_specs(dataset.element_spec)
         self._lock = threading.Lock()  # the feed reads ahead on a thread of its own
         self._unused: collections.deque[list[tf.Tensor]] = collections.deque()
-        self._used = self._given = self._pending = 0
+        self._first = 0  # the number of the first of those
+        self._used = self._given = 0
+        self._failure: tf.errors.OpError | None = None  # of a read that nobody had asked for
         self._reader: Callable[[], _Through | None] = lambda: None
-        self.is_restored = False
+        self.is_restored = self._is_noted = False
 
     def __iter__(self) -> tf.data.Iterator:
         restored, self._restored = self._restored, None
@@ -143,27 +145,31 @@ class Cursor:
 
     def noted(self) -> tf.data.Dataset:
         """The dataset, such that `reader` reads it through this cursor."""
+        self._is_noted = True
         return datasets.with_note(self._dataset, self)
 
     def take(self, read: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
         """The tensors of the next element, from `read` unless they are here already."""
         with self._lock:
-            if self._given == self._used + len(self._unused):
+            self._forget()
+            if self._given == self._first + len(self._unused):
+                if self._failure:
+                    raise self._failure
                 self._unused.append(read())
             self._given += 1
-            return self._unused[self._given - 1 - self._used]
+            return self._unused[self._given - 1 - self._first]
 
     def use(self, count: int) -> None:
-        """Training has used so many more elements. This does not wait for a read."""
-        self._pending += count
-        if self._lock.acquire(blocking=False):
-            self._forget()
-            self._lock.release()
+        """Training has used so many more elements."""
+        self._used += count
 
     def save(self, shuffles: int) -> Saved | None:
         """None if the pass is over, or if a checkpoint would lack one of so many `shuffles`."""
         with self._lock:
             self._forget()
+            # A resumed run needs an element to trace its step with.
+            if self._is_noted and not self._unused and not self._read_ahead():
+                return None
             for _ in range(_SHUFFLE_TRIES):
                 if (iterator := self._iterator()) is None:
                     return None
@@ -172,9 +178,8 @@ class Cursor:
                 if sum(not _MADE_BY_FUNCTION.search(path) for path in paths) == shuffles:
                     return saved
                 # A shuffle that has run out is left out, until `repeat` starts it again.
-                if (reading := self._reader()) is None or (element := reading.extra()) is None:
+                if not self._read_ahead():
                     return None
-                self._unused.append(element)
         return None
 
     def restore(self, saved: Saved) -> None:
@@ -199,10 +204,20 @@ class Cursor:
         self._restored, self.is_restored = iterator, True
 
     def _forget(self) -> None:
-        count, self._pending = min(self._pending, self._given - self._used), 0
-        self._used += count
-        for _ in range(count):
+        while self._first < min(self._used, self._given):
             self._unused.popleft()
+            self._first += 1
+
+    def _read_ahead(self) -> bool:
+        if (reading := self._reader()) is None or self._failure:
+            return False
+        try:
+            self._unused.append(reading.extra())
+        except StopIteration:
+            return False
+        except tf.errors.OpError as error:
+            self._failure = error
+        return not self._failure
 
     def _write(self, iterator: tf.data.Iterator) -> Saved:
         state = tf.raw_ops.SerializeIterator(
@@ -236,9 +251,9 @@ class _Through(datasets.Reader):
     def _next_if_any(self) -> list[tf.Tensor]:
         return self._cursor.take(super()._next_if_any)
 
-    def extra(self) -> list[tf.Tensor] | None:
+    def extra(self) -> list[tf.Tensor]:
         """An element that nobody has asked for yet."""
-        return next(iter(super()._next_if_any, None), None)
+        return super()._next_if_any()
 
 
 def reader(

@@ -140,6 +140,7 @@ class Passes:
             return position.passes is not None
         if not (bookmark and position.read and self._saves(position.passes)):
             return False
+        # Only a feed can be given the elements that were read ahead.
         if bookmark.pipeline != self._pipeline or (bookmark.saved.unused and not self._feed):
             return False
         cursor = iterators.Cursor(self._dataset)
@@ -216,14 +217,14 @@ class Passes:
         return self._current.last if self._current else None
 
     def sample(self) -> "Batch | Nest":
-        """Some `Batch` of data that can be sought, or with no feed the spec of one."""
+        """Some `Batch` of data that is entered with no replay, or with no feed the spec of one."""
         if self._feed is None:
             return tf.nest.map_structure(  # Keras's generators carry a None as an optional
                 lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec,
                 self._dataset.element_spec,
             )
         if not self.can_seek:
-            return None
+            return self._current.peek() if self._current and self._cursor else None
         with tf.device(HOST):
             one = self._builder.sample() if self._builder else self._dataset.take(1)
         return next(iter(list(self._feed.over(one, whole=False))), None)
