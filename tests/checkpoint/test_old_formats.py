@@ -30,7 +30,9 @@ def test_format_2_resumes_at_its_step(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
-@pytest.mark.parametrize("name", ["format_1_lora", "format_2_lora"])
+@pytest.mark.parametrize(
+    "name", ["format_1_lora", pytest.param("format_2_lora", marks=pytest.mark.slow)]
+)
 def test_merged_adapters_compute_the_same_and_go_on_learning(tmp_path, name):
     folder, model, merged = copied(name, tmp_path), made(lora=True), made(lora=False)
     merged.load_weights(folder / "latest.weights.h5")

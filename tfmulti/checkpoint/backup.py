@@ -188,7 +188,7 @@ def _find(group: Group, backup: Backup) -> str | None:
     name, refused = peers.from_chief(group, "BackupAndRestore", [name, refused])
     if refused:
         raise Error(refused)
-    return name
+    return str(name) if name else None
 
 
 def _claim(backup: Backup) -> Claim:

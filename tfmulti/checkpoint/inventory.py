@@ -3,6 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -33,7 +34,7 @@ class _Bare:
             tf.raw_ops.AssignVariableOp(resource=self.handle, value=tensor)
 
 
-Held = tf.Variable | _Bare
+Held: TypeAlias = "tf.Variable | _Bare"
 
 
 def optimizers(model: keras.Model) -> list[Optimizer]:
@@ -76,8 +77,8 @@ def of(model: keras.Model, handles: Sequence[tf.Tensor] = ()) -> dict[str, Held]
     running = [*model.metrics_variables, *(stream.state for stream in streams)]
     seen = {_key(variable) for variable in [*named.values(), *running]}
     counts: dict[str, int] = {}
-    for variable in filter(_is_held, map(_behind, handles)):
-        if _key(variable) not in seen:
+    for variable in map(_behind, handles):
+        if variable is not None and _key(variable) not in seen:
             seen.add(_key(variable))
             kind = f"{variable.dtype.name} {variable.shape}"
             counts[kind] = counts.get(kind, 0) + 1
@@ -85,7 +86,7 @@ def of(model: keras.Model, handles: Sequence[tf.Tensor] = ()) -> dict[str, Held]
     return named
 
 
-def value(held: Held | tf.Tensor) -> Array:
+def value(held: "Held | tf.Tensor") -> Array:
     read = (held.read_value() if isinstance(held, _Bare) else held).numpy()
     return np.asarray(read, object if held.dtype == tf.string else None)
 
@@ -109,16 +110,12 @@ def checksum(values: Iterable[Array], start: int = 0) -> int:
     return start
 
 
-def _behind(handle: tf.Tensor) -> Held | None:
+def _behind(handle: tf.Tensor) -> "Held | None":
     for variable in (sharded.owner(handle), compat.container(handle)):
         if variable is not None:
             return variable
     spec = compat.variable_spec(handle)
     return None if spec is None else _Bare(handle, spec.dtype, spec.shape)
-
-
-def _is_held(variable: Held | None) -> bool:
-    return variable is not None
 
 
 def _key(variable: "Variable | _Bare") -> int:

@@ -145,7 +145,9 @@ def write(path: str, state: State, origin: Origin, callbacks: Callbacks) -> None
 def origin(path: str, name: str) -> Origin | None:
     """Who wrote the backup `name`, of which `path` is a local copy. None if it does not say."""
     with reading(name), h5py.File(path, "r") as file:
-        stored = json.loads(file[_KEY]["state"][()]) if _KEY in file else {"format": 0}
+        if _KEY not in file:
+            return None
+        stored = json.loads(file[_KEY]["state"][()])
         if stored["format"] > FORMAT:
             raise Error(
                 f"The backup {name} has format {stored['format']}, and this tfmulti reads up to "

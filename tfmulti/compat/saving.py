@@ -104,7 +104,7 @@ def noting_handles(handles: list[tf.Tensor]) -> Iterator[None]:
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     """What a handle's variable holds. None for another resource, such as a look-up table."""
-    held = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    held = list(getattr(getattr(handle, "_handle_data", None), "shape_and_type", []))
     if len(held) != 1 or tf.as_dtype(held[0].dtype) in (tf.variant, tf.resource):
         return None
     return tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype)

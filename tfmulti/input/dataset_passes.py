@@ -199,7 +199,7 @@ class Passes:
             elif self._builder and self._read:
                 dataset = builders.rest(dataset, self._builder, self._read)
             if self._feed is None:
-                return iter(self._cursor or dataset)
+                return iter(self._cursor or dataset)  # type: ignore[no-any-return]
             dataset = self._cursor.noted() if self._cursor else dataset
         keeps = self.is_backed_up and not self.can_seek
         self._current = Pass(self._feed.over(dataset, whole=not self._read), keeps=keeps)
