@@ -93,6 +93,15 @@ def outline(dataset: tf.data.Dataset) -> list[object]:
     return [*map(datasets.kind, nodes), *sizes, *map(str, tf.nest.flatten(dataset.element_spec))]
 
 
+def contents(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """The arrays, file names and ranges that the pipeline takes its examples from."""
+    names = ("_tensors", "_filenames", "_start", "_stop", "_step", "_index", "_count")
+    nodes = [node for node, _ in _nodes(dataset, is_read_once=True)]
+    given = tf.nest.flatten([vars(node).get(name) for node in nodes for name in names])
+    tensors = [value for value in given if isinstance(value, tf.Tensor)]
+    return [tensor for tensor in tensors if tensor.dtype not in (tf.variant, tf.resource)]
+
+
 def _nodes(
     dataset: tf.data.Dataset, *, is_read_once: bool
 ) -> Iterator[tuple[tf.data.Dataset, bool]]:

@@ -115,11 +115,10 @@ class Passes:
     def source(self) -> str:
         """A digest of the arrays, file names and numbers that the data is made from."""
         digest = hashlib.blake2b(digest_size=8)
-        nodes = datasets.walk(self._dataset) if isinstance(self._dataset, tf.data.Dataset) else ()
+        is_plain = isinstance(self._dataset, tf.data.Dataset)
         with tf.device(HOST):
-            for tensor in (tensor for node in nodes for tensor in datasets.given_tensors(node)):
-                if isinstance(tensor, tf.Tensor) and tensor.dtype not in (tf.variant, tf.resource):
-                    digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
+            for tensor in iterators.contents(self._dataset) if is_plain else ():
+                digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
         return digest.hexdigest()
 
     @property
