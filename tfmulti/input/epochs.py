@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -17,16 +16,13 @@ from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import model_state
 from tfmulti.devices.group import HOST, Group
-from tfmulti.input import arrays, starvation
+from tfmulti.input import arrays, replay, starvation
 from tfmulti.input.batches import Batch, Transform
 from tfmulti.input.dataset_passes import Pass, Passes
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
 from tfmulti.input.position import Position
 from tfmulti.log import logger
-from tfmulti.multiworker import peers
-
-REPLAY_SECONDS = 60.0  # spent at most on reading the epochs that a resumed `fit` skips
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +98,10 @@ class Epochs(compat.Epochs):
         feed = None if leave_to_keras and not (training and model.run_eagerly) else self._feed
         self._passes = Passes(group, self._dataset, feed, distributor, in_memory, count)
 
+    @property
+    def passes(self) -> Passes:
+        return self._passes
+
     def keep_whole(self, is_whole: bool) -> None:
         """Whether later batches stay on the host, uncut."""
         self._feed.keeps_whole = is_whole
@@ -137,8 +137,10 @@ class Epochs(compat.Epochs):
         (position, resumer), self._resuming = self._resuming, None
         self._begun, self._step = position.finished + 1, position.step
         timer, self._feed.meter = self._feed.meter, None  # with no steps, all time is waiting
-        seeks = self._passes.can_seek and position.passes is not None
-        steps = self._seek(position) if seeks else self._replay(position, resumer)
+        if self._passes.can_enter(position):
+            steps = self._seek(position)
+        else:
+            steps = replay.up_to(position, self._group, self, self._passes, resumer.replayed)
         self._passes.count(0)
         last = self._passes.last
         first = list(itertools.islice(steps, 1))
@@ -169,61 +171,6 @@ class Epochs(compat.Epochs):
         for _ in itertools.islice(steps, position.step // self.steps_per_execution):
             pass
         return steps
-
-    def _replay(self, position: Position, resumer: Resumer) -> Iterator[compat.Step]:
-        """The same, after going through the data as the first run did."""
-        # The order of a pass over arrays depends only on how many were started.
-        needed = bool(self.steps_per_epoch) or self._given_as != "arrays"
-        if position.step or (needed and position.finished):
-            self._tell(
-                logging.INFO,
-                "Replaying the input up to that point without training, since only arrays and "
-                "tfmulti.dataset can start in the middle.",
-            )
-        is_whole = self._replay_epochs(position.finished, resumer, reading=needed) or not needed
-        if not is_whole:
-            self._tell(
-                logging.WARNING,
-                f"Reading the {position.finished} finished epochs again took over "
-                f"{REPLAY_SECONDS:g} s and was cut short, so the order and random draws of the "
-                "data may differ from an uninterrupted run's.",
-            )
-        steps = self.steps()
-        for done in range(0, position.step, self.steps_per_execution):
-            for *_, iterator in itertools.islice(steps, 1):
-                self._read(iterator, min(self.steps_per_execution, position.step - done))
-            resumer.replayed()
-        if is_whole and self._passes.has_strayed(position):
-            self._tell(
-                logging.WARNING,
-                "The replayed input differs from the first run's, in its order or its random "
-                "draws. In another order, this pass over the data repeats some examples and misses "
-                "others. Call keras.utils.set_random_seed, or read the data with tfmulti.dataset.",
-            )
-        return steps
-
-    def _replay_epochs(self, epochs: int, resumer: Resumer, *, reading: bool) -> bool:
-        """Returns whether there was time to read them all."""
-        deadline = time.monotonic() + REPLAY_SECONDS
-        for _ in range(epochs):
-            with self.catch_stop_iteration():
-                for number, (*_, iterator) in enumerate(self.steps()):
-                    if reading and number % 16 == 15:
-                        reading = peers.from_chief(
-                            self._group, "the order of the data", time.monotonic() < deadline
-                        )
-                    if reading or not number:
-                        if not self._read(iterator, self.steps_per_execution):
-                            raise StopIteration
-                        resumer.replayed()
-                    elif self.num_batches is None:
-                        break
-        return reading
-
-    def _read(self, iterator: compat.PassIterator, batches: int) -> int:
-        read = sum(1 for _ in itertools.islice(iterator, batches))
-        self._passes.count(read)
-        return read
 
     def _tell(self, level: int, message: str) -> None:
         if not self._group.worker:

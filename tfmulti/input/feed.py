@@ -16,8 +16,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfmulti.aliases import InputDataset, Tensor
-from tfmulti.compat import epochs
-from tfmulti.compat.datasets import Reader
+from tfmulti.compat import epochs, iterators
 from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide
@@ -129,7 +128,7 @@ def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Itera
     """
     with tf.device(HOST):
         length = length or int(dataset.cardinality())
-        held = [Reader(dataset, form.tensors, length)]
+        held = [iterators.reader(dataset, form.tensors, length)]
     # Keras asks for no batch after the last that it expects, so that one is kept back.
     yield from itertools.islice(held[0], length - 1 if length > 0 else None)
     last = list(itertools.islice(held[0], 1))
