@@ -106,6 +106,7 @@ def test_any_text_is_refused_or_reads_back_the_same(text):
         ({"xla": "maybe"}, "auto"),
         ({"all_reduce": "tree"}, "nccl"),
         ({"peer_timeout": 0}, "above 0"),
+        ({"worker_data": "mine"}, "auto, same, own"),
         ({"allowed_hosts": "a,10.0.0.0/99"}, "not a network"),
         ({"worker_hosts": "a:1,b"}, "host:port"),
         ({"distribution_strategy": "tpu"}, "mirrored"),

@@ -72,19 +72,19 @@ class Tally(keras.metrics.Metric):
 
 
 @functools.cache
-def tallying():
+def tallying(setting="auto"):
     tally = Tally()
     model = built(
-        scope,
+        on(1, peer_timeout=240, worker_data=setting),
         lambda: keras.Sequential([keras.Input((4,)), layers.Dense(ROWS, "softmax")]),
         metrics=[tally],
     )
     return model, tally
 
 
-def tallies(data, epochs=2, **options):
+def tallies(data, setting="auto", epochs=2, **options):
     """The tally of each epoch, and then of `evaluate`."""
-    model, tally = tallying()
+    model, tally = tallying(setting)
     unseed()
     seen = []
     note = callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(tally.counts.numpy()))
@@ -153,8 +153,8 @@ SOURCES = {
     "own_files": lambda: [own_file()],
     "random_generator": lambda: [from_generator(lambda: np.random.permutation(IDS))],
     "unequal_generators": lambda: [from_generator(own_ids)],
-    "longer_on_the_last": lambda: [
-        from_generator(lambda: IDS[: 10 if tfmulti.is_chief() else ROWS])
+    "longer_on_the_chief": lambda: [
+        from_generator(lambda: IDS[: ROWS if tfmulti.is_chief() else 10])
     ],
     "augmented_items": lambda: [Items(IDS, noise=0.1)],
     "sharded_items": lambda: [Items(IDS[place()[0] :: place()[1]])],
@@ -164,7 +164,18 @@ SOURCES = {
     "ours_from_own_arrays": lambda: [tfmulti.dataset((X[own_ids()], own_ids()), batch_size=4)],
     "distributed": lambda: [distributed()],
 }
-SCENARIOS.update({name: functools.partial(tallies, data) for name, data in SOURCES.items()})
+# What the user has to say of those that come from Python code.
+SETTINGS = {
+    **dict.fromkeys(["random_generator", "longer_on_the_chief", "augmented_items"], "same"),
+    **dict.fromkeys(["unequal_generators", "sharded_items"], "own"),
+}
+for name, data in SOURCES.items():
+    SCENARIOS[name] = functools.partial(tallies, data, SETTINGS.get(name, "auto"))
+
+
+@scenario
+def unclear_items():
+    return refusal(lambda: tallies(SOURCES["sharded_items"]))
 
 
 @scenario
@@ -186,9 +197,9 @@ def chiefs_text_and_ragged():
     """Only the chief's batches count here, so they have to travel."""
     words = tf.constant(["é" * i for i in range(ROWS)])
     ragged = tf.ragged.range(IDS)
-    data = Dataset.from_tensor_slices((words, ragged, ragged.to_sparse())).shuffle(ROWS).batch(11)
-    unseed()
-    with scope():
+    data = Dataset.from_tensor_slices((words, ragged, ragged.to_sparse()))
+    data = data.shuffle(ROWS, seed=place()[0]).batch(11)
+    with on(1, peer_timeout=240, worker_data="same")():
 
         @tfmulti.step
         def lengths(words, ragged, sparse):
@@ -273,13 +284,17 @@ def chiefs_prints():
 
 @scenario
 def own_padding():
-    """Each worker pads its part of a batch to another length."""
+    """Each worker pads its part of a batch with -1, to another length."""
     with scope() as strategy:
-        ones = Dataset.from_tensors((tf.ones((2, 3 + place()[0])), tf.zeros(2)))
-        data = strategy.distribute_datasets_from_function(lambda _: ones)
+        ragged = Dataset.range(1, 3).map(lambda n: (tf.ones([n + 2 * place()[0]]), 0.0))
+        padded = ragged.padded_batch(2, padding_values=(-1.0, 0.0)).prefetch(1)
         model = keras.Sequential([layers.Lambda(lambda x: tf.reduce_sum(x, 1))])
         model.compile(loss=lambda _, sums: sums)
-    return model.evaluate(data, verbose=0)
+
+    def loss(data):
+        return model.evaluate(strategy.distribute_datasets_from_function(lambda _: data), verbose=0)
+
+    return loss(padded), refusal(lambda: loss(padded.map(lambda *both: both)))
 
 
 @scenario
@@ -310,6 +325,9 @@ def files():
         others.append(callbacks.TensorBoard(own / "board"))
     model.fit(X, LABELS, **{**FIT, "verbose": 2}, callbacks=[best, *others])
     model.save(own / "model.keras")
+    np.testing.assert_equal(
+        keras.saving.load_model(own / "best/2.keras").get_weights(), model.get_weights()
+    )
     unshared = keras.saving.load_model(own / "model.keras")
     np.testing.assert_equal(unshared.get_weights(), model.get_weights())
     model.save_weights(own / "model.weights.h5")

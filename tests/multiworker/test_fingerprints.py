@@ -1,10 +1,13 @@
 """How workers tell each other's data apart, and pack it."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfmulti.multiworker import fingerprints, transport
+import tfmulti
+from tfmulti.input import stages
+from tfmulti.multiworker import fingerprints, lookups, transport
 
 Dataset = tf.data.Dataset
 
@@ -29,26 +32,53 @@ def test_every_kind_of_tensor_has_row_marks_and_survives_packing():
         )
 
 
+def test_examples_are_equal_in_any_order_only_with_their_own_labels():
+    x, y = np.arange(9.0), np.arange(9) % 3
+
+    def of(*columns):
+        return fingerprints.in_any_order(fingerprints.joined(map(fingerprints.of_column, columns)))
+
+    assert of(x, y) == of(x[::-1], y[::-1]) != of(x, y[::-1])
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
-    ("build", "same"),
+    ("build", "cause"),
     [
-        (lambda i: Dataset.range(9).shuffle(9, seed=i).batch(2).prefetch(1 + i), (True, True)),
-        (lambda i: Dataset.from_tensor_slices(np.roll(np.arange(9), i)), (False, True)),
-        (lambda i: Dataset.from_tensors(tf.ragged.constant([[i], []])), (False, True)),
-        (lambda i: Dataset.range(9).map(lambda x: x + i), (False, True)),
-        (lambda i: Dataset.range(8).shard(2, i).batch(2), (False, False)),
-        (lambda i: Dataset.range(8).filter(lambda x: x % 2 == i), (False, False)),
+        (lambda: Dataset.range(9).enumerate().shuffle(9).batch(2).prefetch(1), None),
+        (lambda: Dataset.from_tensor_slices(tuple(kinds())), None),
+        (lambda: Dataset.sample_from_datasets([Dataset.range(2)] * 2), None),
+        (lambda: tfmulti.dataset(np.arange(9), batch_size=2, shuffle=True, parse=tf.abs), None),
+        (lambda: tfmulti.dataset(np.arange(9), batch_size=2, parse=in_python), "through Python"),
+        (lambda: tfmulti.dataset(Dataset.range(9).map(in_python), batch_size=2), "through Python"),
+        (lambda: Dataset.from_generator(list, tf.int64), "from Python"),
+        (lambda: Dataset.range(9).map(tf.as_string).map(tf.io.read_file), "computes"),
+        (lambda: Dataset.from_tensors(Dataset.range(2)).flat_map(lambda each: each), "cannot see"),
     ],
 )
-def test_pipelines_differ_in_their_tensors_or_in_their_rows(build, same):
-    first, second = (fingerprints.of_pipeline(build(i)) for i in range(2))
-    assert (first[0] == second[0], first[1] == second[1]) == same
+def test_a_pipeline_says_what_it_hides(build, cause):
+    found = stages.hidden_source(stages.of(build()), has_files=False)
+    assert found is None if cause is None else cause in found
 
 
-def test_other_shards_under_one_name_differ(tmp_path):
-    found = set()
-    for text in ("a\n", "a\nb\n"):
-        (tmp_path / "part").write_text(text)
-        found.add(fingerprints.of_pipeline(tf.data.TextLineDataset(str(tmp_path / "part")))[1])
-    assert len(found) == 2
+def in_python(number):
+    return tf.numpy_function(np.abs, [number], tf.int64)
+
+
+@pytest.mark.core
+def test_tables_are_found_in_calls_branches_and_loops():
+    def tables(words):
+        lookup = keras.layers.StringLookup(vocabulary=words)
+        called = tf.function(lookup.lookup_table.lookup)
+
+        @tf.function
+        def count(word):
+            total = tf.constant(0, tf.int64)
+            for number in tf.range(3):
+                if number > 1:
+                    total += called(word)
+            return total
+
+        return lookups.in_functions([count.get_concrete_function(tf.constant("a"))])
+
+    assert tables(["a", "b"]) == tables(["a", "b"]) != tables(["b", "a"])

@@ -24,6 +24,7 @@ OF_THREE = ["on_batch@1"]
 SOURCES_OF_THREE = ["unseeded_shuffle", "unequal_generators", "ours"]
 OTHERS = [
     "shuffled_before_shard",
+    "unclear_items",
     "own_predictions",
     "chiefs_text_and_ragged",
     "unseeded_weights",
@@ -77,13 +78,13 @@ def test_each_row_comes_once_an_epoch(request, job, name):
 
 def test_data_that_differs_is_reported(two):
     assert "take turns" in two.process.stderr
-    assert "batches from Python code differ" in two.process.stderr
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("shuffled_before_shard", "shuffled before its `shard`"),
+        ("unclear_items", r'(?s)Python code.*worker_data="same".*worker_data="own"'),
         ("own_ops", "computes something else on each worker"),
         ("different_paths", r"worker 0 \(.*\) reached evaluate .* worker 1 \(.*\) reached predict"),
         ("unequal_devices", r"worker 0 \(.*\) has 2 CPUs\n.*worker 1 \(.*\) has 1 CPU\n"),
@@ -125,8 +126,10 @@ def test_the_chief_alone_may_print(two):
     assert two.process.stderr.count("[worker 0] tfmulti: WARNING: The step step prints") == 1
 
 
-def test_parts_of_a_batch_may_be_padded_to_different_lengths(two):
-    assert two("own_padding") == [3.5, 3.5]
+def test_parts_of_a_batch_are_padded_with_the_users_value_or_refused(two):
+    for loss, message in two("own_padding"):
+        assert loss == np.mean([1 - 3, 2 - 2, 3 - 1, 4])
+        assert "cannot know which value you pad with" in message
 
 
 def test_one_worker_stops_all_and_the_chief_sets_the_rate(two):

@@ -1,56 +1,77 @@
-"""A worker that cannot see the chief's file keeps a copy of its last save, to load it again."""
+"""A worker that cannot see the chief's file keeps a copy of what it saved, to load it again.
+
+The workers may share no disk, or may each have named a folder after its own clock.
+"""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 
 from tfmulti.aliases import Original, T
 
 
-class _LocalCopy:
-    """At most one copy, in a temporary folder that goes at the next save or when Python ends."""
+class _Copy(NamedTuple):
+    path: Path  # where the script asked to save
+    folder: "tempfile.TemporaryDirectory[str]"
+
+
+class _LocalCopies:
+    """The script's last save and each `ModelCheckpoint`'s, in folders that go when Python ends."""
 
     def __init__(self) -> None:
-        self._path: Path | None = None  # where the script asked to save
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._copies: dict[str | None, _Copy] = {}  # by the checkpoint's pattern of names
+        self._pattern: str | None = None
+        self._shared: set[str | None] = set()
+
+    def is_shared(self, pattern: str) -> bool:
+        """Whether this worker has seen a file that the chief's checkpoint wrote under it."""
+        return pattern in self._shared
+
+    @contextlib.contextmanager
+    def of_checkpoint(self, pattern: str) -> Iterator[None]:
+        """Around a save of the `ModelCheckpoint` that has this `filepath`."""
+        self._pattern = pattern
+        try:
+            yield
+        finally:
+            self._pattern = None
 
     def keep(self, path: str, write: Callable[[str], object]) -> None:
         """Call this after the chief has saved to `path`."""
-        self.forget()
+        for pattern, copy in list(self._copies.items()):
+            if pattern == self._pattern or copy.path == Path(path).absolute():
+                self._copies.pop(pattern).folder.cleanup()
         if "://" in path or os.path.exists(path):
+            self._shared.add(self._pattern)
             return
         with contextlib.suppress(OSError):  # the chief has the file, so training can go on
             folder = tempfile.TemporaryDirectory(prefix="tfmulti-")
             write(os.path.join(folder.name, os.path.basename(path)))
-            self._path, self._folder = Path(path).absolute(), folder
-
-    def forget(self) -> None:
-        folder, self._path, self._folder = self._folder, None, None
-        if folder:
-            folder.cleanup()
+            self._copies[self._pattern] = _Copy(Path(path).absolute(), folder)
 
     def in_place_of(self, path: object) -> object:
-        """The copy's path if `path` names a missing file that it stands for, or else `path`."""
-        if self._folder is None or not isinstance(path, str | os.PathLike):
-            return path
-        if os.path.exists(path) or Path(path).absolute() != self._path:
-            return path
-        return os.path.join(self._folder.name, os.path.basename(path))
+        """A copy's path if `path` names a missing file that it stands for, or else `path`."""
+        if isinstance(path, str | os.PathLike) and not os.path.exists(path):
+            for copy in self._copies.values():
+                if copy.path == Path(path).absolute():
+                    return os.path.join(copy.folder.name, os.path.basename(path))
+        return path
 
 
-_copy = _LocalCopy()
-keep, forget = _copy.keep, _copy.forget
+_copies = _LocalCopies()
+keep, of_checkpoint, is_shared = _copies.keep, _copies.of_checkpoint, _copies.is_shared
 
 
 def load_model(original: Original[T], filepath: object, *args: object, **kwargs: object) -> T:
-    return original(_copy.in_place_of(filepath), *args, **kwargs)
+    return original(_copies.in_place_of(filepath), *args, **kwargs)
 
 
 def load_weights(
     original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
 ) -> T:
-    return original(model, _copy.in_place_of(filepath), *args, **kwargs)
+    return original(model, _copies.in_place_of(filepath), *args, **kwargs)

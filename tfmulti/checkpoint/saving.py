@@ -168,10 +168,15 @@ def checkpoint(
     batch: int | None,
     logs: Logs,
 ) -> None:
-    """`ModelCheckpoint` keeps its score on every worker."""
-    local_copy.forget()  # the chief may be about to write a newer file of that name
-    act = compat.keep_score if leaves_to_chief(callback.model) else original
-    act(callback, epoch, batch, logs)
+    """`ModelCheckpoint` keeps its score on every worker, and makes no folder but the chief's."""
+    model = callback.model
+    if not leaves_to_chief(model):
+        original(callback, epoch, batch, logs)
+        return
+    path = compat.due(callback, epoch, batch, logs)
+    if path and not local_copy.is_shared(callback.filepath):
+        with local_copy.of_checkpoint(callback.filepath):
+            (model.save_weights if callback.save_weights_only else model.save)(path, overwrite=True)
 
 
 def csv(

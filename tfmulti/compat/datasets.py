@@ -5,6 +5,7 @@ inputs. A note is an object that tfmulti attaches to a node, to find it again in
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
@@ -23,8 +24,17 @@ to_tensors = find("tensorflow.python.data.util.structure:to_tensor_list")
 tensor_specs = find("tensorflow.python.data.util.structure:get_flat_tensor_specs")
 from_tensors = find("tensorflow.python.data.util.structure:from_compatible_tensor_list")
 
-# Not buffer sizes, thread counts or cache files, which may differ from machine to machine.
-_CHOOSING = ("_tensors", "_filenames", "_index", "_count", "_start", "_stop", "_step")
+# Tensors of a node that have no effect on which examples it gives.
+_NO_ARGUMENTS = {
+    *("_variant_tensor_attr", "_tensors", "_filenames", "_seed", "_seed2", "_cycle_length"),
+    *("_buffer_size", "_buffer_output_elements", "_prefetch_input_elements"),
+    *("_num_parallel_calls", "_num_parallel_reads"),
+}
+# After these nodes, a padded batch is still padded as it was.
+_KEEPING = {
+    *("assertcardinality", "cache", "options", "prefetch", "repeat"),
+    *("shard", "shuffle", "skip", "take"),
+}
 
 _REAPPLY: dict[str, Callable[[tf.data.Dataset, tf.data.Dataset], tf.data.Dataset]] = {
     "prefetch": lambda old, new: new.prefetch(int(tf.get_static_value(old._buffer_size))),
@@ -115,18 +125,84 @@ def keeps_order(node: tf.data.Dataset) -> bool:
     return asked != "false" and node.options().deterministic is not False
 
 
-def given_tensors(node: tf.data.Dataset) -> list[tf.Tensor]:
-    """The arrays, file names and numbers that decide which examples the node passes on."""
-    given = tf.nest.flatten([vars(node).get(name) for name in _CHOOSING])
-    # Some readers keep their file names in a dataset that they do not report as an input.
-    if isinstance(names := vars(node).get("_filenames"), tf.data.Dataset):
-        given += [tensor for inner in walk(names) for tensor in given_tensors(inner)]
-    return [value for value in given if tf.is_tensor(value)]
+def sources(node: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """`inputs`, or for a reader the dataset of its files' names, which not all of them report."""
+    names = vars(node).get("_filenames")
+    return [names] if isinstance(names, tf.data.Dataset) else inputs(node)
+
+
+def columns(node: tf.data.Dataset) -> list[Tensor]:
+    """The dense, ragged and sparse arrays that a source was given, or the names of its files."""
+    if tf.is_tensor(names := vars(node).get("_filenames")):
+        return [tf.reshape(names, [-1])]
+    if kind(node) not in ("tensor", "tensorslice"):
+        return []
+    spec = node.element_spec
+    if any(isinstance(each, tf.data.DatasetSpec) for each in tf.nest.flatten(spec)):
+        return []
+    whole = from_tensors(batch_spec(spec) if kind(node) == "tensorslice" else spec, node._tensors)
+    return [each for each in tf.nest.flatten(whole) if tf.is_tensor(each)]
+
+
+def arguments(node: tf.data.Dataset) -> list[tf.Tensor]:
+    """The other tensors that decide what a node gives, in the order of its parameters."""
+    held = [value for name, value in vars(node).items() if name not in _NO_ARGUMENTS]
+    held += node._tensors if kind(node) == "list" else []
+    return [
+        each
+        for each in tf.nest.flatten([v for v in held if isinstance(v, tf.Tensor | list | tuple)])
+        if isinstance(each, tf.Tensor)
+    ]
+
+
+def ordering(node: tf.data.Dataset) -> list[object]:
+    """The numbers that change only the order of a node's examples. Some go by the machine."""
+    names = [
+        "_cycle_length",
+        "_num_parallel_reads",
+        *(["_buffer_size"] if kind(node) == "shuffle" else []),
+    ]
+    given = [int(each) for each in map(vars(node).get, names) if each is not None]
+    return [os.cpu_count() if each == tf.data.AUTOTUNE else each for each in given]
+
+
+def counts_from(node: tf.data.Dataset) -> int | None:
+    """The first number, if this is the node from which `enumerate` takes its numbers."""
+    if kind(node) != "variant" or node.element_spec != tf.TensorSpec([], tf.int64):
+        return None
+    graph = tf.compat.v1.GraphDef.FromString(node._as_serialized_graph().numpy())
+    is_range = {each.op for each in graph.node} <= {"Const", "RangeDataset", "_Retval"}
+    return int(next(iter(node), 0)) if is_range else None
 
 
 def shuffle_seeds(node: tf.data.Dataset) -> list[int]:
-    """The pair of seeds of a `shuffle`, both 0 if it has none."""
-    return [int(node._seed), int(node._seed2)]
+    """The pair of seeds of a `shuffle`, both 0 if the user gave it none."""
+    return [0, 0] if hasattr(node, "_tfmulti_unseeded") else [int(node._seed), int(node._seed2)]
+
+
+def as_unseeded(node: tf.data.Dataset) -> tf.data.Dataset:
+    """Note that a `shuffle` has its seed from tfmulti, and so only for this run."""
+    node._tfmulti_unseeded = True
+    return node
+
+
+def padding_values(dataset: object) -> list[tf.Tensor] | None:
+    """What `padded_batch` pads each tensor with, if this distributed dataset ends in one."""
+    if not isinstance(dataset, tf.distribute.DistributedDataset):
+        return None
+    (node, *_) = vars(dataset).get("_datasets") or [vars(dataset).get("_original_dataset")]
+    while node is not None and kind(node) in _KEEPING:
+        (node,) = inputs(node)
+    if node is None or kind(node) != "paddedbatch":
+        return None
+    return list(tf.nest.flatten(node._padding_values))
+
+
+def without_prefetch(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Keras's dataset over Python code, such that the code runs only when a batch is asked for."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return (inputs(dataset)[0] if kind(dataset) == "prefetch" else dataset).with_options(options)
 
 
 class Reader:

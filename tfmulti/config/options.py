@@ -50,6 +50,11 @@ OPTIONS = (
     Option("trial", values.boolean, "Has no effect.", True),
     Option("peer_timeout", values.seconds, "Seconds to wait for another worker (default 300)."),
     Option(
+        "worker_data",
+        values.choice("auto", "same", "own"),
+        "Whether workers have the same data or each its own: auto (default), same or own.",
+    ),
+    Option(
         "allowed_hosts",
         values.networks,
         "Further hosts or networks that may connect to a worker, or all.",

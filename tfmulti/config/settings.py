@@ -28,6 +28,7 @@ class Settings:
     shard: Literal["none", "optimizer", "weights"] = "none"
     trial: bool | None = None  # accepted, and has no effect
     peer_timeout: float = 300.0
+    worker_data: Literal["auto", "same", "own"] = "auto"
     rehearse: bool = False
     loss_scale: Literal["dynamic"] | float | None = None
     num_packs: int | None = None

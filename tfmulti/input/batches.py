@@ -13,6 +13,7 @@ from tfmulti.aliases import Nest, Tensor
 from tfmulti.devices import slices
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import example_count, has_examples, take_examples
+from tfmulti.errors import Error
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
@@ -143,21 +144,48 @@ def spread(by_worker: Sequence[int], devices: int) -> tuple[int, ...]:
     return tuple(count for own in by_worker for count in slices.counts(own, devices))
 
 
-def of(element: Nest, transform: Transform | None = None) -> Batch:
-    """The batch for a nest of tensors or arrays that holds all its examples."""
+def of(
+    element: Nest, transform: Transform | None = None, padding: Sequence[Tensor] | None = None
+) -> Batch:
+    """The batch for a nest of tensors or arrays that holds all its examples.
+
+    `padding` has a value for each of them, by which the parts of a distributed one are evened out.
+    """
+    flat = tf.nest.flatten(element)
     with tf.device(HOST):
-        element = tf.nest.map_structure(_as_tensor, element)
+        flat = list(map(_as_tensor, flat, padding or [None] * len(flat)))
+    element = tf.nest.pack_sequence_as(element, flat)
     form = Form(element, lambda leaf: isinstance(leaf, _TENSORS))
     return Batch(form, (), transform=transform).holding(form.tensors(element))
 
 
-def _as_tensor(leaf: object) -> object:
+def join(parts: Sequence[Tensor], padding: tf.Tensor | None) -> Tensor:
+    """One tensor of a batch's parts. Narrower ones need the value that the user pads with."""
+    widths = sorted({tuple(each.shape[1:]) for each in parts if isinstance(each, tf.Tensor)})
+    if len(widths) <= 1:
+        return slices.concat(parts)
+    if padding is None:
+        raise Error(
+            f"The parts of one batch have examples of the shapes {widths[0]} and {widths[-1]}, and "
+            "tfmulti cannot know which value you pad with. Pad every part to one length, as with "
+            "padded_batch(size, padded_shapes=...), or give `fit` or a step's `over` a plain "
+            "tf.data.Dataset of whole batches."
+        )
+    widest = np.max(widths, axis=0)
+    missing = [[[0, 0], *([0, n] for n in widest - each.shape[1:])] for each in parts]
+    pairs = zip(parts, missing, strict=True)
+    return slices.concat([tf.pad(each, more, constant_values=padding) for each, more in pairs])
+
+
+def _as_tensor(leaf: object, padding: tf.Tensor | None) -> object:
     if isinstance(leaf, _TENSORS):
         return leaf
     if isinstance(leaf, tf.experimental.Optional):  # how Keras's generators carry a None
         return None
     if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
-        return slices.concat(leaf.values)
+        # A device whose data has run out gets a part that is empty along every open axis.
+        parts = [each for each in leaf.values if not has_examples(each) or example_count(each)]
+        return join(parts or leaf.values[:1], padding)
     if hasattr(leaf, "__array__") and not tf.is_tensor(leaf):
         return tf.convert_to_tensor(np.asarray(leaf))
     return leaf

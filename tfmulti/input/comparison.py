@@ -1,109 +1,281 @@
-"""Whether the workers were given the same data, or each its own part of it."""
+"""Prove that the workers were given one source of data, or each its own part of it.
 
+The workers go through their pipelines together, from the sources to the last stage. No pipeline is
+run for this. What the proof leaves open, the user has to say.
+"""
+
+import dataclasses
 import enum
 import itertools
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import datasets
+from tfmulti.aliases import Array, Tensor
+from tfmulti.data.maps import draws
+from tfmulti.data.sources.base import printable
 from tfmulti.errors import Error
-from tfmulti.input import batches
-from tfmulti.input.batches import Batch
-from tfmulti.multiworker import fingerprints, peers
+from tfmulti.input import files, stages
+from tfmulti.input.files import File, Files
+from tfmulti.input.stages import Stage
+from tfmulti.multiworker import fingerprints, peers, random_state
+from tfmulti.multiworker.fingerprints import Fingerprints
 
-# How far a stream is read ahead to compare it. The batches are kept and used.
-_BYTES, _BATCHES, _SECONDS = 32 << 20, 2000, 10.0
+SHUFFLED_SHARD = (
+    "The dataset is shuffled before its `shard`, in another order on each worker, so some "
+    "examples would come twice and others never. Drop the `shard`, since tfmulti divides the "
+    "batches itself, or move it above the shuffle. `list_files` shuffles too, unless it is given "
+    "shuffle=False."
+)
+
+_LONGEST_RANGE = 10**8  # whose numbers are compared one by one
+_PERIODS = 16  # that are tried
+# After these, an example does not depend on its place.
+_BY_CONTENT = stages.READERS | {"filter", "interleave", "map", "range", "shuffle", "tensorslice"}
 
 
-class Similarity(enum.Enum):
-    IDENTICAL = "the same examples in the same order"
-    ALIKE = "built the same way, so only the batches can tell"
-    REORDERED = "the same source, drawn in another way"
-    UNKNOWN = "other batches, from a source too long to compare"
-    DISTINCT = "other examples"
+class Relation(enum.IntEnum):
+    """What the workers' examples have in common. Up to `REORDERED` they are one source."""
+
+    ALIGNED = enum.auto()  # the same examples in the same order
+    DRAWN = enum.auto()  # the same pipeline, with other random draws
+    REORDERED = enum.auto()  # the same examples, listed in another order
+    UNPROVED = enum.auto()  # only their batches can show that they are equal
+    UNCLEAR = enum.auto()  # they differ, and are not shown to be separate
+    SEPARATE = enum.auto()  # no example is on two workers
 
 
-def of_pipelines(dataset: tf.data.Dataset, counts: list[int | None]) -> Similarity:
-    """Compare what the pipelines are built from. `counts` are their lengths in batches."""
-    workers = peers.program()
-    own = [*fingerprints.of_pipeline(dataset), *_shards(dataset)]
-    exact, choosing, shards, seeds = zip(*workers.exchange("a dataset's sources", own), strict=True)
-    if not _same(shards) and (not _same(seeds) or [0, 0] in seeds[0]):
-        raise Error(
-            "The dataset is shuffled before its `shard`, in another order on each worker, so some "
-            "examples would come twice and others never. Drop the `shard`, since tfmulti divides "
-            "the batches itself, or move it above the shuffle. `list_files` shuffles too, unless "
-            "it is given shuffle=False."
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    relation: Relation
+    cause: str = ""  # why it is unproved or unclear
+    file: str | None = None  # one of the files that make it separate
+    is_varied: bool = False  # it is made of arrays that do not merely repeat a few values
+    is_built_alike: bool = False  # the stages are equal, whatever they hide
+
+
+def refusal(cause: str) -> Error:
+    return Error(
+        f"tfmulti cannot tell whether the workers have the same data or each its own: {cause}.\n"
+        "If it is one source, perhaps split, shuffled or augmented at random, pass "
+        'worker_data="same" to tfmulti.scope() or init(), and worker 0\'s data is used.\n'
+        'If each worker has its own part, pass worker_data="own", and every worker\'s is used.\n'
+        "The flag --worker_data and the variable TFMULTI_WORKER_DATA take the same values."
+    )
+
+
+def of(last: Stage) -> Finding:
+    """Compare the workers' pipelines. All workers get the same finding."""
+    tensors = [each for stage in last.walk() for each in (*stage.columns, *stage.constants())]
+    known = Files(tensors)
+    found = _Comparison(known, all(_everyones(stages.reads_records(last)))).of(last)
+    columns = (each for stage in last.walk() for each in stage.columns)
+    lists = (each for stage in last.walk() for each in stage.constants() if each.shape.rank)
+    has_files = any(map(known.named_by, itertools.chain(columns, lists)))
+    hidden = next(filter(None, _everyones(stages.hidden_source(last, has_files))), None)
+    found = dataclasses.replace(found, is_built_alike=found.relation <= Relation.DRAWN)
+    if hidden and found.relation <= Relation.UNPROVED:
+        return dataclasses.replace(found, relation=Relation.UNPROVED, cause=hidden)
+    return found
+
+
+class _Comparison:
+    def __init__(self, known: Files, has_records: bool) -> None:
+        self._known, self._has_records = known, has_records
+
+    def of(self, stage: Stage) -> Finding:
+        outline, order, seeds, unseeded, code = zip(
+            *_everyones(
+                [
+                    [stage.kind, len(stage.inputs), len(stage.columns)],
+                    stage.order,
+                    stage.seeds,
+                    stage.is_unseeded,
+                    [self._code(stage), stage.span],
+                ]
+            ),
+            strict=True,
         )
-    if not _same(counts) or not _same(choosing):
-        return Similarity.DISTINCT
-    return Similarity.IDENTICAL if _same(exact) else Similarity.ALIKE
+        if not _same(outline):
+            return Finding(Relation.UNPROVED, "their pipelines are built from other stages")
+        if stage.inputs:
+            found = _together(stage.kind, list(map(self.of, stage.inputs)))
+        elif stage.kind == "range" and not _same(code):
+            return _of_ranges(range(*map(int, stage.arguments)))
+        else:
+            found = self._of_columns(stage) if stage.columns else Finding(Relation.ALIGNED)
+        if not _same(code) and found.relation < Relation.UNCLEAR:
+            return self._of_selections(stage, found)
+        if not _same(order):
+            return _at_least(found, Relation.REORDERED)
+        return _at_least(found, Relation.DRAWN) if any(unseeded) or not _same(seeds) else found
+
+    def _code(self, stage: Stage, without: tf.Operation | None = None) -> str:
+        """A fingerprint of what a stage does to its input."""
+        tensors = [*filter(fingerprints.is_data, stage.arguments), *stage.constants(without)]
+        numbers = [self._of_column(each).tobytes() for each in tensors]
+        shapes = repr([each.shape.as_list() for each in tensors]).encode()
+        return fingerprints.of_texts([fingerprints.of_ops(stage.operations()), shapes, *numbers])
+
+    def _of_selections(self, stage: Stage, earlier: Finding) -> Finding:
+        """A stage that differs. It may give each worker its own part of one input."""
+        compared = stage.compared_with()
+        if stage.kind == "shard":
+            rule, part = (int(each) for each in stage.arguments)
+            is_apart = _are_classes(rule, part)
+        elif stage.kind == "filter":
+            kept = compared and repr(tf.make_ndarray(compared.get_attr("value")).tolist())
+            is_apart = _are_classes(self._code(stage, compared), kept)
+            is_by_content = all(
+                each.kind in _BY_CONTENT and not any(map(draws.is_draw, each.operations()))
+                for each in stage.walk()
+            )
+            if all(_everyones(is_by_content)) and earlier.relation <= Relation.REORDERED:
+                earlier = Finding(Relation.ALIGNED)
+        elif stage.kind == "span":
+            spans = sorted(_everyones(stage.span))
+            is_apart = all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+        else:
+            name = "`parse`" if stage.kind == stages.OURS else f"the `{stage.kind}` stage"
+            return Finding(Relation.UNPROVED, f"{name} holds other numbers or code on each worker")
+        name = "`skip` and `take`" if stage.kind == "span" else f"`{stage.kind}`"
+        if not is_apart:
+            cause = f"the parts left by {name} are neither equal nor provably separate"
+            return Finding(Relation.UNPROVED if stage.kind == "filter" else Relation.UNCLEAR, cause)
+        if earlier.relation is Relation.ALIGNED:
+            return Finding(Relation.SEPARATE)
+        if earlier.relation is Relation.DRAWN and stage.kind == "shard":
+            return Finding(Relation.UNCLEAR, SHUFFLED_SHARD)
+        cause = f"the examples reach {name} in another order on each worker, so its parts overlap"
+        return Finding(Relation.UNCLEAR, cause)
+
+    def _of_column(self, column: "Array | Tensor") -> Fingerprints:
+        """A number for each example, which covers the files that it names."""
+        numbers = fingerprints.of_column(column)
+        if named := self._known.named_by(column):
+            numbers = numbers + self._known.contents(named).reshape(len(numbers), -1).sum(1)
+        return numbers
+
+    def _of_columns(self, stage: Stage) -> Finding:
+        """A source of arrays or of files."""
+        columns = list(map(self._of_column, stage.columns))
+        ordered = _everyones([fingerprints.of_texts([each.tobytes()]) for each in columns])
+        varied = [not _repeats(each) for each in columns]
+        if _same(ordered):
+            return Finding(Relation.ALIGNED, is_varied=any(varied))
+        named = [self._known.named_by(column) for column in stage.columns]
+        if all(_everyones(any(named))):
+            return self._of_files(stage, columns, named)
+        examples = fingerprints.joined(columns)
+        if _same(_everyones(fingerprints.in_any_order(examples))):
+            return Finding(Relation.REORDERED)
+        equal = map(_same, zip(*ordered, strict=True))
+        if any(_everyones(any(a and b for a, b in zip(equal, varied, strict=True)))):
+            return _PARTLY_EQUAL
+        found = _of_examples(examples, "examples")
+        if found.relation is Relation.SEPARATE and random_state.drew_apart():
+            return Finding(
+                Relation.UNCLEAR,
+                "their arrays differ, and they drew other random numbers before the scope "
+                "opened, as an unseeded split does. Open the scope first to make those equal",
+            )
+        return found
+
+    def _of_files(
+        self, stage: Stage, columns: Sequence[Fingerprints], named: Sequence[list[File]]
+    ) -> Finding:
+        """Files count by their content, since copies may lie under other names."""
+        contents = [
+            self._known.contents(some).reshape(len(column), -1).sum(1) if some else column
+            for column, some in zip(columns, named, strict=True)
+        ]
+        examples, first = fingerprints.joined(contents), next(filter(None, named))
+        ordered, unordered, sizes, names = zip(
+            *_everyones(
+                [
+                    fingerprints.of_texts([examples.tobytes()]),
+                    fingerprints.in_any_order(examples),
+                    sum(file.size for file in first),
+                    printable(first[0].path),
+                ]
+            ),
+            strict=True,
+        )
+        if _same(ordered) and stage.hides_names:
+            return Finding(Relation.ALIGNED)
+        if _same(unordered):
+            return Finding(Relation.REORDERED)
+        # Each worker may have written the same records in an order of its own.
+        if self._has_records and _same(sizes) and _same(_everyones(files.of_records(first))):
+            return Finding(Relation.REORDERED)
+        found = _of_examples(self._known.contents(first) + files.of_names(first), "files")
+        return dataclasses.replace(found, file=names[0])
 
 
-def same_examples(dataset: tf.data.Dataset) -> bool:
-    """Whether a dataset is short enough to read ahead, and has the same examples everywhere."""
-    own = _read(map(batches.of, dataset))[1]
-    everyone = peers.program().exchange("a dataset's examples", own)
-    return None not in everyone and _same(everyone)
+_PARTLY_EQUAL = Finding(
+    Relation.UNCLEAR,
+    "some of their arrays are equal and others differ, as when the same examples are encoded or "
+    "augmented in another way on each worker",
+)
 
 
-def start_alike(dataset: tf.data.Dataset) -> bool:
-    """Whether the first batches are equal, as when each worker has a copy under another path."""
-    first = tf.nest.flatten(next(iter(dataset), ()))
-    tensors = (t for t in first if isinstance(t, tf.Tensor | tf.RaggedTensor | tf.SparseTensor))
-    return _same(peers.program().exchange("a dataset's first batch", fingerprints.exact(tensors)))
+def _repeats(numbers: Fingerprints) -> bool:
+    """Whether a column goes round, as the labels 0, 1, 2, 0, 1, 2 do. Its parts are then equal."""
+    periods = 1 + np.flatnonzero(numbers[1 : len(numbers) // 2 + 1] == numbers[:1])[:_PERIODS]
+    return len(numbers) < 2 or any(np.array_equal(numbers[p:], numbers[:-p]) for p in periods)
 
 
-def of_streams(
-    source: Iterator[Batch], again: Callable[[], Iterator[Batch]]
-) -> tuple[Similarity, Iterator[Batch]]:
-    """Compare streams whose first batches differ. Also returns the stream, with nothing lost."""
-    workers = peers.feed()
-    read, own = _read(source)
-    source = itertools.chain(read, source)
-    contents = workers.exchange("a dataset's examples", own)
-    if None in contents:
-        # One that has ended is known to be the shorter only if the others got further.
-        lengths = workers.exchange("a dataset's length", sum(batch.total for batch in read))
-        ended = [length for length, each in zip(lengths, contents, strict=True) if each]
-        shorter = ended and min(ended) < max(lengths)
-        return Similarity.DISTINCT if shorter else Similarity.UNKNOWN, source
-    if _same(contents):
-        return Similarity.REORDERED, source
-    # What differs between two readings on one worker is random, and says nothing of shards.
-    second = _read(again())[1]
-    telling = 1 if _same([length for length, _ in contents]) else 0
-    random = bool(own and second and second[0] and second[telling] != own[telling])
-    is_random = any(workers.exchange("a dataset's second reading", random))
-    return Similarity.UNKNOWN if is_random else Similarity.DISTINCT, source
+def _of_examples(examples: Fingerprints, noun: str) -> Finding:
+    """Sources that are known to differ."""
+    common = int((fingerprints.holders(examples) > 1).sum())
+    counts = _everyones([common, len(examples)])
+    for worker, (common, total) in enumerate(counts):
+        if common:
+            cause = (
+                f"{common} of worker {worker}'s {total} {noun} are also on another worker, but "
+                f"the workers' {noun} are not all the same, as after an unseeded split"
+            )
+            return Finding(Relation.UNCLEAR, cause)
+    return Finding(Relation.SEPARATE)
 
 
-def _read(source: Iterator[Batch]) -> tuple[list[Batch], list[int] | None]:
-    """The first batches, and if those are all, the number of examples and a fingerprint of them."""
-    read, size, began = [], 0, time.monotonic()
-    for batch in source:
-        read.append(batch)
-        size += sum(map(_size, tf.nest.flatten(batch.parts, expand_composites=True)))
-        if size > _BYTES or len(read) > _BATCHES or time.monotonic() - began > _SECONDS:
-            return read, None
-    fingerprint = sum(fingerprints.of_contents(batch.parts[0]) for batch in read) % 2**64
-    return read, [sum(batch.total for batch in read), fingerprint]
+def _of_ranges(numbers: range) -> Finding:
+    if any(_everyones(bool(numbers[_LONGEST_RANGE:]))):
+        return Finding(Relation.UNCLEAR, "they count through other ranges of numbers")
+    own = np.arange(numbers.start, numbers.stop, numbers.step).astype(np.uint64)
+    return _of_examples(own, "examples")
 
 
-def _size(tensor: tf.Tensor) -> int:
-    if tensor.dtype == tf.string:
-        return int(tf.reduce_sum(tf.strings.length(tensor)))
-    return int(tensor.shape.num_elements() * tensor.dtype.size)
+def _together(kind: str, inputs: Sequence[Finding]) -> Finding:
+    """What a stage reads, from the findings for its inputs."""
+    if kind == "directedinterleave":  # its first input only says which of the others is next
+        found = _together("concatenate", inputs[1:])
+        return _at_least(found, min(inputs[0].relation, Relation.UNPROVED))
+    worst = max(inputs, key=lambda each: (each.relation, each.file is not None))
+    is_varied = any(each.is_varied for each in inputs)
+    if worst.relation is not Relation.SEPARATE:
+        return dataclasses.replace(worst, is_varied=is_varied)
+    if kind == "zip":
+        return _PARTLY_EQUAL if is_varied and not worst.file else worst
+    if all(each.relation is Relation.SEPARATE for each in inputs):
+        return worst
+    return Finding(Relation.UNCLEAR, "only some of the datasets that they combine are separate")
 
 
-def _shards(dataset: tf.data.Dataset) -> tuple[str, list[list[int]]]:
-    """A fingerprint of which shards a pipeline takes, and the seeds of the shuffles before them."""
-    shards = [node for node in datasets.walk(dataset) if datasets.kind(node) == "shard"]
-    earlier = [node for shard in shards for node in datasets.walk(shard)]
-    taken = fingerprints.exact(t for shard in shards for t in datasets.given_tensors(shard))
-    return taken, [datasets.shuffle_seeds(e) for e in earlier if datasets.kind(e) == "shuffle"]
+def _at_least(found: Finding, relation: Relation) -> Finding:
+    return dataclasses.replace(found, relation=max(found.relation, relation))
+
+
+def _are_classes(rule: object, kept: object) -> bool:
+    """Whether all workers sort examples into classes by one rule, and each keeps another class."""
+    rules, classes = zip(*_everyones([rule, kept]), strict=True)
+    return _same(rules) and None not in classes and len(set(classes)) == len(classes)
+
+
+def _everyones(value: object) -> list[Any]:
+    return peers.program().exchange("a comparison of datasets", value)
 
 
 def _same(values: Sequence[object]) -> bool:

@@ -10,16 +10,19 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.aliases import InputDataset, Nest, Tensor
+from tfmulti.compat import datasets
 from tfmulti.data import builders, sharding
+from tfmulti.data.maps.device_maps import DeviceMaps
 from tfmulti.data.order import Key
-from tfmulti.devices.group import HOST, Group
-from tfmulti.devices.slices import concat, example_count, has_examples, take_examples
-from tfmulti.input import comparison, files
-from tfmulti.input.batches import Batch, spread
-from tfmulti.input.comparison import Similarity
+from tfmulti.devices.group import Group
+from tfmulti.devices.slices import has_examples, take_examples
+from tfmulti.errors import Error
+from tfmulti.input import comparison, parts, stages
+from tfmulti.input.batches import Batch
+from tfmulti.input.comparison import Relation
 from tfmulti.input.read_ahead import AHEAD, read_ahead
 from tfmulti.log import logger
-from tfmulti.multiworker import fingerprints, peers
+from tfmulti.multiworker import fingerprints, lookups, peers
 from tfmulti.multiworker.peers import Peers
 
 _NEXT, _ONE_BATCH = "the next batch", "a call with one batch"
@@ -31,17 +34,12 @@ _OWN_FILES = (
     "The workers' files differ in content, %s among them, so their batches take turns and an epoch "
     "covers every worker's files. If they should be copies of each other, copy them again."
 )
-_UNNAMED_FILES = (
-    "The workers' first examples differ, and come from files that could not be compared. Each "
-    "worker reads only its part of them, which is right for copies that are augmented at random. "
-    "If each worker has files of its own, give tfmulti.dataset their names."
+_EQUAL_PARTS = (
+    "Each worker should have its own data, but all gave the same batch, whose examples then count "
+    "once for each worker. Give each worker its own part. If they draw it at random, seed each "
+    "differently after the scope has opened, since they start from the chief's random state."
 )
-_CHIEFS_DATA = (
-    "The workers' %s differ, so only worker 0's are used, as one process would have. That is "
-    "right for a random order or augmentation. If each worker has its own part of the data, pass "
-    "a tf.data.Dataset that ends in .shard(workers, index), or is built from the worker's own "
-    "arrays or files, to `fit` or to a step's `over`."
-)
+_CHIEFS_SCALARS = "The workers passed different scalars to one call, and all use worker 0's."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +68,38 @@ def of_call(group: Group, batch: Batch) -> Batch:
     """This worker's examples of the batch that each worker passed to the same call."""
     if group.workers == 1:
         return batch
+    if group.settings.worker_data == "own":
+        return _of_own_call(group, batch)
     workers = peers.program()
     seen = workers.exchange(_ONE_BATCH, _fingerprint(batch))
     if seen.count(seen[0]) == len(seen):
         return batch.for_worker(group)
-    _warn(group, _CHIEFS_DATA % "batches for one call")
+    if group.settings.worker_data == "auto":
+        raise comparison.refusal("they passed different batches to one call")
     return _scatter(0, group, workers, batch, seen[0])
+
+
+def _of_own_call(group: Group, batch: Batch) -> Batch:
+    """One batch of them all. Tensors that are no part of a batch are equal, or else scalars."""
+    workers, tensors = peers.program(), list(batch.parts[0])
+    own = [parts.shapes(batch), [fingerprints.exact([tensor]) for tensor in tensors]]
+    shapes, contents = zip(*workers.exchange(_ONE_BATCH, own), strict=True)
+    if len({tuple(map(len, each)) for each in shapes}) > 1:
+        raise Error("The workers passed other numbers or ranks of tensors to one call.")
+    differing = [i for i, each in enumerate(zip(*contents, strict=True)) if len(set(each)) > 1]
+    if scalars := [i for i in differing if not shapes[0][i]]:
+        _warn(group, _CHIEFS_SCALARS)
+        chiefs = workers.share_tensors(_ONE_BATCH, [tensors[i] for i in scalars])
+        for place, tensor in zip(scalars, chiefs, strict=True):
+            tensors[place] = tensor
+    lengths = [[each[i][:1] for each in shapes] for i in range(len(tensors))]
+    examples = [lengths[i] for i in differing if i not in scalars]
+    if not examples and any(batch.divided):
+        _warn(group, _EQUAL_PARTS)
+        examples = [lengths[batch.divided.index(True)]]
+    divided = tuple(each in examples for each in lengths)
+    batch = dataclasses.replace(batch, parts=[tensors], divided=divided)
+    return parts.side_by_side(group, workers, batch, shapes, divided, None)
 
 
 def of_predict_call(group: Group, batch: Batch) -> Batch | Turns:
@@ -106,36 +130,52 @@ class Distributor:
         *,
         given_as: str = "dataset",
         predicting: bool = False,
+        maps: DeviceMaps | None = None,
+        in_steps: bool = False,
     ) -> None:
-        """`count` is in batches. The user gave "arrays", a "dataset", a "generator" or "items"."""
+        """`count` is in batches. The user gave "arrays", a "dataset", a "generator" or "items".
+
+        `maps` follow on the devices, and `in_steps` says that an epoch may end within a pass.
+        """
         self.dataset = dataset  # what this worker reads
         self._group = group
         self._given_as = given_as
         self._predicting = predicting
-        self._first_pass = True
+        self._doubt: str | None = None  # why batches that differ cannot be left to the chief
         self.is_identical = False  # all workers have the same examples in the same order
         self._counts = peers.program().exchange("the start of a dataset", count)
+        if maps:
+            on_devices = lookups.in_functions(each.function for each in maps.chain)
+            lookups.agree("A map on the devices", on_devices)
         self._distribute = self._choose()
+        is_open_ended = given_as == "generator" or (given_as == "items" and in_steps)
+        if self._doubt and is_open_ended:
+            # Each worker would read another way ahead, and so make other global random draws.
+            self.dataset = datasets.without_prefetch(self.dataset)
 
     @property
     def count(self) -> int | None:
-        """Steps in a pass, the same on all workers. Its first batch can still raise it."""
-        if None in self._counts:
-            return None
-        return int((sum if self.takes_turns else max)(self._counts))
+        """Steps in a pass, the same on all workers."""
+        counts = self._counts[:1] if self._distribute == self._read_by_chief else self._counts
+        return None if None in counts else int((sum if self.takes_turns else max)(counts))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether batches that differ between the workers are refused."""
+        return self._doubt is not None
 
     @property
     def takes_turns(self) -> bool:
         """Whether each worker has examples of its own."""
-        return self._distribute == self._in_turns
+        return self._distribute in (self._in_turns, self._own_in_turns)
 
     @property
     def depends_on_workers(self) -> bool:
         """Whether another number of workers would get other global batches."""
-        if self._distribute != self._as_parts:
+        if self._distribute not in (self._as_parts, self._as_distributed):
             return self.takes_turns
-        parts = builders.within(self.dataset)
-        return not parts or parts[0].depends_on_workers
+        ours = builders.within(self.dataset)
+        return not ours or ours[0].depends_on_workers
 
     def batches(
         self,
@@ -154,46 +194,65 @@ class Distributor:
         eager = self._given_as != "items" and isinstance(self.dataset, tf.data.Dataset)
         return read_ahead(distributed(), self._reader, AHEAD if eager else 0)
 
+    def check(self, batch: Batch) -> None:
+        """Refuse unless this batch is equal on all workers."""
+        seen = peers.program().exchange(_NEXT, _fingerprint(batch))
+        if seen.count(seen[0]) < len(seen):
+            raise self._refusal(1)
+
+    def _refusal(self, number: int) -> Error:
+        differ = (
+            "first batches differ" if number == 1 else f"batches differ from number {number} on"
+        )
+        return comparison.refusal(f"their {differ}, and {self._doubt}")
+
     def _choose(self) -> Callable[..., Iterator[Any]]:
         if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it
-            return self._as_parts
-        found = comparison.of_pipelines(self.dataset, self._counts)
-        if found is Similarity.IDENTICAL and self._given_as == "arrays":
-            self.is_identical = True
-            return self._sliced
+            return self._as_distributed
+        setting, is_arrays = self._group.settings.worker_data, self._given_as == "arrays"
+        last = stages.of_arrays(self.dataset) if is_arrays else stages.of(self.dataset)
+        tables = lookups.in_functions(each for stage in last.walk() for each in stage.functions)
+        if setting == "same" and not self._predicting and not _all_have(tables):
+            return self._read_by_chief
+        lookups.agree("The input pipeline", tables)
         if self._predicting:
-            return self._each_its_own
+            self.is_identical = is_arrays and comparison.of(last).relation is Relation.ALIGNED
+            return self._sliced if self.is_identical else self._each_its_own
+        has_shard = any(stage.kind == "shard" for stage in last.walk())
+        if setting == "own" and not all(peers.program().exchange("a dataset's shard", has_shard)):
+            return self._own_in_turns
         key = self._share_salts()
-        if self._given_as == "dataset" and (name := files.differing(self.dataset)):
-            if comparison.same_examples(self.dataset):  # as when each wrote them in its own order
-                return self._compared
-            _warn(self._group, _OWN_FILES % name)
+        found = comparison.of(last)
+        if found.cause == comparison.SHUFFLED_SHARD and setting != "same":
+            raise Error(found.cause)
+        if setting == "own":
+            return self._own_in_turns
+        self.is_identical = found.is_built_alike
+        if found.relation <= Relation.DRAWN and is_arrays:
+            return self._sliced
+        if found.relation <= Relation.DRAWN:
+            return self._as_parts if self._take_part(key) else self._compared
+        if found.relation is Relation.REORDERED or setting == "same":
+            return self._read_by_chief
+        if found.relation is Relation.SEPARATE:
+            _warn(self._group, _OWN_FILES % found.file if found.file else _OWN_DATA)
             return self._in_turns
-        if found is Similarity.IDENTICAL:
-            self.is_identical = True
-            group = self._group
-            part = sharding.for_worker(self.dataset, group.worker, group.workers, key)
-            length = None if part is None else int(part.cardinality())
-            lengths = peers.program().exchange("a worker's part of a dataset", length)
-            if None not in lengths:
-                self._check_unnamed_files()
-                self.dataset, self._counts = part, [n if n >= 0 else None for n in lengths]
-                return self._as_parts
-        if found is not Similarity.DISTINCT or (
-            self._given_as == "dataset"
-            and len(set(self._counts)) == 1
-            and comparison.start_alike(self.dataset)
-        ):
-            return self._compared
-        _warn(self._group, _OWN_DATA)
-        return self._in_turns
+        if found.relation is Relation.UNCLEAR:
+            raise comparison.refusal(found.cause)
+        if len(set(self._counts) - {None}) > 1:
+            raise comparison.refusal(f"they have other numbers of batches, and {found.cause}")
+        self._doubt = found.cause
+        return self._compared
 
-    def _check_unnamed_files(self) -> None:
-        """Each worker will read only its part, so no later comparison can find other files."""
-        if any(peers.program().exchange("a dataset's readers", files.reads_unnamed(self.dataset))):
-            first = builders.within(self.dataset)[0].sample()
-            if not comparison.start_alike(first):
-                _warn(self._group, _UNNAMED_FILES)
+    def _take_part(self, key: Key | None) -> bool:
+        """Read only this worker's part from now on, if the dataset can give that."""
+        part = sharding.for_worker(self.dataset, self._group.worker, self._group.workers, key)
+        length = None if part is None else int(part.cardinality())
+        lengths = peers.program().exchange("a worker's part of a dataset", length)
+        if None in lengths:
+            return False
+        self.dataset, self._counts = part, [n if n >= 0 else None for n in lengths]
+        return True
 
     def _share_salts(self) -> Key | None:
         """Make unseeded `tfmulti.dataset`s shuffle as the chief's do. Returns the first key."""
@@ -210,39 +269,17 @@ class Distributor:
 
     def _compared(self, read: Callable[[], Iterator[Batch]], template: Batch) -> Iterator[Batch]:
         """All read, and as long as their batches are equal nothing is sent."""
-        workers, source = peers.feed(), read()
-        for batch, seen in _rounds(source, _fingerprint):
-            first, self._first_pass = self._first_pass, False
-            live = [each for each in seen if each]
-            if live.count(live[0]) == len(seen):
-                yield (batch or template).for_worker(self._group)
-            elif not first and live.count(live[0]) == len(live):  # some have more of the same
-                yield _scatter(
-                    seen.index(live[0]), self._group, workers, batch or template, live[0]
-                )
-            else:
-                rest: Iterator[Batch] = itertools.chain([batch] if batch else [], source)
-                if first:
-                    rest = self._compare_streams(rest, read)
-                else:
-                    _warn(self._group, _CHIEFS_DATA % "later batches")
-                    self._distribute = self._read_by_chief
-                yield from self._distribute(functools.partial(iter, rest), template)
-                return
-
-    def _compare_streams(
-        self, source: Iterator[Batch], read: Callable[[], Iterator[Batch]]
-    ) -> Iterator[Batch]:
-        again = functools.partial(iter, ()) if self._given_as == "generator" else read
-        found, source = comparison.of_streams(source, again)
-        self._distribute = self._in_turns if found is Similarity.DISTINCT else self._read_by_chief
-        if found is Similarity.DISTINCT:
-            _warn(self._group, _OWN_DATA)
-        elif found is Similarity.UNKNOWN and fingerprints.runs_python(self.dataset):
-            _warn(self._group, _CHIEFS_DATA % "batches from Python code")
-        elif found is Similarity.UNKNOWN and files.reads_unnamed(self.dataset):
-            _warn(self._group, _CHIEFS_DATA % "batches, from files that could not be compared,")
-        return source
+        source = read()
+        for number, (batch, seen) in enumerate(_rounds(source, _fingerprint), 1):
+            if batch and seen.count(seen[0]) == len(seen):
+                yield batch.for_worker(self._group)
+                continue
+            if self._doubt:
+                raise self._refusal(number)
+            self._distribute = self._read_by_chief  # it is one source, drawn in other ways
+            rest = itertools.chain([batch] if batch else [], source)
+            yield from self._read_by_chief(functools.partial(iter, rest), template)
+            return
 
     def _read_by_chief(
         self, read: Callable[[], Iterator[Batch]], template: Batch
@@ -257,6 +294,20 @@ class Distributor:
                 if each:
                     yield _scatter(owner, self._group, peers.feed(), batch or template, each)
 
+    def _own_in_turns(
+        self, read: Callable[[], Iterator[Batch]], template: Batch
+    ) -> Iterator[Batch]:
+        """The same for data that the user says is each worker's own."""
+        return self._in_turns(functools.partial(self._expected_to_differ, read), template)
+
+    def _expected_to_differ(self, read: Callable[[], Iterator[Batch]]) -> Iterator[Batch]:
+        source = read()
+        first = list(itertools.islice(source, 1))
+        seen = peers.feed().exchange(_NEXT, list(map(_fingerprint, first)))
+        if first and seen.count(seen[0]) == len(seen):
+            _warn(self._group, _EQUAL_PARTS)
+        return itertools.chain(first, source)
+
     def _each_its_own(
         self, read: Callable[[], Iterator[Batch]], template: Batch
     ) -> Iterator[Batch | Turns]:
@@ -265,37 +316,22 @@ class Distributor:
 
     def _as_parts(self, read: Callable[[], Iterator[Batch]], template: Batch) -> Iterator[Batch]:
         """The workers' batches side by side are one global batch."""
-        group, like = self._group, template
-        for batch, seen in _rounds(read(), _shapes):
+        like, padding = template, datasets.padding_values(self.dataset)
+        for batch, seen in _rounds(read(), parts.shapes):
             like = batch or like
-            lengths = [{shape[0] for shape in shapes or () if shape} for shapes in seen]
-            widths = [[shape[1:] for shape in shapes or ()] for shapes in seen]
-            if all(len(each) == 1 for each in lengths) and widths.count(widths[0]) == len(widths):
-                counts = spread([min(each) for each in lengths], len(group.devices))
-                yield dataclasses.replace(like, total=sum(counts), counts=counts, varies=True)
-            else:  # a worker has run out, or has padded its examples to another length
-                owners = [owner for owner, each in enumerate(lengths) if any(each)]
-                own = like.parts[0] if batch else []
-                whole = _all_gather(peers.feed(), own, owners)
-                yield dataclasses.replace(like.holding(whole), varies=True).for_worker(group)
+            whole = parts.side_by_side(self._group, peers.feed(), like, seen, None, padding)
+            yield dataclasses.replace(whole, varies=True)
+
+    def _as_distributed(
+        self, read: Callable[[], Iterator[Batch]], template: Batch
+    ) -> Iterator[Batch]:
+        """The same for the parts that a strategy's dataset gives."""
+        return self._as_parts(functools.partial(self._expected_to_differ, read), template)
 
 
-def _shapes(batch: Batch) -> list[list[int | None]]:
-    return [
-        [int(example_count(t)), *(t.shape[1:] if isinstance(t, tf.Tensor) else ())]
-        if has_examples(t)
-        else []
-        for t in batch.parts[0]
-    ]
-
-
-def _all_gather(workers: Peers, tensors: Sequence[Tensor], owners: Sequence[int]) -> list[Tensor]:
-    """The tensors of these workers, one after another."""
-    shared = [workers.share_tensors("a whole batch", tensors, owner) for owner in owners]
-    with tf.device(HOST):
-        return [
-            concat(each) if has_examples(each[0]) else each[0] for each in zip(*shared, strict=True)
-        ]
+def _all_have(value: object) -> bool:
+    everyone = peers.program().exchange("a dataset's look-up tables", value)
+    return everyone.count(everyone[0]) == len(everyone)
 
 
 def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Tensor]:
@@ -303,7 +339,7 @@ def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None)
     tensors = batch.concatenated()
     places = [i for i, each in enumerate(chosen or batch.divided) if each]
     if group.workers > 1 and places:
-        gathered = _all_gather(peers.program(), [tensors[i] for i in places], range(group.workers))
+        gathered = parts.joined(peers.program(), [tensors[i] for i in places], range(group.workers))
         for place, tensor in zip(places, gathered, strict=True):
             tensors[place] = tensor
     return tensors

@@ -17,7 +17,7 @@ from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import model_state
 from tfmulti.devices.group import HOST, Group
-from tfmulti.input import arrays, starvation
+from tfmulti.input import arrays, starvation, validation
 from tfmulti.input.batches import Batch, Transform
 from tfmulti.input.dataset_passes import Pass, Passes
 from tfmulti.input.distribution import Distributor
@@ -57,7 +57,6 @@ class Epochs(compat.Epochs):
 
     def __init__(self, group: Group, model: keras.Model, **arguments: Any) -> None:
         training = "class_weight" in arguments  # only `fit` passes it, for its training data
-        transform: Transform | None = None
         self._group = group
         self._begun = self._step = 0  # epochs, and batches of the last of them
         self._resuming: tuple[Position, Resumer] | None = None
@@ -66,8 +65,10 @@ class Epochs(compat.Epochs):
         if training:
             model_state.of(model).put(_TrainingData(weakref.ref(self)))
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
+        self._given, maps = arguments["x"], None
         if self._is_dataset:
-            arguments["x"], transform = detach(arguments["x"])
+            arguments["x"], maps = detach(arguments["x"])
+        transform: Transform | None = maps
         self.builders = builders.within(arguments["x"])
         if (fitted := of_training(model)) and fitted is not self and not group.worker:
             builders.warn_of_overlap(fitted.builders, self.builders)
@@ -86,9 +87,14 @@ class Epochs(compat.Epochs):
         count = self.data_adapter.num_batches
         distributor = None
         if group.workers > 1:
-            predicting = "y" not in arguments
             distributor = Distributor(
-                group, self._dataset, count, given_as=self._given_as, predicting=predicting
+                group,
+                self._dataset,
+                count,
+                given_as=self._given_as,
+                predicting="y" not in arguments,
+                maps=maps,
+                in_steps=bool(self.steps_per_epoch),
             )
             self._dataset = distributor.dataset
             compat.recount(self, lambda: distributor.count, self._peek)
@@ -101,6 +107,20 @@ class Epochs(compat.Epochs):
         leave_to_keras = group.replicas == 1 and not timed and not transform
         feed = None if leave_to_keras and not (training and model.run_eagerly) else self._feed
         self._passes = Passes(group, self._dataset, feed, distributor, in_memory, count)
+        self._distributor = distributor
+        if training and (held_out := validation.arguments(model)):
+            early = Epochs(group, model, **held_out)
+            early.compare_first_batch()
+            compat.validate_with(model, early)
+
+    def compare_first_batch(self) -> None:
+        """Refuse now if the workers' first batches would be refused."""
+        if not self._distributor or not self._distributor.is_in_doubt:
+            return
+        if self._given_as == "items":  # a pass cannot start before Keras has begun its epoch
+            self._distributor.check(validation.first_item(self._given))
+        else:
+            self._peek()
 
     def keep_whole(self, is_whole: bool) -> None:
         """Whether later batches stay on the host, uncut."""
@@ -231,7 +251,7 @@ class Epochs(compat.Epochs):
 
     def _peek(self) -> None:
         """Start the first pass early, for the workers to compare their first batches."""
-        if self._peeks:
+        if self._peeks and not self._opened:
             self._opened = self._passes.start()
             if isinstance(self._opened, Pass):
                 self._opened.peek()

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import InputDataset, Tensor
 from tfmulti.compat import epochs
-from tfmulti.compat.datasets import Reader
+from tfmulti.compat.datasets import Reader, padding_values
 from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide
@@ -43,8 +43,6 @@ class Feed:
         length: int | None = None,  # in batches, for a dataset that does not know its own
     ) -> None:
         self._group = group
-        if distributor is None and group.workers > 1:
-            distributor = Distributor(group, dataset)
         self._distributor = distributor
         self._dataset = self._distributor.dataset if self._distributor else dataset
         self._length = None if self._distributor else length
@@ -87,7 +85,8 @@ class Feed:
 
     def _on_host(self, dataset: InputDataset, length: int | None) -> Iterator[Batch]:
         if not isinstance(dataset, tf.data.Dataset):  # the user has distributed it
-            yield from (batches.of(each, self._template.transform) for each in dataset)
+            padding = padding_values(dataset)
+            yield from (batches.of(each, self._template.transform, padding) for each in dataset)
             return
         yield from map(self._template.holding, _elements(dataset, self._form, length))
 

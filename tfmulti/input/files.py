@@ -1,30 +1,28 @@
-"""Whether the files that a pipeline reads hold the same bytes on every worker."""
+"""Tell which of the files that the workers' pipelines name hold the same bytes."""
 
 import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat import datasets
-from tfmulti.data.sources.base import printable
+from tfmulti.aliases import Array, Tensor
+from tfmulti.data.sources import compression
 from tfmulti.log import logger
 from tfmulti.multiworker import fingerprints, peers
+from tfmulti.multiworker.fingerprints import Fingerprints
 
-MOST_FILES = 200_000  # of more, evenly spaced ones are compared
-
-_READING_KINDS = {"csv", "fixedlengthrecord", "load", "sql", "textline", "tfrecord"}
-_READING_OPS = {
-    *("CSVDatasetV2", "FixedLengthRecordDatasetV2", "LoadDataset", "ReadFile"),
-    *("TextLineDataset", "TFRecordDataset", "TFRecordDatasetV2"),
-}
+_REMOTE = re.compile(rb"(?!file:|ram:)\w+://")
 _BLOCK = 1 << 20
 _ROUND_BYTES, _ROUND_FILES = 1 << 28, 2048  # read between two exchanges, so no wait is long
+_LONG_READ = 8 << 30  # bytes
 
 
 class File(NamedTuple):
@@ -33,80 +31,113 @@ class File(NamedTuple):
     version: tuple[int, ...]  # equal on all machines that see one file on a shared disk
 
 
-def differing(dataset: tf.data.Dataset) -> str | None:
-    """The name of one of the chief's files that some worker has with other content."""
-    workers, paths = peers.program(), named_by(dataset)
-    with concurrent.futures.ThreadPoolExecutor(8, "tfmulti-files") as pool:
-        files = list(pool.map(_stat, paths[:: math.ceil(len(paths) / MOST_FILES) or 1]))
-        own = [
-            len(paths),
-            _digest(each[1:] for each in files),
-            printable(paths[0] if paths else ""),
-        ]
-        counts, versions, firsts = zip(*workers.exchange("a dataset's files", own), strict=True)
-        if len(set(counts)) > 1:
-            return str(next(filter(None, firsts)))
-        if len(set(versions)) == 1:
-            return None
-        total = workers.exchange("the size of a dataset's files", sum(f.size for f in files))[0]
-        stride = math.ceil(total / fingerprints.MOST_BYTES) or 1
-        if not workers.worker and (stride > 1 or len(files) < len(paths)):
-            logger.warning(
-                "The workers have their own copies of %d files, which are too large to compare "
-                "whole, so evenly spaced parts are compared.",
-                len(paths),
-            )
-        count = min(_ROUND_FILES, max(len(files) * stride * _ROUND_BYTES // max(total, 1), 1))
-        for start in range(0, len(files), count):
-            some = files[start : start + count]
-            digests = list(pool.map(of_content, some, [stride] * len(some)))
-            everyone = workers.exchange("the content of a dataset's files", digests)
-            for file, across in zip(some, zip(*everyone, strict=True), strict=True):
-                if len(set(across)) > 1:
-                    return str(workers.exchange("a file's name", printable(file.path))[0])
-    return None
+class Files:
+    """The files that some tensors name, alone or below a folder that one of them names.
 
+    All workers must make theirs together.
+    """
 
-def named_by(dataset: tf.data.Dataset) -> list[bytes]:
-    """The local files whose names a pipeline holds, alone or below a folder that it names."""
-    columns = [column for column in map(np.ravel, fingerprints.texts(dataset)) if column.size]
-    singles = {os.fsencode(column[0]) for column in columns if column.size == 1}
-    folders = sorted(name for name in singles if os.path.isdir(name) and name.strip(b"/"))
-    found: set[bytes] = set()
-    for column in columns:
+    def __init__(self, tensors: Iterable["Array | Tensor"]) -> None:
+        columns = [names for names in map(_names, tensors) if names is not None]
+        singles = {os.fsencode(names[0]) for names in columns if len(names) == 1}
+        self._folders = sorted(name for name in singles if os.path.isdir(name) and name.strip(b"/"))
+        paths = sorted({path for names in columns for path in self._paths(names)})
+        with concurrent.futures.ThreadPoolExecutor(8, "tfmulti-files") as pool:
+            self._files = {file.path: file for file in pool.map(_stat, paths)}
+            self._contents = _contents(list(self._files.values()), pool)
+
+    def named_by(self, tensor: "Array | Tensor") -> list[File]:
+        """A file for each string of the tensor, or none if they are no names of files."""
+        names = _names(tensor)
+        return [] if names is None else [self._files[path] for path in self._paths(names)]
+
+    def contents(self, files: Sequence[File]) -> Fingerprints:
+        """A number for each file, which is equal on two workers only for equal bytes."""
+        return np.array([self._contents[file] for file in files], np.uint64)
+
+    def _paths(self, names: Array) -> list[bytes]:
         # Text is not looked up word by word, and one word that names a file does not count.
-        tried = [os.fsencode(each) for each in column[:: math.ceil(column.size / 8)]]
-        for folder in (b"", *folders):
-            if 2 * sum(os.path.isfile(_below(folder, name)) for name in tried) > len(tried):
-                found.update(_below(folder, os.fsencode(name)) for name in column)
-                break
-    return sorted(found)
+        tried = [os.fsencode(each) for each in names[:: math.ceil(len(names) / 8)]]
+        for folder in (b"", *self._folders):
+            if 2 * sum(_is_file(_below(folder, name)) for name in tried) > len(tried):
+                return [_below(folder, os.fsencode(name)) for name in names]
+        return []
 
 
-def reads_unnamed(dataset: tf.data.Dataset) -> bool:
-    """Whether a pipeline reads local files of which `named_by` finds none."""
-    kinds = {datasets.kind(node) for node in datasets.walk(dataset)}
-    if not (kinds & _READING_KINDS or fingerprints.op_types(dataset) & _READING_OPS):
-        return False
-    firsts = (column.flat[0] for column in fingerprints.texts(dataset) if column.size)
-    return not any(b"://" in os.fsencode(name) for name in firsts) and not named_by(dataset)
+def of_names(files: Sequence[File]) -> Fingerprints:
+    """A number for each file's name, without its folder."""
+    return np.array([_number(os.path.basename(file.path)) for file in files], np.uint64)
 
 
-@functools.lru_cache(MOST_FILES)
-def of_content(file: File, stride: int) -> str:
-    """A fingerprint of every `stride`th block. A file is read again only once it has changed."""
-    return _digest([file.size, *_blocks(file, stride)])
+def of_records(files: Sequence[File]) -> int:
+    """A fingerprint of the files' records, or else lines, in whichever order and file they are."""
+    return sum(map(_of_records, files)) % 2**64
 
 
-def _blocks(file: File, stride: int) -> Iterator[bytes]:
-    size = _BLOCK if stride == 1 else max(min(_BLOCK, file.size // stride), 4096)
-    try:
-        with open(file.path, "rb") as opened:
-            for start in range(0, file.size, size * stride):
-                opened.seek(start)
-                yield hashlib.sha256(opened.read(size)).digest()
-    except (OSError, ValueError):
-        return  # the pipeline will say why
+@functools.lru_cache(4096)
+def _of_records(file: File) -> int:
+    for reader in (tf.data.TFRecordDataset, tf.data.TextLineDataset):
+        with contextlib.suppress(tf.errors.OpError, OSError):
+            records = reader(file.path, compression.of(os.fsdecode(file.path)))
+            return sum(int(fingerprints.of_examples(some).sum()) for some in records.batch(256))
+    return _number(file)
+
+
+def _contents(files: Sequence[File], pool: concurrent.futures.Executor) -> dict[File, int]:
+    """Read only the files that may be copies of another worker's."""
+    found = {file: _number(file[1:] if file.version else file.path) for file in files}
+    versions = np.array(list(found.values()), np.uint64)
+    sizes = np.array([file.size for file in files], np.uint64)
+    own = [fingerprints.in_any_order(each) for each in (versions, sizes)]
+    workers = peers.program()
+    all_versions, all_sizes = zip(*workers.exchange("a dataset's files", own), strict=True)
+    if len(set(all_versions)) == 1:
+        return found
+    is_shared = fingerprints.holders(versions) == workers.count
+    may_be_copy = fingerprints.holders(of_names(files) + sizes) > 1
+    doubtful = ~is_shared & (may_be_copy | (len(set(all_sizes)) == 1))
+    unread = [file for file, doubt in zip(files, doubtful, strict=True) if doubt and file.version]
+    if not workers.worker and (size := sum(file.size for file in unread)) > _LONG_READ:
+        logger.info("Comparing %.0f GiB of files with the other workers' copies.", size / 2**30)
+    rounds = _rounds(unread)
+    while True:
+        some = next(rounds, [])
+        found.update(zip(some, pool.map(_of_content, some), strict=True))
+        if not any(workers.exchange("the content of a dataset's files", bool(some))):
+            return found
+
+
+def _rounds(files: Iterable[File]) -> Iterator[list[File]]:
+    some, size = [], 0
+    for file in files:
+        some.append(file)
+        size += file.size
+        if size >= _ROUND_BYTES or len(some) >= _ROUND_FILES:
+            yield some
+            some, size = [], 0
+    yield some
+
+
+@functools.cache
+def _of_content(file: File) -> int:
+    """A file is read again only once it has changed."""
+    digest = hashlib.sha256()
+    with contextlib.suppress(OSError), open(file.path, "rb") as opened:  # the pipeline will say why
+        while block := opened.read(_BLOCK):
+            digest.update(block)
+    return _number(digest.digest())
+
+
+def _names(tensor: "Array | Tensor") -> Array | None:
+    if isinstance(tensor, tf.Tensor) and tensor.dtype == tf.string:
+        tensor = np.asarray(tensor.numpy(), object)
+    is_text = isinstance(tensor, np.ndarray) and tensor.dtype.kind in "OSU" and tensor.size
+    return np.ravel(tensor) if is_text else None
+
+
+def _is_file(path: bytes) -> bool:
+    """A file in a bucket is the same for all workers, so its name stands for it."""
+    return bool(_REMOTE.match(path)) or os.path.isfile(path)
 
 
 def _stat(path: bytes) -> File:
@@ -121,5 +152,5 @@ def _below(folder: bytes, name: bytes) -> bytes:
     return os.path.join(folder, name.lstrip(b"/")) if folder else name
 
 
-def _digest(values: Iterable[object]) -> str:
-    return hashlib.blake2b(repr(list(values)).encode(), digest_size=8).hexdigest()
+def _number(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "big")

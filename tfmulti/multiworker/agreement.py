@@ -15,7 +15,7 @@ from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, model_state
 from tfmulti.devices.group import Group
-from tfmulti.multiworker import fingerprints, peers
+from tfmulti.multiworker import fingerprints, lookups, peers
 
 
 @dataclasses.dataclass
@@ -49,6 +49,8 @@ def begin(group: Group, model: keras.Model, call: str) -> None:
     if call.endswith("_on_batch") and all(peers.program().exchange(call, is_compared)):
         return
     equalize(f"{call} on a model", mirroring.state_of(model))
+    if getattr(model, "run_eagerly", False) or tf.config.functions_run_eagerly():
+        lookups.agree_on_layers(model)
     state.put(_Compared(_worker.loads))
 
 

@@ -1,29 +1,23 @@
 """Fingerprints, by which workers compare their data and weights without sending them."""
 
 import hashlib
-import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
 from tfmulti.aliases import Array, Tensor
-from tfmulti.compat import datasets
-from tfmulti.data import builders
-from tfmulti.data.maps import op_kinds, programs
 from tfmulti.devices.group import HOST
 from tfmulti.devices.slices import example_count, has_examples
+from tfmulti.multiworker import peers
 
 Fingerprints = npt.NDArray[np.uint64]
 
-MOST_BYTES = 8 << 30  # of one dataset; of more, evenly spaced parts are compared
-
-# The functions of these links decide which examples there are.
-_CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
-_MOST_FILES = 4096  # whose sizes are looked up
 _CHUNK = 1 << 26  # bytes of an array that are copied at a time
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # so multiplying by it loses no bit
+# Attributes that hold a seed, a name that counts up in each process, or a value.
+_IGNORED = frozenset({"seed", "seed2", "token", "shared_name", "metadata", "value"})
 
 
 def of_examples(tensor: Tensor) -> Fingerprints:
@@ -48,114 +42,78 @@ def of_examples(tensor: Tensor) -> Fingerprints:
 
 def exact(tensors: Iterable[Tensor]) -> str:
     """Equal for equal tensors."""
-    return _digest(map(of_examples, tensors))
+    return of_texts(of_examples(tensor).tobytes() for tensor in tensors)
 
 
-def of_contents(tensors: Sequence[Tensor]) -> int:
-    """A fingerprint whose sum over batches does not depend on the order of the examples."""
-    return sum(int(of_examples(tensor).sum()) for tensor in tensors if has_examples(tensor)) % 2**64
+def of_column(column: "Array | Tensor") -> Fingerprints:
+    """`of_examples`, also for an array, of which it makes no whole copy."""
+    if not isinstance(column, np.ndarray):
+        return of_examples(column)
+    count = max(_CHUNK // max(column[:1].nbytes, 1), 1)
+    chunks = (np.ascontiguousarray(column[at : at + count]) for at in range(0, len(column), count))
+    with tf.device(HOST):
+        tensors = (tf.constant(c.astype(object) if _is_text(c) else _bytes(c)) for c in chunks)
+        return np.concatenate(list(map(of_examples, tensors)))
 
 
-def of_pipeline(dataset: tf.data.Dataset) -> tuple[str, str]:
-    """Two fingerprints of what a pipeline reads, which both ignore its seeds.
-
-    The first covers all its tensors. The second covers only those that choose its examples, and
-    ignores their order.
-    """
-    everything, choosing = [], []
-    for link in datasets.walk(dataset):
-        tensors = datasets.given_tensors(link)
-        given = [
-            of_examples(tensor) + _file_sizes(tensor) for tensor in tensors if _is_data(tensor)
-        ]
-        # tf.data keeps ragged and sparse arrays encoded, so only their batches show them.
-        everything += [
-            of_examples(tf.io.serialize_tensor(t)) for t in tensors if t.dtype == tf.variant
-        ]
-        if builder := builders.of(link):
-            given += _of_arrays(builder.plan.whole.hidden.arrays)
-            given += [of_examples(tf.constant([repr(builder.plan.subset)]))]
-        used = [of_examples(tensor) for tensor in _used(link) if _is_data(tensor)]
-        everything += given + used
-        choosing += given + used * (datasets.kind(link) in _CHOOSING)
-    return _digest(everything), _digest(
-        fingerprints.sum(keepdims=True) for fingerprints in choosing
-    )
-
-
-def texts(dataset: tf.data.Dataset) -> Iterator[Array]:
-    """All the strings that a pipeline was given, among which are the names of its files."""
-    for link in datasets.walk(dataset):
-        given = [*datasets.given_tensors(link), *_used(link)]
-        if builder := builders.of(link):
-            hidden = builder.plan.whole.hidden
-            given += [*hidden.arrays, np.array(hidden.files, object)]
-        for each in given:
-            if isinstance(each, tf.Tensor) and each.dtype == tf.string:
-                yield np.asarray(each.numpy(), object)
-            elif isinstance(each, np.ndarray) and each.dtype.kind in "OSU":
-                yield each
-
-
-def _of_arrays(arrays: Sequence["Array | Tensor"]) -> Iterator[Fingerprints]:
-    """The fingerprints of the examples of each array, with no copy of a whole one."""
-    size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
-    for array in arrays:
-        if not isinstance(array, np.ndarray):
-            yield of_examples(array)
-            continue
-        examples = array[:: math.ceil(size / MOST_BYTES) or 1]
-        count = max(_CHUNK // max(examples[:1].nbytes, 1), 1)
-        chunks = (
-            np.ascontiguousarray(examples[at : at + count]) for at in range(0, len(examples), count)
-        )
-        with tf.device(HOST):
-            tensors = (tf.constant(c if c.dtype == object else _bytes(c)) for c in chunks)
-            fingerprints = np.concatenate(list(map(of_examples, tensors)))
-        yield fingerprints
+def _is_text(array: Array) -> bool:
+    return array.dtype.kind in "OSU"
 
 
 def _bytes(examples: Array) -> Array:
     return examples.reshape(len(examples), -1).view(np.uint8)
 
 
-def runs_python(dataset: tf.data.Dataset) -> bool:
-    """Whether a pipeline's examples come from code that its graph does not show."""
-    return bool(op_types(dataset) & {*op_kinds.PYTHON, "GeneratorDataset"})
+def joined(columns: Iterable[Fingerprints]) -> Fingerprints:
+    """One number for each example from those of its parts, or one in all if they do not pair up."""
+    columns = list(columns)
+    if len({len(column) for column in columns}) > 1:
+        columns = [column.sum(keepdims=True) for column in columns]
+    result = columns[0]
+    for column in columns[1:]:
+        result = result * _ODD + column
+    return result
 
 
-def op_types(dataset: tf.data.Dataset) -> set[str]:
-    """The ops in all of a pipeline's functions."""
-    return {op.type for link in datasets.walk(dataset) for op in _operations(link)}
+def in_any_order(numbers: Fingerprints) -> str:
+    return of_texts([np.sort(numbers).tobytes()])
 
 
-def _operations(link: tf.data.Dataset) -> Iterator[tf.Operation]:
-    for each in datasets.functions(link):
-        yield from programs.operations(each.function.graph)
+def holders(numbers: Fingerprints) -> npt.NDArray[np.int64]:
+    """How many workers have each of these numbers among theirs. All must call it together."""
+    workers, counts = peers.program(), np.zeros(len(numbers), np.int64)
+    for source in range(workers.count):
+        sent = numbers.tobytes() if source == workers.worker else b""
+        theirs = np.frombuffer(workers.share("a comparison of examples", sent, source), np.uint64)
+        counts += np.isin(numbers, theirs)
+    return counts
 
 
-def _used(link: tf.data.Dataset) -> Iterator[Tensor]:
-    for each in datasets.functions(link):
-        yield from each.function.captured_inputs
-    for op in _operations(link):
-        if op.type == "Const" and "seed" not in op.name and _is_data(op.outputs[0]):
-            yield tf.constant(tf.make_ndarray(op.get_attr("value")))
+def of_ops(ops: Sequence[tf.Operation]) -> bytes:
+    """Equal for graphs that compute alike, but for their seeds and the values of constants."""
+    places = {op: place for place, op in enumerate(ops)}
+    described = []
+    for op in ops:
+        inputs = [(places.get(each.op, _argument(each)), each.value_index) for each in op.inputs]
+        names = [a.name for a in op.op_def.attr if "func" not in a.type and a.name not in _IGNORED]
+        attributes = op.node_def.attr if op.type != "Const" else {}  # which copies its value
+        values = [attributes[name].SerializeToString() for name in names if name in attributes]
+        described.append((op.type, inputs, values))
+    return repr(described).encode()
 
 
-def _file_sizes(tensor: tf.Tensor) -> Fingerprints | np.uint64:
-    """Machines can hold different shards under one name."""
-    if tensor.dtype != tf.string or tensor.shape.rank > 1 or int(tf.size(tensor)) > _MOST_FILES:
-        return np.uint64(0)
-    names = tf.reshape(tensor, [-1]).numpy()
-    return np.array([os.path.getsize(n) if os.path.isfile(n) else 0 for n in names], np.uint64)
+def _argument(tensor: tf.Tensor) -> int | None:
+    """Which of its graph's inputs a tensor is, counted down from -1."""
+    places = (-1 - place for place, each in enumerate(tensor.graph.inputs) if each is tensor)
+    return next(places, None)
 
 
-def _is_data(tensor: Tensor) -> bool:
+def is_data(tensor: Tensor) -> bool:
     return tf.is_tensor(tensor) and tensor.dtype not in (tf.resource, tf.variant)
 
 
-def _digest(fingerprints: Iterable[Fingerprints]) -> str:
+def of_texts(texts: Iterable[bytes]) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for each in fingerprints:
-        digest.update(each.tobytes())
+    for text in texts:
+        digest.update(text)
     return digest.hexdigest()

@@ -14,7 +14,7 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
-from tfmulti.multiworker import peers
+from tfmulti.multiworker import peers, random_state
 from tfmulti.runtime import launched, overview, strategy, workers
 from tfmulti.runtime.placement import place
 from tfmulti.training import out_of_memory
@@ -61,6 +61,7 @@ def scope(
     shard: str | None = None,
     trial: bool | None = None,
     peer_timeout: float | None = None,
+    worker_data: str | None = None,
 ) -> Scope:
     """Train the Keras models built in this block on several devices, as if on one.
 
@@ -81,6 +82,8 @@ def scope(
             or the weights as well ("weights"). Default: "none".
         trial: Has no effect. Accepted so that older programs run.
         peer_timeout: Seconds to wait for another worker. Default: 300.
+        worker_data: Whether several workers' inputs are one source ("same") or each worker's
+            "own" part. Default: "auto", which refuses what it cannot prove to be either.
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.
@@ -115,6 +118,8 @@ def open_group(**arguments: object) -> Group:
         cluster, settings = workers.discover(settings)
         placement = place(settings)
         group = strategy.group_for(placement, settings, cluster)
+        if group.workers > 1:
+            random_state.take_chiefs()
     hooks.install(group)
     overview.announce(placement, group)
     return group

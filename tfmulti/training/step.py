@@ -16,6 +16,7 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
+from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
 from tfmulti.multiworker import peers
 from tfmulti.training import out_of_memory, trace, watchers
@@ -116,7 +117,10 @@ class Step:
                     return run(batch)
                 return run(batch.form.fill(batch.parts[0]), batch.transform)
 
-        feed = iter(Feed(group, *detach(dataset)))
+        source, maps = detach(dataset)
+        with peers.call(group, self._name):
+            shared = Distributor(group, source, maps=maps) if group.workers > 1 else None
+        feed = iter(Feed(group, source, maps, distributor=shared))
         while True:
             with peers.call(group, self._name):
                 with watchers.fetching():

@@ -15,10 +15,11 @@ from tfmulti.data.sources.subsets import Subset
 
 @dataclasses.dataclass(frozen=True)
 class Hidden:
-    """What a source reads outside its graph, for workers to compare."""
+    """What a source was given, for workers to compare."""
 
     arrays: Sequence[NDArray[np.generic] | tf.Tensor | tf.RaggedTensor] = ()
     files: Sequence[str] = ()
+    dataset: tf.data.Dataset | None = None
 
     @property
     def outline(self) -> object:

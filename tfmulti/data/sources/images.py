@@ -131,4 +131,4 @@ def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:
         arrived = decoded.batch(batch_size).ignore_errors().concatenate(end)
         return tf.data.Dataset.zip(batches, arrived).map(checked)
 
-    return Indexed(len(paths), load, Hidden(files=[*map(str, paths)])), names
+    return Indexed(len(paths), load, Hidden([all_labels], [*map(str, paths)])), names

@@ -10,7 +10,7 @@ from tfmulti.compat import datasets
 from tfmulti.data.maps import draws, op_kinds, programs
 from tfmulti.data.order import Order, shuffled, with_length
 from tfmulti.data.sharding import Part
-from tfmulti.data.sources.base import Streamed, buffer_examples
+from tfmulti.data.sources.base import Hidden, Streamed, buffer_examples
 from tfmulti.data.sources.subsets import Subset
 from tfmulti.errors import Error
 from tfmulti.log import logger
@@ -117,4 +117,4 @@ def stream(source: tf.data.Dataset) -> Streamed:
             own = part.by_position(own) if epochs is _Epochs.ORDER else _by_content(own, part)
         return shuffled(own, _buffer(source.element_spec), order, part.index) if order else own
 
-    return Streamed(examples, repeats=epochs is _Epochs.ORDER)
+    return Streamed(examples, Hidden(dataset=source), repeats=epochs is _Epochs.ORDER)
