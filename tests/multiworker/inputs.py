@@ -107,6 +107,10 @@ def looked_up():
     return Dataset.from_tensor_slices(WORDS).batch(5).map(lambda w: example(lookup(w) - 1))
 
 
+def distributed(data):
+    return tf.distribute.get_strategy().experimental_distribute_dataset(data)
+
+
 def endless():
     while True:
         yield from pieces(np.random.permutation(IDS))
@@ -237,6 +241,11 @@ INPUTS = {
     "split_files": (lambda: [named(written(IDS)[split()])], {"auto": "files are also on another"}),
     "lines_in_own_order": (lambda: [lines(own_rng().permutation(IDS))], {"auto": ONCE}),
     "own_lines": (lambda: [lines(half())], {"auto": OF_22, "same": CHIEFS}),
+    "own_distributed": (lambda: [distributed(rows(own()).batch(4))], {"auto": ONCE, "own": ONCE}),
+    "shuffled_distributed": (
+        lambda: [distributed(rows().shuffle(ROWS, seed=place()[0]).batch(4))],
+        {"auto": ONCE},
+    ),
     "own_table": (lambda: [looked_up()], {"auto": "look-up", "same": ONCE, "own": "look-up"}),
 }
 

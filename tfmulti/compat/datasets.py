@@ -186,11 +186,22 @@ def as_unseeded(node: tf.data.Dataset) -> tf.data.Dataset:
     return node
 
 
-def padding_values(dataset: object) -> list[tf.Tensor] | None:
-    """What `padded_batch` pads each tensor with, if this distributed dataset ends in one."""
+def undistributed(dataset: object) -> tf.data.Dataset | None:
+    """The dataset from which a strategy has made this one."""
     if not isinstance(dataset, tf.distribute.DistributedDataset):
         return None
-    (node, *_) = vars(dataset).get("_datasets") or [vars(dataset).get("_original_dataset")]
+    return (vars(dataset).get("_datasets") or [vars(dataset).get("_original_dataset")])[0]
+
+
+def is_auto_sharded(dataset: tf.distribute.DistributedDataset) -> bool:
+    """Whether TensorFlow drops all but this worker's share of the dataset that it was given."""
+    whole, off = vars(dataset).get("_original_dataset"), tf.data.experimental.AutoShardPolicy.OFF
+    return whole is not None and whole.options().experimental_distribute.auto_shard_policy != off
+
+
+def padding_values(dataset: object) -> list[tf.Tensor] | None:
+    """What `padded_batch` pads each tensor with, if this distributed dataset ends in one."""
+    node = undistributed(dataset)
     while node is not None and kind(node) in _KEEPING:
         (node,) = inputs(node)
     if node is None or kind(node) != "paddedbatch":

@@ -207,11 +207,11 @@ class Distributor:
         return comparison.refusal(f"their {differ}, and {self._doubt}")
 
     def _choose(self) -> Callable[..., Iterator[Any]]:
-        if not isinstance(self.dataset, tf.data.Dataset):  # the user has distributed it
+        if not isinstance(self.dataset, tf.data.Dataset) and self._stays_distributed():
             return self._as_distributed
         setting, is_arrays = self._group.settings.worker_data, self._given_as == "arrays"
         last = stages.of_arrays(self.dataset) if is_arrays else stages.of(self.dataset)
-        tables = lookups.in_functions(each for stage in last.walk() for each in stage.functions)
+        tables = _tables(last)
         if setting == "same" and not self._predicting and not _all_have(tables):
             return self._read_by_chief
         lookups.agree("The input pipeline", tables)
@@ -243,6 +243,25 @@ class Distributor:
             raise comparison.refusal(f"they have other numbers of batches, and {found.cause}")
         self._doubt = found.cause
         return self._compared
+
+    def _stays_distributed(self) -> bool:
+        """For a strategy's dataset. If TensorFlow would divide it wrongly, read what it was given.
+
+        TensorFlow takes for granted that all workers have the same examples in the same order.
+        """
+        given = datasets.undistributed(self.dataset)
+        if given is None:
+            return True
+        last, workers = stages.of(given), peers.program()
+        is_cut = datasets.is_auto_sharded(self.dataset) and not self._predicting
+        is_own = self._group.settings.worker_data == "own"
+        if is_cut and (is_own or comparison.of(last).relation is not Relation.ALIGNED):
+            count = int(given.cardinality())
+            self._counts = workers.exchange("the start of a dataset", count if count >= 0 else None)
+            self.dataset = given
+            return False
+        lookups.agree("The input pipeline", _tables(last))
+        return True
 
     def _take_part(self, key: Key | None) -> bool:
         """Read only this worker's part from now on, if the dataset can give that."""
@@ -327,6 +346,10 @@ class Distributor:
     ) -> Iterator[Batch]:
         """The same for the parts that a strategy's dataset gives."""
         return self._as_parts(functools.partial(self._expected_to_differ, read), template)
+
+
+def _tables(last: stages.Stage) -> list[str]:
+    return lookups.in_functions(each for stage in last.walk() for each in stage.functions)
 
 
 def _all_have(value: object) -> bool:
