@@ -5,7 +5,6 @@ Each has a working directory of its own, as on machines that share no disk.
 
 import functools
 import os
-import pickle
 import random
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfmulti
-from tests.multiworker import kit
+from tests.multiworker import scenarios
 from tests.multiworker.scenarios import (
     IDS,
     ROWS,
@@ -418,19 +417,12 @@ def disagreeing():
     return refusal(scope("own" if tfmulti.is_chief() else "same").__enter__)
 
 
-def main(folder, *names):
-    Path(folder, str(place()[0])).mkdir()
-    os.chdir(Path(folder, str(place()[0])))
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
-    with scope():
-        pass
-    for name in names:
-        print(f"scenario {name}")
-        function, *arguments = name.split("-")
-        pickled = pickle.dumps(globals()[function](*arguments))
-        kit.write_whole(Path(folder, f"{name}.{place()[0]}.pickle"), pickled)
+def run(name):
+    function, *arguments = name.split("-")
+    return globals()[function](*arguments)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    Path(sys.argv[1], str(place()[0])).mkdir()
+    os.chdir(Path(sys.argv[1], str(place()[0])))
+    scenarios.main(*sys.argv[1:], run=run)

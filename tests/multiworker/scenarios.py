@@ -573,7 +573,7 @@ def run(name):
         return {key: np.asarray(value) for key, value in CASES[case](on(int(devices))).items()}
 
 
-def main(folder, *names):
+def main(folder, *names, run=run):
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
     with scope():

@@ -252,7 +252,7 @@ def _together(kind: str, inputs: Sequence[Finding]) -> Finding:
     """What a stage reads, from the findings for its inputs."""
     if kind == "directedinterleave":  # its first input only says which of the others is next
         found = _together("concatenate", inputs[1:])
-        return _at_least(found, min(inputs[0].relation, Relation.UNPROVED))
+        return _at_least(found, min(inputs[0].relation, Relation.REORDERED))
     worst = max(inputs, key=lambda each: (each.relation, each.file is not None))
     is_varied = any(each.is_varied for each in inputs)
     if worst.relation is not Relation.SEPARATE:
