@@ -20,7 +20,6 @@ import tfmulti
 from tests.checkpoint import kit
 from tests.training.kit import ROWS, built, on
 from tfmulti.checkpoint import preemption
-from tfmulti.input import comparison
 
 WORKER = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {}).get("index", 0)
 STEP, HERE, COUNT = "on_train_batch_end", Path(), 32
@@ -96,8 +95,10 @@ def copies(source, content):
         def count(batch):
             seen.assign_add(tf.reduce_sum(tf.one_hot(batch, 2 * COUNT), 0))
 
-    with mock.patch.object(comparison, "_BATCHES", 2):  # as if it were too long to read ahead
+    try:
         list(count.over(SOURCES[source]()))
+    except tfmulti.Error as error:
+        return str(error)
     return seen.numpy().tolist()
 
 

@@ -90,7 +90,7 @@ def test_files_of_one_name_and_size_are_told_apart_by_content(ran, name):
     (seen, said), (others, _) = ran
     assert seen == others
     if "computed" in name and name.endswith("other"):
-        assert sum(seen) == COUNT and "could not be compared" in said
+        assert "whose names the pipeline computes" in seen
     elif name.endswith("other"):
         assert seen == [1] * 2 * COUNT and "files differ in content" in said
     else:

@@ -15,7 +15,7 @@ from tfmulti.errors import RequestError
 from tfmulti.hardware import reservation, survey
 from tfmulti.jobs import handover, launch
 from tfmulti.log import logger
-from tfmulti.runtime import launched
+from tfmulti.runtime import common_seed, launched
 
 MAX_WORKERS = 256
 
@@ -104,8 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
         chosen = settings.combine({}, flags, variables)
         _become(command, chosen if any(flags[name] for name in _CHOOSING) else None)
     chosen = settings.combine({}, _choosing(flags), _choosing(variables))
-    if arguments.init:
-        os.environ.update(launched.environment(os.environ))
+    os.environ.update(common_seed.environment(os.environ))
+    os.environ.update(launched.environment(os.environ, init=arguments.init))
     restarts, grace = arguments.max_restarts, arguments.grace_period
     return exit_code(launch.run(command, arguments.workers, restarts, chosen, grace))
 

@@ -96,6 +96,11 @@ def recount(epochs: Epochs, count: Callable[[], int | None], peek: Callable[[], 
     epochs._num_batches = count()
 
 
+def validate_with(model: keras.Model, epochs: Epochs) -> None:
+    """Give the running `fit` the iterator of its validation data."""
+    model._eval_epoch_iterator = epochs
+
+
 def carries_on(epochs: Epochs) -> bool:
     """Whether the next epoch goes on with the current pass."""
     return bool(epochs.steps_per_epoch) and epochs._current_iterator is not None

@@ -35,11 +35,12 @@ def model_of(
     return model if isinstance(model, keras.Model) else None
 
 
-def keep_score(
+def due(
     checkpoint: keras.callbacks.ModelCheckpoint, epoch: int, batch: int | None, logs: Logs
-) -> None:
-    """Update a `ModelCheckpoint`'s `best`, and write nothing."""
-    checkpoint._should_save_model(epoch, batch, logs, checkpoint.filepath)
+) -> str | None:
+    """Update a `ModelCheckpoint`'s `best`, and return the path that it would now write, if any."""
+    path: str = checkpoint._get_file_path(epoch, batch, logs)
+    return path if checkpoint._should_save_model(epoch, batch, logs, path) else None
 
 
 def save_weights(model: keras.Model, path: str) -> None:

@@ -50,19 +50,9 @@ def take_examples(batch: Tensor, start: Number, count: Number) -> Tensor:
 
 
 def concat(slices: Sequence[Tensor]) -> Tensor:
-    """Concatenate dense, ragged or sparse slices. Dense ones are padded as by `padded_batch`."""
+    """Concatenate dense, ragged or sparse slices."""
     if len(slices) == 1:
         return slices[0]
     if isinstance(slices[0], tf.SparseTensor):
         return tf.sparse.concat(0, list(slices), expand_nonconcat_dims=True)
-    widths = {tuple(each.shape[1:]) for each in slices if isinstance(each, tf.Tensor)}
-    if len(widths) > 1:
-        widest = [max(sizes) for sizes in zip(*widths, strict=True)]
-        filler = tf.zeros((), slices[0].dtype)
-
-        def padded(each: tf.Tensor) -> tf.Tensor:
-            missing = [[0, want - has] for want, has in zip(widest, each.shape[1:], strict=True)]
-            return tf.pad(each, [[0, 0], *missing], constant_values=filler)
-
-        slices = list(map(padded, slices))
     return tf.concat(slices, 0)

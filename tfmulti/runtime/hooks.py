@@ -6,7 +6,8 @@ from tfmulti.checkpoint import backup, local_copy, preemption, saving
 from tfmulti.compat.patching import patches, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.multiworker import agreement
+from tfmulti.input import validation
+from tfmulti.multiworker import agreement, random_state
 from tfmulti.runtime import keras2, models
 from tfmulti.training import sharding, trace, trainer
 from tfmulti.training.hooks import adam, batch_norm, logs, optimizers
@@ -104,6 +105,8 @@ def _for_workers() -> None:
             "TensorBoard.set_model": saving.tensorboard,
             "io_utils.print_msg": saving.show,
             "io_utils.ask_to_proceed_with_overwrite": saving.show,
+            "Dataset.shuffle": random_state.shuffle,
+            "Trainer.fit": validation.fit,
             "Model.load_weights": agreement.forget,
             "Layer.set_weights": agreement.forget,
             "CallbackList.on_train_begin": agreement.train_begin,

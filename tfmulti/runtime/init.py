@@ -38,6 +38,7 @@ def init(
     shard: str | None = None,
     trial: bool | None = None,
     peer_timeout: float | None = None,
+    worker_data: str | None = None,
 ) -> tf.distribute.Strategy:
     """Train every Keras model that this process builds from now on on several devices.
 
@@ -57,6 +58,8 @@ def init(
             or the weights as well ("weights"). Default: "none".
         trial: Has no effect. Accepted so that older programs run.
         peer_timeout: Seconds to wait for another worker. Default: 300.
+        worker_data: Whether several workers' inputs are one source ("same") or each worker's
+            "own" part. Default: "auto", which refuses what it cannot prove to be either.
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.

@@ -16,28 +16,32 @@ from tfmulti.errors import RequestError
 from tfmulti.hardware import claims, survey
 from tfmulti.log import logger
 
+INIT = "TFMULTI_LAUNCH_INIT"
+
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 
-def environment(usual: Mapping[str, str]) -> dict[str, str]:
-    """The variables with which a new Python calls `begin` before it runs its script."""
+def environment(usual: Mapping[str, str], *, init: bool = True) -> dict[str, str]:
+    """The variables with which a new Python runs `site/` first, and for `init` calls `begin`."""
     path = filter(None, [_SITE, usual.get("PYTHONPATH")])
-    return {**usual, "PYTHONPATH": os.pathsep.join(path)}
+    return {**usual, "PYTHONPATH": os.pathsep.join(path), INIT: "1" if init else ""}
 
 
-class _ImportWatcher(importlib.abc.MetaPathFinder):
-    """Calls `before` and `after` around the first import of TensorFlow or Keras.
+class ImportWatcher(importlib.abc.MetaPathFinder):
+    """Calls `before` and `after` around the first import of any of these modules.
 
-    Each of the two imports the other, so `after` waits for the outer import.
+    Where they import each other, as TensorFlow and Keras do, `after` waits for the outer import.
     """
 
-    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
-        self._before, self._after = before, after
+    def __init__(
+        self, names: Sequence[str], before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        self._names, self._before, self._after = names, before, after
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in ("tensorflow", "keras"):
+        if name not in self._names:
             return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
@@ -63,7 +67,7 @@ class _Launch:
 
     def begin(self) -> None:
         self._is_pending = True
-        sys.meta_path.insert(0, _ImportWatcher(_keep_given_gpus, self._arm))
+        sys.meta_path.insert(0, ImportWatcher(["tensorflow", "keras"], _keep_given_gpus, self._arm))
 
     def stand_down(self) -> None:
         """The script chooses its devices itself."""

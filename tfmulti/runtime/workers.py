@@ -73,7 +73,7 @@ def connect(cluster: Cluster, placement: Placement, settings: Settings, all_redu
     kind = tf.DeviceSpec.from_string(devices[0]).device_type
     own = {"devices": f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"}
     for name, value in dataclasses.asdict(settings).items():
-        if name in ("dtype", "sync_batch_norm", "loss_scale", "num_packs", "shard"):
+        if name in ("dtype", "sync_batch_norm", "loss_scale", "num_packs", "shard", "worker_data"):
             own[name] = f"{name}={value}"
     own["all_reduce"] = f"all_reduce={all_reduce}"  # as it was resolved
     everyone = others.exchange("the start of a scope", own)

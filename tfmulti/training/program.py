@@ -21,7 +21,7 @@ from tfmulti.errors import Error
 from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
-from tfmulti.multiworker import agreement, peers, traces
+from tfmulti.multiworker import agreement, lookups, peers, traces
 from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
@@ -70,6 +70,7 @@ class _Trace:
         captured = function.captured_inputs
         if group.workers > 1:
             captured = traces.agree(name, self.ops, captured)
+            lookups.agree_on_step(name, function)
             agreement.equalize("a step", [v for v in _unsharded_variables(function) if v.trainable])
         owners = [mirrored.owner(tensor) for tensor in captured]
         self.mirrored = [owner for owner in owners if owner is not None]

@@ -49,6 +49,7 @@ OWNERS = {
     "CSVLogger": "keras.callbacks:CSVLogger",
     "CallbackList": "keras.callbacks:CallbackList",
     "Context": "tensorflow.python.eager.context:Context",
+    "Dataset": "tensorflow:data.Dataset",
     "Function": "keras:Function",
     "Layer": "keras:Layer",
     "LossScaleOptimizer": "keras.optimizers:LossScaleOptimizer",
@@ -182,6 +183,8 @@ PATCHES = (
         ("TensorBoard", "set_model", "Only the chief writes."),
         ("io_utils", "print_msg ask_to_proceed_with_overwrite", "Only the chief prints and asks."),
         (" ".join(LOADERS), "load_model", "A worker may not see the file that the chief wrote."),
+        ("Dataset", "shuffle", "With no seed, each worker would shuffle in another order."),
+        ("Trainer", "fit", "The workers compare their validation data before they train."),
         ("Model", "load_weights", "The workers' weights may differ afterwards."),
         ("Layer", "set_weights", "The workers' weights may differ afterwards."),
         (

@@ -14,10 +14,13 @@ def _begin() -> None:
         os.environ["PYTHONPATH"] = rest
 
     sys.path.append(str(here.parents[2]))  # for a checkout that is not installed
-    from tfmulti.runtime import launched
+    from tfmulti.runtime import common_seed, launched
 
     sys.path.pop()
-    launched.begin()
+    if seed := os.environ.pop(common_seed.VARIABLE, None):
+        common_seed.begin(int(seed))
+    if os.environ.pop(launched.INIT, None):
+        launched.begin()
 
     ours = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):  # the one that this hides
