@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageOps
 
 import tfmulti
 from tests.data.kit import flat
@@ -113,6 +113,8 @@ OPTIONS = {
     "bmp": [],
     "gif": [{"transparency": 0}, {"interlace": False}],
     "webp": [{"lossless": True}],
+    "tiff": [{"compression": "tiff_lzw"}],
+    "ppm": [],
 }
 
 
@@ -131,6 +133,8 @@ def picture(mode, turn=0):
 def written(kind):
     """Every file that Pillow agrees to write, still or animated."""
     for mode in Image.MODES:
+        if kind in ("tiff", "ppm") and mode in ("F", "I", "LAB"):
+            continue
         for number, options in enumerate([{}, {"save_all": True}, *OPTIONS[kind]]):
             with warnings.catch_warnings(), io.BytesIO() as file:
                 warnings.simplefilter("ignore")
@@ -163,12 +167,32 @@ def test_every_pixel_format_is_read_as_pillow_reads_it(tmp_path, kind):
         np.testing.assert_allclose(got, want, 0, 6 * (kind == "jpeg"), err_msg=path.name)
 
 
+@pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tif"])
+def test_a_photo_is_turned_as_its_tag_says(tmp_path, kind):
+    (tmp_path / "a").mkdir()
+    for orientation in range(10):
+        tags = Image.Exif()
+        tags[0x0112] = orientation
+        picture("RGB").save(tmp_path / "a" / f"{orientation}.{kind}", exif=tags, quality=95)
+    data = tfmulti.dataset(tmp_path, batch_size=10, image_size=(30, 20)).unbatch()
+    for path, (got, _) in zip(sorted(tmp_path.glob("a/*")), data, strict=True):
+        with Image.open(path) as image:
+            want = tf.image.resize(np.asarray(ImageOps.exif_transpose(image)), (30, 20))
+        np.testing.assert_allclose(got, want, 0, 7, err_msg=path.name)
+
+
+def test_values_with_no_fixed_range_are_refused(folder):
+    picture("F").save(folder / "猫/depth.tif")
+    with pytest.raises(tf.errors.OpError, match=r"depth\.tif.*8 or 16 bits"):
+        rows(tfmulti.dataset(folder, batch_size=2, image_size=4))
+
+
 def test_folders_that_cannot_work_are_named(folder):
-    (folder / "猫/scan.tiff").write_bytes(b"II*")
+    (folder / "猫/scan.heic").write_bytes(b"II*")
     for source, message in [
         (folder / "none", "none: No such file"),
         (folder / "猫", "has no subfolder with images"),
-        (folder, "cannot decode .*scan.tiff"),
+        (folder, "cannot decode .*scan.heic"),
     ]:
         with pytest.raises(tfmulti.Error, match=message):
             tfmulti.dataset(source, batch_size=2, image_size=4)

@@ -155,3 +155,13 @@ def test_paths_that_are_not_files_are_named(tmp_path):
     ]:
         with pytest.raises(tfmulti.Error, match=message):
             numbers(source)
+
+
+def test_an_iterator_of_paths_is_read_in_the_order_of_their_names(tmp_path):
+    for name in "bca":
+        with tf.io.TFRecordWriter(str(tmp_path / f"{name}.tfrecord")) as writer:
+            writer.write(name.encode())
+    [batch] = tfmulti.dataset(tmp_path.glob("*.tfrecord"), batch_size=3)
+    assert batch.numpy().tolist() == [b"a", b"b", b"c"]
+    with pytest.raises(tfmulti.Error, match="is empty"):
+        tfmulti.dataset(tmp_path.glob("*.none"), batch_size=3)

@@ -35,3 +35,4 @@ def test_what_counts_as_starved(waits, worked, warns, caplog):
     for waited in waits:
         meter.record(waited, worked)
     assert caplog.text.count("starved") == warns
+    assert "cache" not in caplog.text  # after a random map, that would freeze the augmentation

@@ -1,7 +1,9 @@
 """`tfmulti.dataset`: a tuned pipeline of global batches, which knows each worker's part."""
 
+import itertools
 import numbers
 import os
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -42,8 +44,22 @@ def _paths(source: Data) -> list[str] | None:
     return None
 
 
+def _listed_paths(source: Iterator[object]) -> list[str]:
+    """The paths of `Path.glob(...)` or the like, by name: a folder lists them in any order."""
+    first = list(itertools.islice(source, 1))
+    if not (_paths(first) and (paths := _paths([*first, *source]))):
+        found = "is empty" if not first else "yields something else than paths"
+        raise Error(
+            f"The iterator {found}. tfmulti.dataset takes an iterator of TFRecord files, such as "
+            "Path('data').glob('*.tfrecord'). For examples, use tf.data.Dataset.from_generator."
+        )
+    return sorted(paths)
+
+
 def _open(source: Data, image_size: object) -> tuple[Indexed | Streamed, list[str] | None]:
     """The source, and its class names if it has any."""
+    if isinstance(source, Iterator) and not isinstance(source, tf.data.Iterator):
+        source = _listed_paths(source)
     paths = _paths(source)
     if image_size is not None:
         if paths is None or len(paths) != 1:
@@ -88,7 +104,7 @@ def dataset(
 
     Args:
         source: Arrays or a nest of them, an unbatched `tf.data.Dataset`, TFRecord files (a path,
-            a glob or a list), or a folder with a subfolder of images for each class.
+            a glob, a list or an iterator), or a folder with a subfolder of images for each class.
         batch_size: The examples of one step, over all devices and workers. The last batch may be
             short.
         shuffle: Whether each epoch has a new order.

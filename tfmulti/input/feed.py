@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import InputDataset, Tensor
 from tfmulti.compat import epochs, iterators
-from tfmulti.compat.datasets import Reader, padding_values
+from tfmulti.compat.datasets import padding_values
 from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide

@@ -9,8 +9,9 @@ import tensorflow as tf
 from tfmulti.aliases import Array, Function, Tensor
 from tfmulti.compat import datasets
 from tfmulti.data import builders
-from tfmulti.data.maps import draws, op_kinds, programs
+from tfmulti.data.maps import draws, programs
 from tfmulti.multiworker import fingerprints
+from tfmulti.partition.effects import PYTHON
 from tfmulti.partition.rules import random
 
 READERS = frozenset({"csv", "fixedlengthrecord", "textline", "tfrecord"})
@@ -172,7 +173,7 @@ def hidden_source(last: Stage, has_files: bool) -> str | None:
     reads = reads_records(last)
     if has_files and not reads:  # each example is one of the files
         return None
-    if types & op_kinds.PYTHON:
+    if types & PYTHON:
         return "they pass through Python code, which may open each worker's own files"
     if "ReadFile" in types or (reads and not has_files):
         return "they come from files whose names the pipeline computes"

@@ -37,7 +37,7 @@ class Meter:
             logger.warning(
                 "The devices are starved: %s waits for input %.0f%% of the time, so more of them "
                 "will not help. For tf.data, give `map` num_parallel_calls=tf.data.AUTOTUNE, add "
-                ".cache() and .prefetch(), or try tfmulti.offload(dataset). For a PyDataset, pass "
+                ".prefetch(), or try tfmulti.offload(dataset). For a PyDataset, pass "
                 "workers=. tfmulti.Monitor() tells more.",
                 self._name,
                 100 * sum(self._waits) / self._seconds,

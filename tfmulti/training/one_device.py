@@ -1,7 +1,7 @@
 """A `tfmulti.step` where there is only one device, or no scope."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
@@ -16,7 +16,7 @@ class OnOneDevice:
 
     def __init__(self, function: Callable[[Nest], Nest], compiled: bool) -> None:
         self._function, self._compiled = function, compiled
-        self._traces: dict[Hashable, Traces[Function]] = {}
+        self._traces: dict[tuple[object, ...], Traces[Function]] = {}
 
     @property
     def functions(self) -> list[Function]:

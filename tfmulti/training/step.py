@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import overload
 
-import keras
 import tensorflow as tf
 
-from tfmulti.aliases import Function, Nest, NestFunction, Tensor
+from tfmulti.aliases import Function, Nest, NestFunction
 from tfmulti.compat.graph import tracing
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import group as groups
@@ -20,6 +19,7 @@ from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
 from tfmulti.multiworker import peers
 from tfmulti.training import out_of_memory, trace, watchers
+from tfmulti.training.one_device import OnOneDevice
 from tfmulti.training.program import Program
 
 _BOUND = "_tfmulti_steps"
@@ -46,7 +46,7 @@ class Step:
         self._xla = tracing.wants_xla(function) if jit_compile is None else jit_compile
         self._function = getattr(function, "python_function", function)
         self._group = groups.current()
-        self._runners: dict[tuple[Group | None, bool], Program | _OnOneDevice] = {}
+        self._runners: dict[tuple[Group | None, bool], Program | OnOneDevice] = {}
         self._name = getattr(self._function, "__name__", type(self._function).__name__)
         functools.update_wrapper(self, self._function, updated=())
 
@@ -82,7 +82,7 @@ class Step:
             return self.runner(None, keywords=True)(arguments)
         with peers.call(group, self._name), self._explained(group), groups.running(group):
             run = self.runner(group, keywords=True)
-            if isinstance(run, _OnOneDevice):
+            if isinstance(run, OnOneDevice):
                 return run(arguments)
             return run(distribution.of_call(group, batches.of(arguments)))
 
@@ -146,7 +146,7 @@ class Step:
         self._group = self._group or groups.latest()
         return self._group
 
-    def runner(self, group: Group | None, *, keywords: bool) -> "Program | _OnOneDevice":
+    def runner(self, group: Group | None, *, keywords: bool) -> Program | OnOneDevice:
         """What runs a batch that is `(args, kwargs)`, or without `keywords` a dataset's element."""
         if (group, keywords) not in self._runners:
             self._runners[group, keywords] = self._build(group, keywords)
@@ -158,7 +158,7 @@ class Step:
         assert isinstance(runner, Program)
         return runner
 
-    def _build(self, group: Group | None, keywords: bool) -> "Program | _OnOneDevice":
+    def _build(self, group: Group | None, keywords: bool) -> Program | OnOneDevice:
         def call(element: Nest) -> Nest:
             if keywords:
                 args, kwargs = element
@@ -171,46 +171,7 @@ class Step:
         if group and group.replicas > 1:
             name = f"The step {self._name}"
             return Program(group, call, name, compiled=compiled)
-        return _OnOneDevice(call, compiled)
-
-
-class _OnOneDevice:
-    """A `tf.function` for each form of batch, so that Python values count as on several devices."""
-
-    def __init__(self, function: Callable[[Nest], Nest], compiled: bool) -> None:
-        self._function, self._compiled = function, compiled
-        self._traced: dict[Hashable, NestFunction] = {}
-
-    @property
-    def functions(self) -> list[Function]:
-        return [each for traced in self._traced.values() for each in tracing.traces_of(traced)]
-
-    def __call__(self, element: Nest, transform: batches.Transform | None = None) -> Nest:
-        form = batches.Form(element, _is_tensor)
-        if (form.key, transform) not in self._traced:
-            self._traced[form.key, transform] = self._trace(form, transform)
-        return self._traced[form.key, transform](*form.tensors(element))
-
-    def _trace(self, form: batches.Form, transform: batches.Transform | None) -> NestFunction:
-        traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-
-        def whole(*tensors: Tensor) -> Nest:
-            element = transform(form.fill(tensors), 0) if transform else form.fill(tensors)
-            mapped = batches.Form(element, _is_tensor)
-
-            def step(*tensors: Tensor) -> Nest:
-                return self._function(mapped.fill(tensors))
-
-            run = traced(step, jit_compile=True) if self._compiled else step
-            return run(*mapped.tensors(element))
-
-        function: NestFunction = traced(whole)
-        return function
-
-
-def _is_tensor(leaf: object) -> bool:
-    is_array = tf.is_tensor(leaf) or hasattr(leaf, "__array__")
-    return is_array and not isinstance(leaf, tf.Variable | keras.Variable)
+        return OnOneDevice(call, compiled)
 
 
 @overload

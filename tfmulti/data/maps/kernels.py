@@ -5,6 +5,7 @@ import tensorflow as tf
 from tfmulti.compat.graph import graphs
 from tfmulti.data.maps import op_kinds, programs
 from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.partition.effects import PYTHON
 
 SMALL = (tf.bool, tf.uint8, tf.int8, tf.uint16, tf.int16)
 
@@ -47,6 +48,6 @@ def missing(program: Program) -> list[str]:
         {
             op.type
             for op in programs.operations(program.function.graph)
-            if op.type in op_kinds.PYTHON or not (graphs.has_gpu_kernel(op) or _is_bookkeeping(op))
+            if op.type in PYTHON or not (graphs.has_gpu_kernel(op) or _is_bookkeeping(op))
         }
     )

@@ -12,6 +12,7 @@ from tfmulti.data.maps import any_size, device_maps, draws, kernels, layers, pro
 from tfmulti.data.maps.programs import Program
 from tfmulti.log import logger
 from tfmulti.partition import mixing
+from tfmulti.partition.effects import PYTHON
 
 _BARRIERS = {
     "cache": "a later cache keeps its results, which the devices would compute anew each epoch",
@@ -42,7 +43,7 @@ def _located(link: tf.data.Dataset) -> str:
 
 def _obstacle(program: Program) -> str | None:
     ops = programs.operations(program.function.graph)
-    if python := sorted({op.type for op in ops if "PyFunc" in op.type}):
+    if python := sorted({op.type for op in ops} & PYTHON):
         return f"it runs Python ({', '.join(python)})"
     if decoding := sorted(
         {op.type for op in ops if op.type.startswith(("Decode", "Parse", "ReadFile"))}

@@ -13,12 +13,3 @@ MOVES = _names("""
     ConcatV2 DynamicPartition DynamicStitch GatherNd GatherV2 MirrorPad Pack Pad PadV2 ReverseV2
     Roll Select Slice Split SplitV StridedSlice Tile Transpose Unpack
 """)
-
-# They call the Python interpreter, though one of them claims a GPU kernel.
-PYTHON = _names("EagerPyFunc PyFunc PyFuncStateless")
-
-# They keep state but change nothing outside themselves.
-READS = _names("""
-    Assert LookupTableFindV2 LookupTableSizeV2 ReadVariableOp ResourceGather ResourceGatherNd
-    VariableShape
-""")

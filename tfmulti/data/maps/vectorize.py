@@ -8,6 +8,7 @@ from tfmulti.compat import datasets
 from tfmulti.compat.graph import graphs
 from tfmulti.data.maps import draws, kernels, op_kinds, programs
 from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.partition.effects import changes_state
 from tfmulti.partition.rules import random
 from tfmulti.partition.rules.elementwise import ELEMENTWISE
 
@@ -149,16 +150,8 @@ _RULES: dict[str, graphs.Rule] = {
 
 def effects(program: Program) -> list[str]:
     """The ops by which a program can change something outside itself."""
-    flow = programs.CALLS | programs.IFS | programs.CASES | programs.WHILES
-    return sorted(
-        {
-            op.type
-            for op in programs.operations(program.function.graph)
-            if op.op_def.is_stateful
-            and op.type not in flow | op_kinds.READS
-            and not draws.is_draw(op)
-        }
-    )
+    types = {op.type for op in programs.operations(program.function.graph)}
+    return sorted(filter(changes_state, types))
 
 
 def looped(program: Program, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -13,9 +13,8 @@ from tfmulti.data.sources.base import Hidden, Indexed, printable
 from tfmulti.errors import Error
 from tfmulti.log import logger
 
-_IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
 # These are surely meant as data, so leaving them out with a warning would not do.
-_OTHER_IMAGES = (".avif", ".heic", ".heif", ".pgm", ".ppm", ".tif", ".tiff")
+_OTHER_IMAGES = (".avif", ".heic", ".heif")
 _CLUTTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 
 
@@ -65,16 +64,19 @@ def _some(paths: Sequence[Path]) -> str:
 def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
     """The class names in order, and each image's path and label."""
     files, again = _walk(folder)
-    classes = list(files)
+    classes, readable = list(files), decoding.suffixes()
     left = [entry for entry in _entries(folder) if not entry.is_dir()]
     paths: list[Path] = []
     labels: list[int] = []
     for label, home in enumerate(classes):
         for path in files[home]:
-            (paths if path.suffix.lower() in _IMAGES else left).append(path)
+            (paths if path.suffix.lower() in readable else left).append(path)
         labels += [label] * (len(paths) - len(labels))
     if others := [p for p in left if p.suffix.lower() in _OTHER_IMAGES and p.parent != folder]:
-        raise Error(f"tfmulti cannot decode {_some(others)}. Convert them to PNG or JPEG.")
+        raise Error(
+            f"tfmulti cannot decode {_some(others)}. Convert them to PNG or JPEG. For AVIF you can "
+            "also upgrade Pillow, and for HEIC call pillow_heif.register_heif_opener() first."
+        )
     if not paths:
         raise Error(
             f"{folder} has no subfolder with images. Put each class's images in a subfolder of its "
@@ -90,8 +92,7 @@ def _index(folder: Path) -> tuple[list[str], list[Path], list[int]]:
 
 
 def _decode(path: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
-    image = decoding.rgb(tf.io.read_file(path))
-    return tf.cast(tf.image.resize(image, size) + 0.5, tf.uint8)  # rounds, and stays below 256
+    return decoding.resized(tf.io.read_file(path), size)
 
 
 def images(folder: str, size: tuple[int, int]) -> tuple[Indexed, list[str]]:

@@ -7,13 +7,14 @@ import tensorflow as tf
 
 from tfmulti.aliases import Nest
 from tfmulti.compat import datasets
-from tfmulti.data.maps import draws, op_kinds, programs
+from tfmulti.data.maps import draws, programs
 from tfmulti.data.order import Order, shuffled, with_length
 from tfmulti.data.sharding import Part
 from tfmulti.data.sources.base import Hidden, Streamed, buffer_examples
 from tfmulti.data.sources.subsets import Subset
 from tfmulti.errors import Error
 from tfmulti.log import logger
+from tfmulti.partition.effects import PYTHON
 
 # These transformations, and these ops inside a function, draw numbers or hide what they do.
 _UNKNOWABLE = frozenset({"random", "variant", "directedinterleave", "dataservice"})
@@ -64,7 +65,7 @@ def _what_repeats(examples: tf.data.Dataset) -> _Epochs:
         return _Epochs.ORDER
     if random or kinds & _BY_PLACE:
         return _Epochs.NOTHING
-    return _Epochs.UNKNOWN if types & op_kinds.PYTHON else _Epochs.EXAMPLES
+    return _Epochs.UNKNOWN if types & PYTHON else _Epochs.EXAMPLES
 
 
 def _only(examples: tf.data.Dataset, epochs: _Epochs, subset: Subset) -> tf.data.Dataset:

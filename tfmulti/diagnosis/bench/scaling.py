@@ -141,7 +141,7 @@ class Scaling(Tabular):
             own = ", or the loop's own code," * self.is_loop
             lines.append(
                 f"The input{own} is the bottleneck: replayed input is {gain:.1f} times as fast on "
-                f"{_devices(point.devices)}. Parallelize, cache and prefetch it, or try "
+                f"{_devices(point.devices)}. Parallelize and prefetch it, or try "
                 "tfmulti.offload(dataset)."
             )
         larger = [self.best(size) for size in self.sizes if size > chosen.batch_size]

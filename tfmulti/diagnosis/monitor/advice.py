@@ -7,7 +7,7 @@ Source = Literal["tf.data", "arrays", "PyDataset", "DataLoader", "generator"]
 
 VALIDATION = (
     "Validate less often with validation_freq, on less data with validation_steps, or with a "
-    "larger validation_batch_size. If its input is slow, cache that."
+    "larger validation_batch_size."
 )
 CHECKPOINTS = "Save less often with save_freq or save_best_only=True, or to a faster disk."
 OWN_CODE = (
@@ -36,9 +36,10 @@ class Setup:
 
 
 def for_input(setup: Setup) -> str:
+    """It never names `cache`, which would freeze any shuffle or random map before it."""
     remedy = {
         "tf.data": (
-            "Give `map` num_parallel_calls=tf.data.AUTOTUNE, add .cache() and .prefetch(), or move "
+            "Give `map` num_parallel_calls=tf.data.AUTOTUNE, add .prefetch(), or move "
             "preprocessing to the devices with tfmulti.offload(dataset)."
         ),
         "arrays": "Pass NumPy arrays that are in memory, in the dtype that the model takes.",

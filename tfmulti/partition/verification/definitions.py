@@ -58,7 +58,8 @@ class _Reader:
         order = _Order(self.devices)
         for node, inputs in _running(definition):
             taken = [held.get(name, _NONE) for name in inputs if name[0] != "^"]
-            made, communicates = [], node.op in COLLECTIVES
+            made: list[_Copies] = []
+            communicates = node.op in COLLECTIVES
             if node.op in _BODIES:
                 made, communicates = self._control_flow(node, taken)
             elif any(taken):
