@@ -55,7 +55,7 @@ def test_explains_a_step_and_a_model_that_is_not_compiled():
 def test_fit_warns_once_if_much_of_the_work_runs_whole(caplog):
     def masked(x):
         kept = tf.boolean_mask(x, x[:, 0] > -9)
-        return x + tf.reduce_mean(tf.matmul(kept, tf.ones((4, 4000))))
+        return x + tf.reduce_mean(tf.sort(tf.tile(kept, [1, 1000]), 0))
 
     built(on(2)).fit(X, LABELS, **FIT)
     assert "whole batch" not in caplog.text
