@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import tensorflow as tf
 
 import tfmulti
 from tests.multiworker import kit
@@ -23,6 +24,7 @@ def held():
 
 
 def test_a_scope_after_the_first_op_is_refused(monkeypatch, held):
+    tf.zeros(1)
     task = {"type": "worker", "index": 1}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": {"worker": list(held)}, "task": task}))
     with pytest.raises(tfmulti.Error, match=r"worker 1 of 2, but TensorFlow has already run an op"):

@@ -36,8 +36,12 @@ def strategy(
     devices: Sequence[str],
     all_reduce: str,
     initial: Callable[[tf.Tensor], tf.Tensor],
+    route: Sequence[str] | None,
 ) -> tf.distribute.Strategy:
-    """The first call starts this worker's server. A new variable starts as `initial(value)`."""
+    """A new variable starts as `initial(value)`.
+
+    The first call starts this worker's server, which uses `route` in the place of `addresses`.
+    """
     started = _context()._collective_ops_server_def is not None
     if not started:
         # TensorFlow's coordination service waits without limit for a missing worker, and ends
@@ -47,6 +51,9 @@ def strategy(
     class Extended(_Extended):  # type: ignore[misc,valid-type]
         _enable_check_health = False
         _std_server_started = started
+
+        def _initialize_multi_worker(self, _: object) -> None:
+            super()._initialize_multi_worker(_resolver(route or addresses, worker))
 
         def _initialize_local_devices(self, _: object, task: str) -> tuple[tuple[str, ...], str]:
             # It would take every visible GPU, or one CPU.
@@ -82,9 +89,7 @@ def strategy(
             order = tf.argsort(self._local_results(gather(owners, destinations, 0))[0], stable=True)
             return _each(gathered, lambda whole: tf.gather(whole, order, axis=axis), _Mirrored)
 
-    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec({"worker": list(addresses)}), task_type="worker", task_id=worker
-    )
+    resolver = _resolver(addresses, worker)
     how = tf.distribute.experimental.CommunicationImplementation(all_reduce.upper())
     options = tf.distribute.experimental.CommunicationOptions(implementation=how)
 
@@ -98,6 +103,12 @@ def strategy(
         made = MultiWorkerMirroredStrategy()
     take_over(made)
     return made
+
+
+def _resolver(addresses: Sequence[str], worker: int) -> object:
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(addresses)}), task_type="worker", task_id=worker
+    )
 
 
 def _each(value: _Value, function: Callable[[tf.Tensor], tf.Tensor], kind: type) -> _Value:

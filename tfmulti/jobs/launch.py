@@ -17,6 +17,7 @@ from typing import IO
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import survey
+from tfmulti.hardware.clusters import ports, secret
 from tfmulti.hardware.clusters.cluster import alone
 from tfmulti.hardware.gpus import count, numbers
 from tfmulti.hardware.reservation import Reservation, reserve
@@ -93,6 +94,7 @@ def _attempt(
 ) -> int:
     """Returns the first failure's exit code. A signal that stopped all goes into `stops`."""
     cluster = {"worker": _free_addresses(len(shares))}
+    access = _access()
     processes: list[Process] = []
     ended: list[tuple[int, int]] = []  # workers and their exit codes, in the order that they ended
     threads = []
@@ -107,6 +109,7 @@ def _attempt(
             environment = alone(options["env"])
             environment.pop("TFMULTI_DISTRIBUTION_STRATEGY", None)  # or each might train by itself
             environment.pop("TFMULTI_ALLOWED_HOSTS", None)
+            environment.update(access)
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL listens too
             task = {"type": "worker", "index": worker}
             environment["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
@@ -143,6 +146,13 @@ def _attempt(
     how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
     logger.error("Worker %d %s, so all were stopped.", worker, how)
     return code
+
+
+def _access() -> dict[str, str]:
+    """The variables that say who may connect. `all` counts only where nothing else could run."""
+    if os.environ.get("TFMULTI_ALLOWED_HOSTS", "").strip() == "all" and not ports.can_guard():
+        return {"TFMULTI_ALLOWED_HOSTS": "all"}
+    return {secret.VARIABLE: secret.new()}
 
 
 def _await_backup(processes: Sequence[Process], stops: Sequence[int], grace_period: float) -> None:

@@ -22,6 +22,7 @@ from tfmulti.compat import workers
 from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.multiworker import status, transport
+from tfmulti.multiworker.gate import Gate
 from tfmulti.multiworker.status import Failure, Status
 
 INTERVAL = 0.25  # seconds
@@ -47,9 +48,12 @@ class SaveError(Error, OSError):
 class Watch:
     """This worker's view of the others."""
 
-    def __init__(self, addresses: Sequence[str], worker: int, timeout: float) -> None:
+    def __init__(
+        self, addresses: Sequence[str], worker: int, timeout: float, gate: Gate | None
+    ) -> None:
         self.timeout = timeout
         self.all_here = False
+        self._gate = gate
         self._addresses = addresses
         self._worker = worker
         self._others = [each for each in range(len(addresses)) if each != worker]
@@ -70,6 +74,10 @@ class Watch:
         """Wait until every worker's server is up."""
         began, missing, told = time.monotonic(), self._others, False
         while missing := [i for i, state in self._probe(missing).items() if state != "up"]:
+            if self._gate:
+                self._gate.refuse_strangers(self.names)
+                if self._gate.has_failed:
+                    raise Error(self._lost())
             waited = time.monotonic() - began
             if waited > self.timeout:
                 raise Error(
@@ -266,6 +274,11 @@ class Watch:
             return {each: workers.probe(each, 2) for each in which}
 
     def _lost(self) -> str | None:
+        if self._gate and self._gate.has_failed:
+            return (
+                f"The relay of {self.names([self._worker])}, a process that carries its traffic, "
+                "was killed or crashed. All workers must start again."
+            )
         gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
         if not gone:
             return None

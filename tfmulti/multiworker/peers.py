@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfmulti.aliases import Tensor
@@ -10,6 +10,7 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.multiworker import transport
+from tfmulti.multiworker.gate import Gate
 from tfmulti.multiworker.heartbeat import Watch
 from tfmulti.multiworker.status import Status
 
@@ -75,17 +76,26 @@ class _Connections:
 
     def __init__(self) -> None:
         self._by_channel: dict[int, Peers] = {}
+        self._gate: Gate | None = None
+
+    @contextlib.contextmanager
+    def guarding(self, cluster: Cluster) -> Iterator[list[str]]:
+        """Around the start of this worker's server. Yields the addresses that it must use."""
+        gate = Gate(cluster)
+        with gate.opening(self._all_here) as route:
+            yield route
+        self._gate = gate
 
     def connect(self, cluster: Cluster, timeout: float) -> None:
         """Wait for the other workers, the first time. This worker's server must be up."""
         if not self._by_channel:
-            watch = Watch(cluster.addresses, cluster.worker, timeout)
+            watch = Watch(cluster.addresses, cluster.worker, timeout, self._gate)
             watch.start()
             channels = (transport.PROGRAM, transport.FEED)
             self._by_channel = {key: Peers(cluster, watch, key) for key in channels}
         self.program().watch.timeout = timeout
 
-    def all_here(self) -> bool:
+    def _all_here(self) -> bool:
         """Whether every worker has reached this one."""
         return bool(self._by_channel) and self.program().watch.all_here
 
@@ -99,7 +109,7 @@ class _Connections:
 
 
 _connections = _Connections()
-connect, all_here = _connections.connect, _connections.all_here
+guarding, connect = _connections.guarding, _connections.connect
 program, feed = _connections.program, _connections.feed
 
 

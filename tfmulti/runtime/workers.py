@@ -1,7 +1,10 @@
 """Connect this process to the other workers of its cluster."""
 
+import contextlib
 import dataclasses
+import functools
 import os
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -13,7 +16,7 @@ from tfmulti.hardware.clusters import cluster as clusters
 from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
-from tfmulti.multiworker.firewall import Firewall
+from tfmulti.multiworker.gate import cannot_listen
 from tfmulti.runtime.placement import Placement
 
 
@@ -47,23 +50,34 @@ def discover(settings: Settings) -> tuple[Cluster | None, Settings]:
 
 def start(cluster: Cluster, devices: tuple[str, ...], all_reduce: str) -> tf.distribute.Strategy:
     """A strategy over these devices of every worker."""
-    # gRPC would send the workers' traffic to the web proxy that many clusters set.
-    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *cluster.hosts]))  # noqa: SIM112
-    is_first = clusters.membership.cluster is None
-    firewall = Firewall(cluster.port, [*cluster.hosts, *cluster.allowed]) if is_first else None
-    try:
-        strategy = compat.strategy(cluster.addresses, cluster.worker, devices, all_reduce, _initial)
-    except tf.errors.UnknownError as error:
-        raise RequestError(
-            f"Worker {cluster.worker} cannot listen at {cluster.addresses[cluster.worker]}, from "
-            f"{cluster.source}: {error.message}. End the program that has the port, which may be "
-            "a worker of an earlier run, or choose other ports with --worker_hosts."
-        ) from None
-    if firewall:
-        firewall.enforce(peers.all_here)
+    build = functools.partial(
+        compat.strategy, cluster.addresses, cluster.worker, devices, all_reduce, _initial
+    )
+    if clusters.membership.cluster:
+        return build(None)
+    with _route(cluster) as route:
+        # gRPC would send the workers' traffic to the web proxy that many clusters set.
+        direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+        hosts = dataclasses.replace(cluster, addresses=tuple(route)).hosts
+        os.environ["no_grpc_proxy"] = ",".join(filter(None, [direct, *hosts]))  # noqa: SIM112
+        try:
+            strategy = build(route)
+        except tf.errors.UnknownError as error:
+            raise cannot_listen(cluster, error.message) from None
     clusters.membership.cluster = cluster
     return strategy
+
+
+def _route(cluster: Cluster) -> contextlib.AbstractContextManager[Sequence[str]]:
+    """Around the start of the server. Yields the addresses that it listens at and dials."""
+    if "all" not in cluster.allowed:
+        return peers.guarding(cluster)
+    logger.warning(
+        "The allowed hosts are `all`, so the workers prove no secret, and whoever reaches port %d "
+        "can run code as you. To admit every host that has the secret, allow 0.0.0.0/0,::/0.",
+        cluster.port,
+    )
+    return contextlib.nullcontext(cluster.addresses)
 
 
 def connect(cluster: Cluster, placement: Placement, settings: Settings, all_reduce: str) -> None:

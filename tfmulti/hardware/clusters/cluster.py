@@ -11,7 +11,7 @@ from tfmulti.config import device_lists, values
 from tfmulti.config import settings as settings_module
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
-from tfmulti.hardware.clusters import mpi, slurm
+from tfmulti.hardware.clusters import mpi, slurm, torchrun
 
 _TRAINING = ("chief", "master", "worker")  # in the order that they are numbered
 _SCHEDULED = ("CUDA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
@@ -27,6 +27,9 @@ class Cluster:
     source: str
     sharers: tuple[int, int] = (0, 1)  # this worker's place among those shown the same GPUs
     allowed: tuple[str, ...] = field(default=(), compare=False)  # further hosts that may connect
+    keys: tuple[bytes, ...] = field(
+        default=(), compare=False, repr=False
+    )  # if ranks agreed on them
 
     @property
     def hosts(self) -> list[str]:
@@ -74,10 +77,12 @@ def find(settings: Settings, environment: Mapping[str, str]) -> Cluster | None:
     """The cluster that this process is a worker of, or None if it trains alone."""
     source, cluster = _source(settings, environment), None
     if source == "--worker_hosts":
-        index = settings.task_index
-        if index is None and mpi.is_rank(environment):
+        hosts, index, sharers = settings.worker_hosts, settings.task_index, (0, 1)
+        if index is None and mpi.is_rank(environment) and not torchrun.has_siblings(environment):
             index = mpi.place(environment)[0]
-        cluster = _from_flags(settings.worker_hosts, index)
+        elif index is None and torchrun.is_rank(environment):
+            index, sharers = torchrun.rank(environment, len(hosts)), torchrun.sharers(environment)
+        cluster = replace(_from_flags(hosts, index), sharers=sharers)
     elif source == "TF_CONFIG":
         cluster = _from_config(_parsed(environment["TF_CONFIG"]))
     elif source == "mpirun":
@@ -94,10 +99,14 @@ def _source(settings: Settings, environment: Mapping[str, str]) -> str | None:
         return "--worker_hosts"
     if _parsed(environment.get("TF_CONFIG", "")):
         return "TF_CONFIG"
+    if torchrun.has_siblings(environment):
+        raise torchrun.refusal(environment)
     if mpi.is_rank(environment):  # inside a Slurm job, the step is that of mpirun's own daemons
         return "mpirun"
     if slurm.is_step(environment):
         return "Slurm"
+    if torchrun.is_rank(environment):
+        raise torchrun.refusal(environment)
     if settings.task_index:
         raise RequestError(
             f"--task_index={settings.task_index} needs the list that it counts in. "
@@ -116,7 +125,7 @@ def is_unknown_rank(settings: Settings, environment: Mapping[str, str]) -> bool:
 def alone(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables for a child that must not join this process's cluster."""
     naming = ("TF_CONFIG", "TFMULTI_WORKER_HOSTS", "TFMULTI_TASK_INDEX", "SLURM_STEP_NUM_TASKS")
-    dropped = {*naming, mpi.SIZE, "PMI_SIZE"}
+    dropped = {*naming, mpi.SIZE, torchrun.SIZE, "PMI_SIZE"}
     return {name: value for name, value in environment.items() if name not in dropped}
 
 
@@ -168,8 +177,8 @@ def _from_mpi(environment: Mapping[str, str], timeout: float) -> Cluster | None:
     if count == 1:
         return None
     ranks = membership.rendezvous.ranks(environment, timeout)
-    sharers = mpi.sharers(ranks, rank)
-    return Cluster(mpi.addresses(ranks), rank, "mpirun", sharers, mpi.sources(ranks))
+    sharers, keys = mpi.sharers(ranks, rank), membership.rendezvous.keys
+    return Cluster(mpi.addresses(ranks), rank, "mpirun", sharers, mpi.sources(ranks), keys)
 
 
 def _from_flags(hosts: tuple[str, ...], index: int | None) -> Cluster:

@@ -18,6 +18,7 @@ import psutil
 
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware.clusters import mpi_gather
+from tfmulti.hardware.clusters.key_exchange import KeyPair
 from tfmulti.log import logger
 
 SIZE = "OMPI_COMM_WORLD_SIZE"
@@ -37,6 +38,7 @@ class Rank:
     interfaces: Sequence[str]  # as in 10.0.0.5/24, with the address of the host's name first
     port: int
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
+    public_key: int = 0
 
     @property
     def host(self) -> tuple[str, ...]:
@@ -100,6 +102,7 @@ class Rendezvous:
 
     def __init__(self) -> None:
         self._ranks: list[Rank] = []
+        self.keys: tuple[bytes, ...] = ()  # what this rank shares with each, once they have met
 
     def ranks(self, environment: Mapping[str, str], timeout: float) -> list[Rank]:
         """Wait for all ranks, and return them in order."""
@@ -107,9 +110,12 @@ class Rendezvous:
             _warn_of_binding(environment)
             with socket.create_server(("127.0.0.1", 0)) as held:
                 visible = environment.get("CUDA_VISIBLE_DEVICES")
-                own = Rank(socket.gethostname(), _interfaces(), held.getsockname()[1], visible)
+                pair, port = KeyPair(), held.getsockname()[1]
+                own = Rank(socket.gethostname(), _interfaces(), port, visible, pair.public)
                 told = _all_gather(json.dumps(dataclasses.asdict(own)), environment, timeout)
-            self._ranks = [Rank(**json.loads(each)) for each in told]
+            ranks = [Rank(**json.loads(each)) for each in told]
+            self.keys = tuple(pair.shared_with(rank.public_key) for rank in ranks)
+            self._ranks = ranks
         return self._ranks
 
 
