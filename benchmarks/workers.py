@@ -1,20 +1,26 @@
 """Step time of `fit` in one process and on several workers of this machine, at one global batch.
 
     python benchmarks/workers.py --workers 1,2
-    python benchmarks/workers.py --workers 2 --against ../another_checkout --rounds 5
+    python benchmarks/workers.py --workers 2 --against ../another_checkout --epochs 30
 
 With GPUs, each worker has one. Without, the workers share the CPU, so the ratio shows what
-their communication costs and not a gain. CPU time is that of all workers and their relays.
+their communication costs and not a gain. The jobs take turns, epoch by epoch, so that a change
+in the machine's load meets all alike. CPU time is that of a job's workers and their relays.
 """
 
-import json
+import contextlib
 import os
-import statistics
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from multiprocessing import connection
 from pathlib import Path
 
+import numpy as np
 import psutil
 from absl import app, flags
 
@@ -23,22 +29,20 @@ WIDTH = flags.DEFINE_integer("width", 512, "Units in each of the three hidden la
 BATCH = flags.DEFINE_integer("batch_size", 1024, "The global batch.", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 20, "Steps in an epoch.", lower_bound=1)
 EPOCHS = flags.DEFINE_integer("epochs", 3, "Timed epochs; the median counts.", lower_bound=1)
-ROUNDS = flags.DEFINE_integer("rounds", 1, "Runs of each, in turn; the median counts.", 1)
 AGAINST = flags.DEFINE_string("against", None, "Another checkout of tfmulti to compare with.")
-MEASURE = flags.DEFINE_bool("measure", False, "Be one of the workers.")
+MEASURE = flags.DEFINE_string("measure", None, "Be a worker, and take turns at this socket.")
 
-MARK = "milliseconds: "
+INPUTS = ("arrays", "tfmulti.dataset", "unseeded shuffle")
 
 
-def clocks() -> tuple[float, float]:
+def clocks() -> np.ndarray:
     """The time, and the CPU time of this worker and its children."""
     children = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-    return time.perf_counter(), time.process_time() + children
+    return np.array([time.perf_counter(), time.process_time() + children])
 
 
 def measure() -> None:
     import keras
-    import numpy as np
     import tensorflow as tf
 
     import tfmulti
@@ -56,52 +60,83 @@ def measure() -> None:
         "tfmulti.dataset": {"x": tfmulti.dataset((x, y), batch_size=batch, shuffle=True)},
         "unseeded shuffle": {"x": own, "shuffle": False},
     }
-    ends: list[tuple[float, float]] = []
-    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(clocks()))
-    times = {}
-    for name, data in inputs.items():
-        ends.clear()
-        model.fit(**data, epochs=EPOCHS.value + 1, verbose=0, callbacks=[clock])
-        seconds, cpu_seconds = np.diff(ends, axis=0).T
-        # The mean, since the children's CPU time comes in ticks of 10 ms.
-        times[name] = [1000 * t / STEPS.value for t in (np.median(seconds), np.mean(cpu_seconds))]
-    print(MARK + json.dumps(times))
+    began = clocks()
+    with connection.Client(MEASURE.value) as driver:
+
+        def take_turns(*_: object) -> None:
+            nonlocal began
+            driver.send(1000 * (clocks() - began) / STEPS.value)
+            driver.recv()
+            began = clocks()
+
+        turns = keras.callbacks.LambdaCallback(on_epoch_end=take_turns)
+        for name in INPUTS:
+            model.fit(**inputs[name], epochs=EPOCHS.value + 1, verbose=0, callbacks=[turns])
 
 
-def launch(workers: int, checkout: str) -> dict[str, tuple[float, float]]:
-    """For each input, a step's milliseconds on the clock and on the CPUs."""
+@contextlib.contextmanager
+def launch(workers: int, checkout: Path) -> Iterator[list[connection.Connection]]:
+    """Yields a connection to each worker, once all have ended their first epoch."""
     script = str(Path(__file__).resolve())
     command = [sys.executable, "-m", "tfmulti", "launch", f"--workers={workers}", script]
-    environment = {**os.environ, "TFMULTI_NUM_GPUS": str(workers), "PYTHONPATH": checkout}
-    command += ["--measure", *sys.argv[1:]]
-    ended = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
-    if ended.returncode:
-        sys.exit(ended.stderr)
-    told = [json.loads(part.splitlines()[0]) for part in ended.stdout.split(MARK)[1:]]
-    return {name: (told[0][name][0], sum(each[name][1] for each in told)) for name in told[0]}
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        # Only one job computes at a time, so each has claims of its own and they may share GPUs.
+        variables = {"TFMULTI_NUM_GPUS": str(workers), "TFMULTI_LOCK_DIR": folder}
+        listener.bind(f"{folder}/turns")
+        listener.listen(workers)
+        command += [f"--measure={folder}/turns", *sys.argv[1:]]
+        environment = {**os.environ, **variables, "PYTHONPATH": str(checkout)}
+        with subprocess.Popen(command, env=environment, cwd=checkout) as process:
+            try:
+                ends = []
+                while len(ends) < workers:
+                    if connection.wait([listener], 1):
+                        ends.append(connection.Connection(listener.accept()[0].detach()))
+                    elif process.poll() is not None:
+                        sys.exit(process.returncode)
+                for end in ends:
+                    end.recv()
+                yield ends
+            finally:
+                process.send_signal(signal.SIGHUP)
+
+
+def epoch(ends: list[connection.Connection]) -> tuple[float, float]:
+    """Let a job run one epoch. Returns a step's milliseconds on the clock and on the CPUs."""
+    for end in ends:
+        end.send(None)
+    told = [end.recv() for end in ends]
+    return told[0][0], sum(cpu for _, cpu in told)
 
 
 def main(_: list[str]) -> None:
     if MEASURE.value:
         return measure()
-    checkouts = {"other": str(Path(AGAINST.value).resolve())} if AGAINST.value else {}
-    checkouts["this"] = str(Path(__file__).resolve().parents[1])
-    runs = {(n, code): [] for n in sorted(map(int, WORKERS.value)) for code in checkouts}
-    for turn in range(ROUNDS.value):
-        for workers, code in reversed(runs) if turn % 2 else runs:
-            runs[workers, code].append(launch(workers, checkouts[code]))
-    print(f"{'input':18} workers  code  ms a step  ratio  CPU ms  ratio")
-    for name in next(iter(runs.values()))[0]:
-        medians = {
-            key: [statistics.median(run[name][clock] for run in each) for clock in (0, 1)]
-            for key, each in runs.items()
+    checkouts = {"other": Path(AGAINST.value).resolve()} if AGAINST.value else {}
+    checkouts["this"] = Path(__file__).resolve().parents[1]
+    with contextlib.ExitStack() as stack:
+        jobs = {
+            (workers, code): stack.enter_context(launch(workers, checkout))
+            for workers in sorted(map(int, WORKERS.value))
+            for code, checkout in checkouts.items()
         }
-        base, cpu_base = next(iter(medians.values()))
-        for (workers, code), (step, cpu) in medians.items():
-            print(
-                f"{name:18} {workers:7} {code:>5} {step:10.1f} {step / base:5.2f}x "
-                f"{cpu:7.1f} {cpu / cpu_base:5.2f}x"
-            )
+        print(f"{'input':18} workers  code  ms a step  ratio  CPU ms  ratio")
+        for name in INPUTS:
+            times = {job: [] for job in jobs}
+            for turn in range(EPOCHS.value):
+                for job in reversed(jobs) if turn % 2 else jobs:
+                    times[job].append(epoch(jobs[job]))
+            base = next(iter(times.values()))
+            for (workers, code), each in times.items():
+                step, cpu = np.median(each, axis=0)
+                ratio, cpu_ratio = np.median(np.divide(each, base), axis=0)
+                print(
+                    f"{name:18} {workers:7} {code:>5} {step:10.1f} {ratio:5.2f}x "
+                    f"{cpu:7.1f} {cpu_ratio:5.2f}x"
+                )
+            if name != INPUTS[-1]:
+                for ends in jobs.values():
+                    epoch(ends)  # the next input's first, which traces
 
 
 if __name__ == "__main__":

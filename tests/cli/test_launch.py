@@ -7,6 +7,7 @@ import pytest
 
 from tests.jobs.test_process_trees import gone
 from tests.null_driver import command, eventually
+from tfmulti.jobs import launch
 
 HEAD = """
 import json, os, pathlib, signal, subprocess, sys, time
@@ -47,6 +48,25 @@ def test_workers_get_their_gpus_their_place_and_the_arguments(script, driver):
     assert [config["task"]["index"] for config in configs] == [0, 1]
     assert configs[0]["cluster"] == configs[1]["cluster"]
     assert len(set(configs[0]["cluster"]["worker"])) == 2
+
+
+def test_each_job_gets_a_secret_of_its_own(script, monkeypatch):
+    monkeypatch.setenv("TFMULTI_ALLOWED_HOSTS", "all")
+    path = script("""
+shown = open(f"/proc/{os.getppid()}/cmdline").read() + open("/proc/self/cmdline").read()
+assert os.environ["TFMULTI_SECRET"] not in shown and "TFMULTI_ALLOWED_HOSTS" not in os.environ
+print(json.dumps(os.environ["TFMULTI_SECRET"]))
+""")
+    first, second = (said(command("launch", "--workers=2", path).stdout) for _ in range(2))
+    assert first[0] == first[1] != second[0] == second[1]
+    assert len(first[0]) == 64
+
+
+def test_all_hosts_are_allowed_only_where_ports_cannot_be_guarded(monkeypatch):
+    monkeypatch.setattr(launch.ports, "can_guard", lambda: False)
+    assert list(launch._access()) == ["TFMULTI_SECRET"]
+    monkeypatch.setenv("TFMULTI_ALLOWED_HOSTS", "all")
+    assert launch._access() == {"TFMULTI_ALLOWED_HOSTS": "all"}
 
 
 def test_lines_are_prefixed_and_a_progress_bar_keeps_its_last_state(script):

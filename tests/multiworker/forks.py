@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tests.multiworker import kit
 from tests.null_driver import eventually
+from tfmulti.hardware.clusters import secret
 
 CLONE_NEWNET = 0x40000000
 
@@ -51,7 +52,7 @@ class Forks:
     def __init__(self):
         self._parent = subprocess.Popen(
             [sys.executable, "-m", __name__],
-            env=kit.environment(PYTHONUNBUFFERED="1"),
+            env=kit.environment(PYTHONUNBUFFERED="1", TFMULTI_SECRET=secret.new()),
             stdin=subprocess.PIPE,
             bufsize=0,
         )

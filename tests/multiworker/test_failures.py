@@ -31,14 +31,18 @@ def test_a_scope_after_the_first_op_is_refused(monkeypatch, held):
         tfmulti.scope(devices="cpu").__enter__()
 
 
-def test_a_worker_that_never_comes_is_named(held):
+def test_a_worker_that_never_comes_is_named(held, tmp_path):
     own, missing = held
     held[own].close()
     program = "import sys, tfmulti, absl.flags as f; tfmulti.define_flags(); f.FLAGS(sys.argv); "
     flags = [f"--worker_hosts={own},{missing}", "--task_index=0", "--peer_timeout=1"]
     command = [sys.executable, "-c", program + "tfmulti.scope().__enter__()", *flags]
     ended = subprocess.run(
-        command, env=kit.environment(), capture_output=True, text=True, timeout=300
+        command,
+        env=kit.environment(HOME=str(tmp_path)),
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert ended.returncode == 1
     assert f"Waited 1 s for worker 1 ({missing}), which never came" in ended.stderr

@@ -23,6 +23,7 @@ chief = tfmulti.is_chief()
 first, again = (cluster.find(settings.resolve(), os.environ) for _ in range(2))
 told = [chief, first == again, first.addresses, first.sharers, first.allowed]
 pathlib.Path(f"{first.worker}.json").write_text(json.dumps(told))
+pathlib.Path(f"{first.worker}.keys").write_text(" ".join(key.hex() for key in again.keys))
 """
 # In the place of ssh. Each host also gets its own name, which does not resolve.
 AGENT = """#!/bin/sh
@@ -45,6 +46,9 @@ def test_ranks_find_each_other_and_know_the_chief_before(tmp_path):
     addresses = told[0][2]
     assert told == [[rank == 0, True, addresses, [rank, 3], []] for rank in range(3)]
     assert len({each for each in addresses if each.startswith("127.0.0.1:")}) == 3
+    keys = [(tmp_path / f"{rank}.keys").read_text().split() for rank in range(3)]
+    assert all(keys[a][b] == keys[b][a] for a in range(3) for b in range(3))
+    assert len({keys[0][1], keys[0][2], keys[1][2]}) == 3
 
 
 def test_a_rank_that_never_comes_ends_the_wait(tmp_path):
@@ -63,7 +67,8 @@ def test_ranks_on_two_hosts_train_together(network, tmp_path):
     options = ["--mca", "plm_rsh_agent", agent, "--bind-to", "none", "-x", "PYTHONPATH"]
     options += ["-x", "CUDA_VISIBLE_DEVICES", "-H", f"{network.address(0)},{network.address(1)}"]
     program = [sys.executable, "-m", "tests.multiworker.scenarios", tmp_path, "uneven@1"]
-    ended = run(tmp_path, *network.on(0, *MPIRUN, *options, *program))
+    ended = run(tmp_path, *network.on(0, *MPIRUN, *options, *program), HOME=str(tmp_path))
+    assert not (tmp_path / ".tfmulti_secret").exists()
     assert ended.returncode == 0, ended.stderr[-6000:]
     assert "worker 1 of 2" in ended.stderr
     for got in kit.results(tmp_path, 2, ended.stderr, "uneven@1"):

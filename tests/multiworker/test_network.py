@@ -17,22 +17,18 @@ from tfmulti.multiworker import firewall
 
 PORT, OUTSIDER = 2222, 3
 
-# A port as TensorFlow opens it. Each line of input is an address that the name `pod` now has.
+# A worker's port. Each line of input is an address that the name `pod` now has.
 LISTENER = """
-import socket, sys, threading
+import socket, sys
 from tfmulti.multiworker.firewall import Firewall
 known = []
 socket.getaddrinfo = lambda name, *_, **__: [(0, 0, 0, "", (each, 0)) for each in known]
-wall = Firewall(2222, sys.argv[1:])
 server = socket.create_server(("::", 2222), family=socket.AF_INET6, dualstack_ipv6=True)
-print("open", flush=True)
-early = server.accept()
-wall.enforce(lambda: False)
+Firewall(sys.argv[1:]).enforce(server, lambda: False)
 print("filtered", flush=True)
 for line in sys.stdin:
     known.append(line.strip())
 """
-EARLY = "import socket; print(socket.create_connection(('10.77.0.1', 2222)).recv(1))"
 
 
 @contextlib.contextmanager
@@ -47,12 +43,9 @@ def running(command, **options):
 
 @contextlib.contextmanager
 def listening(network, *allowed):
-    """Yields the listener, and a client from outside that connected before the filter."""
     with running(network.on(0, sys.executable, "-c", LISTENER, *allowed)) as listener:
-        assert listener.stdout.readline() == "open\n"
-        with running(network.on(OUTSIDER, sys.executable, "-ISc", EARLY)) as early:
-            assert listener.stdout.readline() == "filtered\n"
-            yield listener, early
+        assert listener.stdout.readline() == "filtered\n"
+        yield listener
 
 
 @pytest.mark.slow
@@ -86,39 +79,32 @@ def test_three_hosts_train_turn_a_fourth_away_lose_one_and_resume_on_two(network
         (["10.77.0.3/31", "fd77::/126", "fd78::4"], {(1, 4), (2, 4), (1, 6), (2, 6)}),
     ],
 )
-def test_the_filter_admits_these_addresses_and_cuts_off_an_early_outsider(
-    network, allowed, admitted
-):
-    with listening(network, *allowed) as (_, early):
-        assert early.stdout.readline() == "b''\n"
+def test_the_filter_admits_these_addresses(network, allowed, admitted):
+    with listening(network, *allowed):
         knocks = [(host, version) for host in (1, 2, OUTSIDER) for version in (4, 6)]
         assert {(h, v) for h, v in knocks if network.knock(h, 0, PORT, v) == "accepted"} == admitted
 
 
-def test_all_admits_everyone(network):
-    with listening(network, "all"):
+def test_the_widest_networks_admit_every_host(network):
+    with listening(network, "0.0.0.0/0", "::/0"):
         assert [network.knock(OUTSIDER, 0, PORT, v) for v in (4, 6)] == ["accepted"] * 2
 
 
 def test_a_name_that_resolves_late_is_admitted_among_many_hosts(network):
     others = [f"10.78.0.{2 * i}" for i in range(100)]  # more than a short jump of BPF can skip
-    with listening(network, "pod", *others) as (listener, _):
+    with listening(network, "pod", *others) as listener:
         assert network.knock(1, 0, PORT) == "ignored"
         print(network.address(1), file=listener.stdin, flush=True)
         eventually(lambda: network.knock(1, 0, PORT) == "accepted")
 
 
-@pytest.mark.parametrize(
-    ("platform", "hosts"), [("darwin", 0), ("linux", 2000)], ids=["not Linux", "too many hosts"]
-)
-def test_a_port_that_stays_open_gets_a_warning(monkeypatch, caplog, platform, hosts):
+def test_too_many_hosts_are_all_let_through_to_the_proof(caplog):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        wall = firewall.Firewall(port, [f"10.78.{i // 100}.{i % 100 * 2}" for i in range(hosts)])
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "platform", platform)
-            wall.enforce(lambda: True)
-    assert f"Cannot limit who connects to this worker's port {port}" in caplog.text
+        wall = firewall.Firewall([f"10.78.{i // 100}.{i % 100 * 2}" for i in range(2000)])
+        wall.enforce(server, lambda: True)
+        socket.create_connection(server.getsockname(), 60).close()
+    assert f"Cannot limit which hosts reach this worker's port {port}" in caplog.text
 
 
 @pytest.mark.thorough

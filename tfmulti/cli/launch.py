@@ -125,7 +125,8 @@ def _check(arguments: argparse.Namespace, script: Sequence[str]) -> None:
     if arguments.allowed_hosts is not None and workers is not None:
         raise RequestError(
             "--allowed_hosts cannot be used with --workers, whose workers admit only this machine. "
-            "Leave it out, or start the worker of each machine with --worker_hosts."
+            "Leave it out, or start the worker of each machine with --worker_hosts. Where ports "
+            "cannot be guarded, as outside Linux, set TFMULTI_ALLOWED_HOSTS=all."
         )
     if not script or not (script[0] == "-m" or os.path.exists(script[0])):
         problem = f"There is no file {script[0]!r}" if script else "No script to run"

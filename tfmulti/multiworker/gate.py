@@ -148,4 +148,6 @@ def _unguarded(cause: OSError) -> RequestError:
 def _stop(process: "subprocess.Popen[bytes]", worker: int) -> None:
     """Wait for the relay, so that the worker's port is free once the worker has ended."""
     if worker == os.getpid():
-        process.communicate(b"\n")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(b"\n", timeout=10)
+        process.kill()

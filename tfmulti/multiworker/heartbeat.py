@@ -84,7 +84,8 @@ class Watch:
                     f"Waited {self.timeout:g} s for {self.names(missing)}, which never came. Check "
                     f"its log, and that its port can be reached from here. If this host reaches it "
                     "from an address that the cluster does not list, as through NAT, add that to "
-                    f"TFMULTI_ALLOWED_HOSTS there. {_ADJUST}"
+                    "TFMULTI_ALLOWED_HOSTS there. Set that to `all` on all workers or on none. "
+                    f"{_ADJUST}"
                 )
             if waited > 10 and not told:
                 logger.info("Waiting up to %g s for %s.", self.timeout, self.names(missing))

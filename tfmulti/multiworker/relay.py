@@ -3,7 +3,9 @@
     TensorFlow -> outbound port -> relay == proof ==> worker's port -> relay -> private port
 
 Once both ends have given their proofs, the kernel moves the bytes, and Python never reads them.
-A thread of the worker would instead wait for the GIL on every message. It imports no TensorFlow.
+Where the other worker is on the same host, the first relay then dials the private port itself,
+which halves the cost. A thread of the worker could not do this job, since it would wait for the
+GIL on every message. The relay imports no TensorFlow.
 """
 
 import contextlib
@@ -12,7 +14,6 @@ import ipaddress
 import itertools
 import json
 import os
-import resource
 import select
 import socket
 import sys
@@ -27,7 +28,7 @@ READY, UNPROVEN, TURNED_AWAY = "ready", "unproven", "turned-away"  # what it tel
 
 _FIRST_HOST = ipaddress.IPv4Address("127.1.0.1")
 _PATIENCE = 20.0  # seconds for each part of a proof, as long as gRPC gives a connection
-_UNCHECKED = 256  # connections that a port keeps while they are checked, beyond two for each worker
+_UNCHECKED = 256  # connections that may wait for their check
 _FLUSH = 2.0  # seconds to pass on what an ended worker has sent
 _CHUNK = 1 << 20  # bytes
 
@@ -55,17 +56,20 @@ class Relay:
 
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
-        self._prover = Prover(orders.worker, [bytes.fromhex(key) for key in orders.keys])
-        self._ids: dict[int, bytes] = {}
-        self._count = itertools.count()
+        self._place = ports.place()
+        keys = [bytes.fromhex(key) for key in orders.keys]
+        self._prover = Prover(orders.worker, keys, self._place, orders.private_port)
+        self._count = itertools.count(orders.worker, len(keys))  # apart from other relays' counts
+        self._unchecked: list[socket.socket] = []  # inbound, the oldest first
+        self._lock = threading.Lock()  # for `_unchecked`
         self._told: set[tuple[str, int]] = set()
         self._sending: dict[socket.socket, threading.Thread] = {}  # by TensorFlow's connection
 
     def run(self) -> None:
         """Serve until the worker says so, or has gone."""
         ports.sockets_of(self._orders.pid)  # fails now where it would fail for every connection
-        _start(self._accept, self._orders.inbound, self._let_in)
-        _start(self._accept, self._orders.outbound, self._let_out)
+        _start(self._accept_inbound)
+        _start(self._accept_outbound)
         self._tell(READY, self._orders.worker)
         # The worker's forks keep the pipe open after it has been killed.
         while os.getppid() == self._orders.pid and not select.select([0], [], [], 0.25)[0]:
@@ -75,68 +79,82 @@ class Relay:
             _shut(inner, socket.SHUT_RD)
             thread.join(deadline - time.monotonic())
 
-    def _accept(self, descriptor: int, serve: Callable[..., None]) -> None:
+    def _accept_inbound(self) -> None:
         """Strangers that connect and say nothing are dropped, the oldest first."""
-        listener = socket.socket(fileno=descriptor)
+        listener = socket.socket(fileno=self._orders.inbound)
         listener.setblocking(True)
-        unchecked: dict[socket.socket, None] = {}
-
-        def handle(connection: socket.socket) -> None:
-            with connection, contextlib.suppress(OSError):
-                try:
-                    serve(connection, lambda: unchecked.pop(connection, None))
-                finally:
-                    unchecked.pop(connection, None)
-
         while True:
             try:
-                connection = listener.accept()[0]
-                unchecked[connection] = None
-                for oldest in list(unchecked)[: -_UNCHECKED - 2 * len(self._orders.addresses)]:
-                    _shut(oldest, socket.SHUT_RDWR)
-                _start(handle, connection)
+                outer = listener.accept()[0]
+                with self._lock:
+                    self._unchecked.append(outer)
+                    if len(self._unchecked) > _UNCHECKED + 2 * len(self._orders.addresses):
+                        _shut(self._unchecked.pop(0), socket.SHUT_RDWR)
+                _start(self._let_in, outer)
             except (OSError, RuntimeError):  # out of descriptors or threads, until others end
                 time.sleep(0.1)
 
-    def _let_in(self, outer: socket.socket, checked: Callable[[], None]) -> None:
-        outer.settimeout(_PATIENCE)
-        try:
-            if not self._prover.answer(outer):
+    def _let_in(self, outer: socket.socket) -> None:
+        with outer, contextlib.suppress(OSError):
+            outer.settimeout(_PATIENCE)
+            try:
+                is_proven = self._prover.answer(outer)
+            except UnprovenError as error:
+                self._tell(TURNED_AWAY, error.worker)
                 return
-        except UnprovenError as error:
-            self._tell(TURNED_AWAY, error.worker)
-            return
-        checked()
-        with ports.connect(self._orders.private_port, next(self._count)) as inner:
-            self._join(inner, outer)
+            finally:
+                with self._lock:
+                    self._unchecked = [each for each in self._unchecked if each is not outer]
+            if is_proven:
+                with ports.connect(self._orders.private_port, next(self._count)) as inner:
+                    self._join(inner, outer)
 
-    def _let_out(self, inner: socket.socket, checked: Callable[[], None]) -> None:
-        target = int(ipaddress.IPv4Address(inner.getsockname()[0])) - int(_FIRST_HOST)
-        if not 0 <= target < len(self._orders.addresses) or not self._is_workers(inner):
-            return
-        checked()
+    def _accept_outbound(self) -> None:
+        """Listing the worker's sockets is slow, so one listing serves all who have connected."""
+        listener = socket.socket(fileno=self._orders.outbound)
+        while True:
+            waiting = []
+            with contextlib.suppress(OSError, RuntimeError):
+                listener.setblocking(True)
+                waiting.append(listener.accept())
+                listener.setblocking(False)
+                with contextlib.suppress(OSError):
+                    while len(waiting) < _UNCHECKED:
+                        waiting.append(listener.accept())
+                # Twice, since a listing can miss a socket while others come and go.
+                own = _connections(self._orders.pid) | _connections(self._orders.pid)
+                while waiting:
+                    inner, source = waiting.pop()
+                    # The ports of a connection that was reset may have been used again.
+                    if (source, inner.getsockname()) in own and ports.is_connected(inner):
+                        _start(self._let_out, inner)
+                    else:
+                        inner.close()
+
+    def _let_out(self, inner: socket.socket) -> None:
+        with inner, contextlib.suppress(OSError):
+            target = int(ipaddress.IPv4Address(inner.getsockname()[0])) - int(_FIRST_HOST)
+            if 0 <= target < len(self._orders.addresses):
+                with self._dial(target) as outer:
+                    self._join(inner, outer)
+
+    def _dial(self, target: int) -> socket.socket:
+        """A connection that leads to this worker's TensorFlow."""
         host, _, port = self._orders.addresses[target].rpartition(":")
-        for _ in range(2):  # the first may only learn the listener's id
-            known = self._ids.get(target, b"")
+        known = None
+        for _ in range(2):  # the first only learns the listener's card
             with socket.create_connection((host.strip("[]"), int(port)), _PATIENCE) as outer:
                 try:
-                    found = self._ids[target] = self._prover.call(outer, target, known)
+                    card = self._prover.call(outer, target, known)
                 except UnprovenError:
                     self._tell(UNPROVEN, target)
-                    return
-                if found == known:
-                    self._join(inner, outer)
-                    return
-
-    def _is_workers(self, connection: socket.socket) -> bool:
-        """Whether the other end is a socket of the worker's process."""
-        ends = [connection.getpeername(), connection.getsockname()]
-        for _ in range(2):  # a listing can miss a socket while others come and go
-            for each in ports.sockets_of(self._orders.pid):
-                listed = [end for end in (each.laddr, each.raddr) if end]
-                if [(end.ip.removeprefix("::ffff:"), end.port) for end in listed] == ends:
-                    return ports.is_connected(connection)  # or its ports may have been used again
-        return False
+                    break
+                if card == known:
+                    return outer.dup()
+            if card.place == self._place:
+                return ports.connect(card.private_port, next(self._count))
+            known = card
+        raise ConnectionRefusedError
 
     def _join(self, inner: socket.socket, outer: socket.socket) -> None:
         for each in (inner, outer):
@@ -151,6 +169,15 @@ class Relay:
         if (news, worker) not in self._told:
             self._told.add((news, worker))
             os.write(1, f"{news} {worker}\n".encode())
+
+
+def _connections(pid: int) -> set[tuple[tuple[str, int], ...]]:
+    """The two ends of each of a process's connections, its own first."""
+    return {
+        tuple((end.ip.removeprefix("::ffff:"), end.port) for end in (each.laddr, each.raddr))
+        for each in ports.sockets_of(pid)
+        if each.raddr
+    }
 
 
 def _carry(source: socket.socket, target: socket.socket) -> None:
@@ -178,6 +205,8 @@ def _start(function: Callable[..., None], *arguments: object) -> threading.Threa
 
 def main() -> None:
     """The relay's program."""
+    import resource  # which Windows lacks
+
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError):  # each other worker takes 12 descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

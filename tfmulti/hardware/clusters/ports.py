@@ -8,12 +8,14 @@ lets the sockets of one user share a port, and lets no other user bind it. That 
 """
 
 import contextlib
+import hashlib
 import ipaddress
 import os
 import socket
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -22,7 +24,8 @@ from tfmulti.hardware.clusters import socket_filters
 
 _SOURCE = "127.0.0.1"
 _REUSE_PORT = "TF_GRPC_REUSE_PORT"
-_TRIALS = 16  # of which about half would reach a listener that a decoy failed to cover
+_NAMESPACES = ("/proc/self/ns/net", "/proc/self/ns/user")
+_TRIALS = 32  # of which about half would reach a listener that a decoy failed to cover
 
 
 class PrivatePort:
@@ -111,10 +114,17 @@ def connect(port: int, count: int) -> socket.socket:
     with contextlib.ExitStack() as stack:
         made = stack.enter_context(socket.socket())
         made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        made.bind((_SOURCE, port))
+        made.bind(("", port))  # fails if the server has ended and another user has its port
         made.connect((str(ipaddress.IPv4Address("127.2.0.0") + count % 2**22), port))
         stack.pop_all()
     return made
+
+
+def place() -> bytes:
+    """32 bytes that are equal for the processes that can `connect` to each other's ports."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    spaces = [os.readlink(path) for path in _NAMESPACES if os.path.lexists(path)]
+    return hashlib.sha256(repr([boot, spaces, os.geteuid()]).encode()).digest()
 
 
 def families() -> list[socket.AddressFamily]:
