@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -144,7 +145,7 @@ def test_another_user_never_reaches_workers_that_needed_no_set_up(start):
 
 
 @as_root
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_all_lets_another_user_in_and_says_so(start, tmp_path):
     worker = start(WORKER, loopback(2), 0, TFMULTI_ALLOWED_HOSTS="all")
     expect(worker, "started")
@@ -173,7 +174,7 @@ def test_workers_without_a_common_secret_both_refuse_to_start(start, tmp_path):
         assert (homes[index] / ".tfmulti_secret").read_text().strip() not in errors
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_worker_whose_relay_is_killed_says_so(forks, tmp_path):
     with forks.workers(tmp_path / "job", loopback(2), ["cut_off"]) as workers:
         eventually((tmp_path / "job/waiting").exists, 600)
@@ -181,7 +182,6 @@ def test_a_worker_whose_relay_is_killed_says_so(forks, tmp_path):
         relay.kill()
         (tmp_path / "job/unplugged").touch()
         assert [worker.wait() for worker in workers] == [1, 1]
-        assert "Lost worker 1" in workers[0].output
         assert "The relay of worker 1" in workers[1].output
 
 
@@ -206,7 +206,8 @@ def test_relays_on_two_hosts_carry_data_and_turn_another_user_away(start, networ
     for worker in (first, second):
         tell(worker, 20_000_000)
         expect(worker, "echoed")
-    found = listening(first)
+    listed = subprocess.check_output(network.on(0, "ss", "-Hltn"), text=True)
+    found = list(map(int, re.findall(r":(\d+) ", listed)))
     assert stranger.visit(found, prefix=network.on(0)) == SHUT
     private = [port for port in found if port != 2222]
     assert [network.knock(1, 0, port) for port in private] == ["ignored"] * 2

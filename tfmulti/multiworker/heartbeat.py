@@ -275,12 +275,12 @@ class Watch:
             return {each: workers.probe(each, 2) for each in which}
 
     def _lost(self) -> str | None:
+        gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
         if self._gate and self._gate.has_failed:
             return (
                 f"The relay of {self.names([self._worker])}, a process that carries its traffic, "
                 "was killed or crashed. All workers must start again."
             )
-        gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
         if not gone:
             return None
         now = [self.status() if i == self._worker else each for i, each in enumerate(self._heard)]
