@@ -287,13 +287,18 @@ class Watch:
         if found := status.abandoned(now):
             return self._failed(*found)
         if any(self._heard[each].leaving for each in gone):
-            return (
-                f"The program ended on {self.names(gone)}, and the others need it here. If its "
-                f"log shows no error, it skipped this call: {_SAME_CALLS}"
-            )
+            return self._ended(gone)
         return f"Lost {self.names(gone)}: it was killed, it crashed or its network is down."
 
+    def _ended(self, which: Sequence[int]) -> str:
+        return (
+            f"The program ended on {self.names(which)}, and the others need it here. If its "
+            f"log shows no error, it skipped this call: {_SAME_CALLS}"
+        )
+
     def _stuck(self) -> str:
+        if ending := [each for each in self._others if self._heard[each].leaving == 2]:
+            return self._ended(ending)  # its server answers until Python has shut down
         late = [each for each in self._others if not self._heard[each].waiting]
         state = "stuck"
         if time.monotonic() - self._heard_at > min(_OVERDUE, self.timeout / 2):
