@@ -57,7 +57,7 @@ OPTIONS = (
     Option(
         "allowed_hosts",
         values.networks,
-        "Further hosts or networks that may connect to a worker, or all.",
+        "Further hosts or networks that may connect to a worker. With all, no secret is asked.",
     ),
     Option("rehearse", values.boolean, None),
     # Model Garden's names.
