@@ -15,7 +15,7 @@ from tfmulti.errors import RequestError
 from tfmulti.hardware import reservation, survey
 from tfmulti.jobs import handover, launch
 from tfmulti.log import logger
-from tfmulti.runtime import launched
+from tfmulti.runtime import common_seed, launched
 
 MAX_WORKERS = 256
 
@@ -104,8 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
         chosen = settings.combine({}, flags, variables)
         _become(command, chosen if any(flags[name] for name in _CHOOSING) else None)
     chosen = settings.combine({}, _choosing(flags), _choosing(variables))
-    if arguments.init:
-        os.environ.update(launched.environment(os.environ))
+    os.environ.update(common_seed.environment(os.environ))
+    os.environ.update(launched.environment(os.environ, init=arguments.init))
     restarts, grace = arguments.max_restarts, arguments.grace_period
     return exit_code(launch.run(command, arguments.workers, restarts, chosen, grace))
 
@@ -125,7 +125,8 @@ def _check(arguments: argparse.Namespace, script: Sequence[str]) -> None:
     if arguments.allowed_hosts is not None and workers is not None:
         raise RequestError(
             "--allowed_hosts cannot be used with --workers, whose workers admit only this machine. "
-            "Leave it out, or start the worker of each machine with --worker_hosts."
+            "Leave it out, or start the worker of each machine with --worker_hosts. Where ports "
+            "cannot be guarded, as outside Linux, set TFMULTI_ALLOWED_HOSTS=all."
         )
     if not script or not (script[0] == "-m" or os.path.exists(script[0])):
         problem = f"There is no file {script[0]!r}" if script else "No script to run"

@@ -51,6 +51,8 @@ def schedule(builder: Builder, block: Block) -> None:
         inside = [inner for body in node.bodies for inner in body.nodes]
         node.spans = any(n.once or n.across or n.spans for n in inside)
         node.spans |= not builder.mesh.xla_order and any(map(communicates, inside))
+        if communicates(node):  # or TensorFlow may prune the collectives of some devices only
+            block.effects.append(node)
     _Scheduler(builder, block).run()
 
 
