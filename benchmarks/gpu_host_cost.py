@@ -8,6 +8,7 @@ cuDNN's workspaces. It needs a C compiler and the `test` extra. Every GPU gets 3
 measurement has a fresh process. Ratios are for each GPU, against plain Keras on one.
 
 Stock cannot train an embedding here: it reads the sizes of sparse gradients back from the GPUs.
+`tfmulti` has xla_collectives=True, since no check of values can pass here. `stretches` has False.
 """
 
 import contextlib
@@ -71,12 +72,13 @@ MODELS = {
     "batch_norms": (batch_norms, IMAGE),
     "resnet50": (resnet50, IMAGE),
 }
-CONTENDERS = ("stock", "tfmulti")
+CONTENDERS = ("stock", "stretches", "tfmulti")
 
 _MODELS = flags.DEFINE_list("models", list(MODELS), "Which models.")
 _COUNTS = flags.DEFINE_list("counts", ["2", "4", "8"], "Numbers of GPUs.")
 _CONTENDERS = flags.DEFINE_list("contenders", list(CONTENDERS), "Besides plain Keras on one GPU.")
 _SECONDS = flags.DEFINE_float("seconds", 8, "Timed training in each process.", lower_bound=0)
+_NEW_SHAPE = flags.DEFINE_bool("new_shape", False, "Also time the first step on another shape.")
 _JSON = flags.DEFINE_string("json", None, "Write every measurement to this file.")
 flags.register_validator(_MODELS, lambda v: set(v) <= set(MODELS), f"Choose from {list(MODELS)}")
 flags.register_validator(
@@ -93,7 +95,9 @@ def cpu_seconds() -> float:
     return time.process_time() + times.children_user + times.children_system
 
 
-def measure(name: str, contender: str, gpus: int, seconds: float) -> dict[str, float]:
+def measure(
+    name: str, contender: str, gpus: int, seconds: float, new_shape: bool
+) -> dict[str, float]:
     import keras
     import tensorflow as tf
 
@@ -102,7 +106,8 @@ def measure(name: str, contender: str, gpus: int, seconds: float) -> dict[str, f
     scopes = {
         "plain": contextlib.nullcontext,
         "stock": lambda: tf.distribute.MirroredStrategy().scope(),
-        "tfmulti": tfmulti.scope,
+        "stretches": lambda: tfmulti.scope(xla_collectives=False),
+        "tfmulti": lambda: tfmulti.scope(xla_collectives=True),
     }
     body, example = MODELS[name]
     with scopes[contender]():
@@ -130,6 +135,10 @@ def measure(name: str, contender: str, gpus: int, seconds: float) -> dict[str, f
     rounds = [step(count) for _ in range(7)]
     peak = max(tf.config.experimental.get_memory_info(f"GPU:{i}")["peak"] for i in range(gpus))
     steady = {kind: statistics.median(each[kind] for each in rounds) for kind in rounds[0]}
+    if new_shape:
+        began, fewer = cpu_seconds(), size - 8 * gpus
+        model.fit(data.map(lambda x, y: (x[:fewer], y[:fewer])), verbose=0, shuffle=False)
+        steady["new_shape"] = cpu_seconds() - began
     return {**steady, "cpu": 1000 * steady["cpu"], "first": first, "memory": peak / 2**20}
 
 
@@ -138,7 +147,7 @@ def main(_: list[str]) -> None:
     setups = [("plain", 1), *((c, int(n)) for n in _COUNTS.value for c in _CONTENDERS.value)]
     print("| Model | With | GPUs | Host CPU, ms a step | Peak MiB | CPU s to start | Launches | Collectives | Reads |")  # fmt: skip  # noqa: E501
     print("|---" * 9 + "|")
-    results = []
+    results, options = [], (_SECONDS.value, _NEW_SHAPE.value)
     with tempfile.TemporaryDirectory() as name:
         driver = Driver(Path(name), Path(name))
         build.everything(driver.libraries)
@@ -150,7 +159,7 @@ def main(_: list[str]) -> None:
                     continue
                 driver.set(*[A100()] * gpus)
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    got = pool.submit(measure, model, contender, gpus, _SECONDS.value).result()
+                    got = pool.submit(measure, model, contender, gpus, *options).result()
                 record.take_collectives(driver.folder)
                 plain = plain or got
                 shared_by = {"cpu": gpus, "memory": 1, "first": gpus}
@@ -159,6 +168,8 @@ def main(_: list[str]) -> None:
                 ]
                 cells += [f"{got[kind]:.0f}" for kind in ("launches", "collectives", "to_host")]
                 print(f"| {model} | {contender} | {gpus} | {' | '.join(cells)} |", flush=True)
+                if _NEW_SHAPE.value:
+                    print(f"| | | | | | {got['new_shape']:.4g} for a new shape | | | |", flush=True)
                 results.append({"model": model, "with": contender, "gpus": gpus, **got})
                 if _JSON.value:
                     Path(_JSON.value).write_text(json.dumps(results, indent=1))

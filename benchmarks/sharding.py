@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.null_driver import A100, Driver, build, record
 
 SETTINGS = ("none", "optimizer", "weights")
-STEPS = 10  # that are timed
+STEPS = 40  # that are timed
 COLUMNS = ("shard", "Remedy", "GPUs", "Peak MiB", "Peak / weights", "Sent / weights")
 COLUMNS += ("Collectives", "Host ms a GPU")
 
@@ -60,6 +60,7 @@ TABLES = {
 
 _TABLE = flags.DEFINE_enum("table", "settings", list(TABLES), "Which measurements.")
 _XLA = flags.DEFINE_bool("xla", True, "Compile the step, as Keras does on a GPU.")
+_INSIDE = flags.DEFINE_bool("xla_collectives", True, "Let the collectives run inside XLA.")
 _SHARD = flags.DEFINE_list("shard", list(SETTINGS), "Only the rows with these settings.")
 _GPUS = flags.DEFINE_list("gpus", ["2", "4", "8"], "Only the rows with these numbers of GPUs.")
 
@@ -86,7 +87,7 @@ def model_of(setup: Setup) -> Any:
     return model
 
 
-def measure(setup: Setup, xla: bool) -> dict[str, float] | str:
+def measure(setup: Setup, xla: bool, inside: bool) -> dict[str, float] | str:
     """The figures, or the message if the GPUs are too small."""
     import tensorflow as tf
 
@@ -95,7 +96,8 @@ def measure(setup: Setup, xla: bool) -> dict[str, float] | str:
     size = setup.examples * setup.gpus // (4 if setup.remedy == "accumulation" else 1)
     x = np.zeros((size, setup.width), "float32")
     try:
-        with tfmulti.scope(shard=setup.shard, xla=xla, dtype="fp16" * (setup.remedy == "fp16")):
+        dtype = "fp16" if setup.remedy == "fp16" else None
+        with tfmulti.scope(shard=setup.shard, xla=xla, dtype=dtype, xla_collectives=inside):
             model = model_of(setup)
         with tf.device("CPU:0"):
             data = tf.data.Dataset.from_tensors((x, x)).repeat()
@@ -139,7 +141,7 @@ def main(_: list[str]) -> None:
                 continue
             driver.set(*[A100(total=setup.gib * 2**30)] * setup.gpus)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                got = pool.submit(measure, setup, _XLA.value).result()
+                got = pool.submit(measure, setup, _XLA.value, _INSIDE.value).result()
             taken = record.take_collectives(driver.folder)
             row = f"| {setup.shard} | {setup.remedy} | {setup.gpus} |"
             if isinstance(got, str):

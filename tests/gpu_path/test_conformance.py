@@ -30,7 +30,7 @@ NEED_VALUES = {
 )
 def test_runs_on_every_gpu(name, gpus, xla, collectives):
     with record.counting(gpus) as calls:
-        CASES[name](on(gpus, xla=xla))
+        CASES[name](on(gpus, xla=xla, xla_collectives=True))
     assert calls["launches"].all()
     assert len(set(calls["collectives"])) == 1
     assert len(collectives()) == calls["collectives"][0]

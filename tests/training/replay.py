@@ -106,7 +106,7 @@ class _Program:
 
 
 def _module(name, device, arguments):
-    return context.context().get_compiler_ir(
+    serialized = context.context().get_compiler_ir(
         device_name=f"/job:localhost/replica:0/task:0{device}",
         platform_name=None,
         function_name=name,
@@ -114,6 +114,9 @@ def _module(name, device, arguments):
         captured_inputs=[],
         stage="hlo_serialized",
     )
+    module = hlo_pb2.HloModuleProto.FromString(serialized)
+    module.ClearField("id")  # which counts the modules of the process
+    return module.SerializeToString(deterministic=True)
 
 
 def _key(name, arguments):

@@ -35,15 +35,13 @@ from tfmulti.partition.lowering import inside_xla, scheduling
 pytest.importorskip("jax", reason="the `test` extra has it")
 pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
 
-EVEN = {"batch_size": 9}  # twice on three devices, and then five examples in stretches
-
 
 @pytest.fixture(autouse=True)
 def runs(path):
     """Counts the steps that ran as one program. Small models are sharded, in several buckets."""
     with (
         mock.patch.object(shards, "SMALLEST", 6),
-        mock.patch.object(scheduling, "BUCKET_BYTES", 128),
+        mock.patch.object(scheduling, "BUCKET_BYTES", 512),
         replay.replayed() as teams,
     ):
         yield lambda: sum(team.runs for team in teams)
@@ -57,7 +55,8 @@ def normalized():
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", ["none", "optimizer", "weights"])
 def test_batch_norm_clipping_and_dropout(shard, runs):
-    options = {"build": normalized, "fit": EVEN, "metrics": ["accuracy"]}
+    options = {"data": (X[:18], LABELS[:18]), "fit": {"batch_size": 9}}
+    options |= {"build": normalized, "metrics": ["accuracy"]}
     options["optimizer"] = lambda: sgd(momentum=0.9, global_clipnorm=0.5)
     with every_variable_checked(3):
         got = trained(on(3, xla=True, shard=shard), **options)

@@ -153,6 +153,7 @@ class Node:
     length: int | None = None  # of the vector that a collective sends
     spans: bool = False  # a branch or loop in which the devices work together: one op for all
     repeats: int = 1  # an estimate of how often a loop runs
+    is_counted: bool = False  # a loop that XLA can see to run a fixed number of times
     transfer: Transfer | None = None
     cut: Cut | None = None  # of what an all-gather or a reduce-scatter carries
     leads: bool = False  # the first of the sums that one device adds up at one time

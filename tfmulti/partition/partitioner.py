@@ -23,6 +23,7 @@ from tfmulti.partition.lowering import (
     read_backs,
     scheduling,
     stretches,
+    trip_counts,
 )
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
 from tfmulti.partition.propagation import Propagation

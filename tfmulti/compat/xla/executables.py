@@ -4,9 +4,6 @@ import re
 import struct
 from pathlib import Path
 
-from google.protobuf import empty_pb2, unknown_fields
-from google.protobuf.message import DecodeError
-
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.xla import native
 
@@ -35,14 +32,15 @@ def bytes_to_run(file: Path) -> int:
         [executable] = _fields(file.read_bytes(), _EXECUTABLE)
         [listed] = _fields(_last_record(executable), _ALLOCATIONS)
         buffers = [allocation.FromString(each) for each in _fields(listed, _VALUES)]
-    except (DecodeError, IndexError, struct.error) as error:
+    except (find("google.protobuf.message:DecodeError"), IndexError, struct.error) as error:
         raise ValueError(f"{file.name} has an unknown format") from error
     new = (b for b in buffers if not (b.is_entry_computation_parameter or b.is_thread_local))
     return sum(-(-each.size // _ALIGNMENT) * _ALIGNMENT for each in new)
 
 
 def _fields(message: bytes, number: int) -> list[bytes]:
-    fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    empty = find("google.protobuf.empty_pb2:Empty").FromString(message)
+    fields = find("google.protobuf.unknown_fields:UnknownFieldSet")(empty)
     return [field.data for field in fields if field.field_number == number]
 
 

@@ -75,7 +75,7 @@ def set_cache_folder(folder: str) -> None:
 
     TensorFlow has read `TF_XLA_FLAGS` by the time that Keras is imported.
     """
-    variable, flags = "TFMULTI_XLA_CACHE", (c_void_p * 3)()  # an empty std::vector
+    variable, flags = "XLA_FLAGS_OF_TFMULTI", (c_void_p * 3)()  # an empty std::vector
     _function("list_flags", None, c_void_p)(flags)
     quoted = folder.replace("\\", "\\\\").replace('"', '\\"')
     os.environ[variable] = f'--tf_xla_persistent_cache_directory="{quoted}"'

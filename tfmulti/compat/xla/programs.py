@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -70,6 +70,12 @@ def _buffer(handle: tf.Tensor) -> tf.Tensor:
         raise tf.errors.UnimplementedError(None, None, "a variable is int32, or of no known dtype")
     tf.raw_ops.DisableCopyOnRead(resource=handle)
     return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.as_dtype(dtypes[0]))
+
+
+def run_module(tensor: tf.Tensor, attrs: Mapping[str, object]) -> list[tf.Tensor]:
+    """Add a `STABLEHLO` op to the function that is being traced."""
+    op = find("tensorflow.compiler.tf2xla.ops.gen_xla_ops:xla_call_module")
+    return list(op([tensor], **attrs))
 
 
 def all_gather(dtype: tf.DType, length: int, count: int) -> dict[str, object]:

@@ -1,10 +1,11 @@
 """Let GPUs of one model load what the first of them has compiled.
 
 TensorFlow's persistent cache does that, but knows neither the model of a GPU nor that XLA compiles
-the seed of a `tf.random` op into the executable. So each GPU's cache is a link. It leads to a folder
-of the GPU's own, except while tfmulti compiles functions that it knows can be shared.
+the seed of a `tf.random` op into the executable. So each GPU's cache is a link. It leads to a
+folder of the GPU's own, except while tfmulti compiles functions that are safe to share.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -52,14 +53,14 @@ class _Caches:
             return
         # XLA may be unable to compile here, or the disk to take files. Then nothing is shared.
         with contextlib.suppress(OSError, tf.errors.OpError), plain_init_scope():
-            self._folder = tempfile.TemporaryDirectory(prefix="tfmulti-xla-")
-            if shutil.disk_usage(self._folder.name).free >= _LEAST_FREE:
+            self._folder = _private_folder()
+            if shutil.disk_usage(self._folder).free >= _LEAST_FREE:
                 for index, model in enumerate(models):
                     self._add(index, f"model-{models.index(model)}")
 
     def _add(self, index: int, model: str) -> None:
         """A GPU takes its folder when it first compiles, so one that has compiled gets none."""
-        device, root = f"/device:GPU:{index}", Path(self._folder.name)
+        device, root = f"/device:GPU:{index}", self._folder
         cache = _Cache(root / f"link-{index}", root / f"gpu-{index}", root / model)
         cache.lead_to(cache.own)
         native.set_cache_folder(str(cache.link))
@@ -72,12 +73,22 @@ class _Caches:
             self.by_device[device] = cache
 
 
+def _private_folder() -> Path:
+    """It lasts as long as this process."""
+    import fcntl
+
+    folder, owner = tempfile.mkdtemp(prefix="tfmulti-xla-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # systemd then spares its old files
+    return Path(folder)
+
+
 _caches = functools.cache(_Caches)
 
 
 def prepare() -> None:
     """Give every GPU its cache. This must come before anything is compiled for that GPU."""
-    _caches()
+    _remove([])
 
 
 def is_shared(devices: Sequence[str]) -> bool:
@@ -117,5 +128,11 @@ def sharing(functions: Collection[str]) -> Iterator[None]:
             caches.sharers -= 1
             for cache in caches.by_device.values() if not caches.sharers else ():
                 cache.lead_to(cache.own)
-        for file in files_of(functions):
-            file.unlink(missing_ok=True)
+        _remove(files_of(functions))
+
+
+def _remove(shared: list[Path]) -> None:
+    """A GPU keeps its executables in memory, so it never reads its own folder."""
+    own = (file for cache in _caches().by_device.values() for file in cache.own.glob("*.pb"))
+    for file in (*shared, *own):
+        file.unlink(missing_ok=True)

@@ -53,7 +53,7 @@ class Team:
             raise OutsideError(f"XLA could not connect the GPUs: {first_line(error)}") from None
 
     def compile(self, name: str, arguments: Arguments, results: int) -> int:
-        """Compile a function on the first GPU and load it on the rest. Returns the bytes it needs."""
+        """Compile a function on the first GPU and load it on the rest. Returns its bytes."""
         dropped = _watchdogs().dropped
         with compile_cache.sharing([name]), _watchdogs():
             for device, given in zip(self.devices, arguments, strict=True):

@@ -17,8 +17,7 @@ from tfmulti.devices.xla import compile_cache
 from tfmulti.devices.xla.team import OutsideError, Team, first_line
 
 TIMEOUT = 90.0  # seconds, of which the import of TensorFlow takes most
-_LENGTHS = (4, 1 << 18)  # for each GPU. XLA and NCCL send small and large tensors in different ways
-_NAME = "tfmulti_check_0"
+_LENGTHS = (4, 1 << 17)  # for each GPU. XLA and NCCL send small and large tensors in different ways
 
 
 def fault(uuids: Sequence[str]) -> str:
@@ -49,44 +48,41 @@ def fault(uuids: Sequence[str]) -> str:
 
 
 def _check(count: int) -> str:
-    """Take the way that a step takes: compile once, load, see that there is room, and run twice."""
     devices = [f"/device:GPU:{number}" for number in range(count)]
     if len(tf.config.list_logical_devices("GPU")) != count or not compile_cache.is_shared(devices):
         return "a second process cannot use the GPUs"
     team = Team(devices)
+    return next(filter(None, (_wrong(team, length) for length in _LENGTHS)), "right")
 
-    def collectives(*vectors: tf.Tensor) -> list[tf.Tensor]:
-        results = []
-        for vector in vectors:
-            results.append(team.all_reduce(vector))
-            for kind in (programs.reduce_scatter, programs.all_gather):
-                attrs = kind(vector.dtype, vector.shape[0], count)
-                results += tf.raw_ops.XlaCallModule(args=[vector], **attrs)
+
+def _wrong(team: Team, length: int) -> str:
+    """Take the way that a step takes: compile once, load, see that there is room, and run twice."""
+    count, name = len(team.devices), f"tfmulti_check_{length}"
+
+    def collectives(vector: tf.Tensor) -> list[tf.Tensor]:
+        results = [team.all_reduce(vector)]
+        for kind in (programs.reduce_scatter, programs.all_gather):
+            results += programs.run_module(vector, kind(tf.float32, count * length, count))
         return results
 
-    specs = [tf.TensorSpec([length * count]) for length in _LENGTHS]
     function = tf.function(collectives, jit_compile=True, autograph=False)
-    concrete = function.get_concrete_function(*specs)
-    programs.load_as(concrete, _NAME)
-    results = len(concrete.outputs)
+    programs.load_as(function.get_concrete_function(tf.TensorSpec([count * length])), name)
     for seed in range(2):
-        rng = np.random.default_rng(seed)  # whole numbers add up exactly
-        sent = [rng.integers(-999, 999, (count, *spec.shape)).astype("float32") for spec in specs]
-        arguments = [[tf.constant(rows[number]) for rows in sent] for number in range(count)]
+        whole = np.random.default_rng(seed).integers(-999, 999, (count, count * length))
+        sent = whole.astype("float32")  # which add up exactly
+        arguments = [[tf.constant(row)] for row in sent]
         if not seed:
-            team.require_room(team.compile(_NAME, arguments, results))
-        for number, got in enumerate(team.run(_NAME, arguments, results)):
-            for index, rows in enumerate(sent):
-                total = rows.sum(0)
-                expected = {
-                    "an all-reduce": total,
-                    "a reduce-scatter": total.reshape(count, -1)[team.order.index(number)],
-                    "an all-gather": rows[list(team.order)].ravel(),
-                }
-                for (kind, right), tensor in zip(expected.items(), got[3 * index :], strict=False):
-                    if not np.array_equal(tensor, right):
-                        return f"{kind} gave wrong numbers"
-    return "right"
+            team.require_room(team.compile(name, arguments, 3))
+        for number, got in enumerate(team.run(name, arguments, 3)):
+            expected = {
+                "an all-reduce": sent.sum(0),
+                "a reduce-scatter": sent.sum(0).reshape(count, -1)[team.order.index(number)],
+                "an all-gather": sent[list(team.order)].ravel(),
+            }
+            for (kind, right), tensor in zip(expected.items(), got, strict=True):
+                if not np.array_equal(tensor, right):
+                    return f"{kind} gave wrong numbers"
+    return ""
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The part of `tfmulti test` that loads TensorFlow. It runs as a child, and reports as it goes."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -17,6 +18,8 @@ from tfmulti.aliases import NestFunction
 from tfmulti.config import settings
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
+from tfmulti.devices.xla import teams
+from tfmulti.devices.xla.team import OutsideError
 from tfmulti.diagnosis.child import Facts, tell
 from tfmulti.diagnosis.self_test import networks
 from tfmulti.diagnosis.self_test.networks import Subject
@@ -48,6 +51,11 @@ def main(asked: Facts) -> None:
     }
     for name, subject in networks.COMPARED.items():
         checks[name] = functools.partial(_compared, group, asked, subject)
+    tell(stage="checking the collectives inside XLA")
+    why_outside = _why_outside_xla(group)
+    tell(why_outside_xla=why_outside)
+    for name, subject in () if why_outside else networks.INSIDE_XLA.items():
+        checks[name] = functools.partial(_compared, group, asked, subject, inside_xla=True)
     results = []
     for name, check in checks.items():
         tell(stage=f"checking the {name}")
@@ -58,8 +66,17 @@ def main(asked: Facts) -> None:
         results.append({"check": name, "ok": ok, "detail": detail})
         tell(checks=results)
     if all(each["ok"] for each in results):  # the speed of a wrong result means nothing
-        _time_all(group, shared=placed.shared)
+        _time_all(group, shared=placed.shared, both_ways=not why_outside)
     return tell(stage=None)
+
+
+def _why_outside_xla(group: Group) -> str:
+    """Steps are right either way, so a reason is no failure."""
+    try:
+        teams.of(group)
+    except OutsideError as error:
+        return str(error)
+    return ""
 
 
 def _sum(x: tf.Tensor) -> tf.Tensor:
@@ -84,7 +101,8 @@ def _collective(group: Group, function: NestFunction, dtype: str, width: int) ->
     return not wrong, f"{wrong} of {got.size} numbers are wrong" if wrong else "exact"
 
 
-def _compared(group: Group, asked: Facts, subject: Subject) -> Verdict:
+def _compared(group: Group, asked: Facts, subject: Subject, *, inside_xla: bool = False) -> Verdict:
+    """An uneven batch keeps the collectives outside XLA."""
     models, starts = [], []
 
     def build() -> keras.Model:
@@ -92,7 +110,7 @@ def _compared(group: Group, asked: Facts, subject: Subject) -> Verdict:
         starts.append(models[-1].get_weights())
         return models[-1]
 
-    size = 4 * group.replicas + 1
+    size = 4 * group.replicas + (0 if inside_xla else 1)
     shard = subject.shard or group.settings.shard
     with tfmulti.scope(**{**asked, "dtype": subject.dtype or "float32", "shard": shard}):
         report = tfmulti.check(build, subject.examples(3 * size), steps=3, batch_size=size)
@@ -102,6 +120,9 @@ def _compared(group: Group, asked: Facts, subject: Subject) -> Verdict:
     if not _predicts_as_the_cpu(models[1], subject, size):
         return False, "its predictions differ from the CPU's"
     detail = f"weights differ from one device's by {report.largest_difference:.1e} at most"
+    if inside_xla:
+        plan = tfmulti.explain(models[1], subject.examples(size), batch_size=size)
+        detail += "" if plan.inside_xla else f" (outside XLA, because {plan.why_outside_xla})"
     return report.matches, detail + ("" if report else f", first in {report.first_layer}")
 
 
@@ -115,15 +136,19 @@ def _predicts_as_the_cpu(model: keras.Model, subject: Subject, size: int) -> boo
     return bool(error < _ROUNDING * np.abs(expected).max())
 
 
-def _time_all(group: Group, *, shared: bool) -> None:
+def _time_all(group: Group, *, shared: bool, both_ways: bool) -> None:
     # NCCL, which is stock's default, refuses logical devices that share a GPU.
     copying = tf.distribute.ReductionToOneDevice() if shared else None
     stock = functools.cache(lambda: tf.distribute.MirroredStrategy(group.devices, copying))
     contenders: dict[str, tuple[int, Callable[[], AbstractContextManager[object]]]] = {
         "one": (1, lambda: groups.entered(strategy.narrowed(group, group.devices[:1]))),
         "tfmulti": (group.replicas, lambda: groups.entered(group)),
-        "stock": (group.replicas, lambda: stock().scope()),  # last, in case it fails
     }
+    if both_ways:
+        outside = dataclasses.replace(group.settings, xla_collectives=False)
+        apart = dataclasses.replace(group, settings=outside)
+        contenders["outside_xla"] = (group.replicas, lambda: groups.entered(apart))
+    contenders["stock"] = (group.replicas, lambda: stock().scope())  # last, in case it fails
     subjects = networks.timed(on_gpus=group.has_gpus)
     speeds: dict[str, dict[str, float]] = {name: {} for name in subjects}
     for contender, (devices, entered) in contenders.items():

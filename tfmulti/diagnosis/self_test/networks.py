@@ -81,6 +81,10 @@ COMPARED = {
     "CNN in fp16": Subject(_convolutional, 8, 8, dtype="mixed_float16"),
     "transformer with sharded weights": Subject(_transformer, 64, 8, tokens=True, shard="weights"),
 }
+INSIDE_XLA = {
+    "CNN with collectives inside XLA": COMPARED["CNN with batch norm"],
+    "sharded weights with collectives inside XLA": COMPARED["transformer with sharded weights"],
+}
 
 
 def timed(*, on_gpus: bool) -> dict[str, Subject]:

@@ -37,6 +37,7 @@ class Report:
     speeds: dict[str, dict[str, float]]  # examples a second, by model and then by contender
     failure: str  # why the test did not run to its end
     output: str  # the last lines before that
+    why_outside_xla: str = ""  # why no step's collectives run inside XLA on these devices
 
     def __str__(self) -> str:
         versions = ", ".join(f"{name} {number}" for name, number in self.versions.items())
@@ -45,6 +46,9 @@ class Report:
         parts = [
             f"{versions}\n{devices}" if self.devices else versions,
             Table(("Check", "Result", "Detail"), rows).text(),
+            f"Collectives run outside XLA, because {self.why_outside_xla}."
+            if self.why_outside_xla
+            else "",
             self._speed().text() if self.speeds else "",
             f"{self.failure}\n{self.output}".strip(),
             f"Passed: {self.count} devices give one device's result."
@@ -59,7 +63,10 @@ class Report:
                 return "not measured"
             return f"{speeds[name]:.0f} ({speeds[name] / speeds['one']:.2f}x)"
 
-        columns = {"one": "One device", "tfmulti": "tfmulti", "stock": "MirroredStrategy"}
+        columns = {"one": "One device", "tfmulti": "tfmulti"}
+        if any("outside_xla" in each for each in self.speeds.values()):
+            columns["outside_xla"] = "xla_collectives=False"
+        columns["stock"] = "MirroredStrategy"
         return Table(
             ("Examples a second", *columns.values()),
             [(model, *(cell(each, c) for c in columns)) for model, each in self.speeds.items()],
@@ -108,4 +115,5 @@ def judge(outcome: child.Outcome) -> Report:
         speeds=told.get("speeds", {}),
         failure=f"The test {outcome.failure or 'exited'} while {stage}." if stage else "",
         output=outcome.output if stage else "",
+        why_outside_xla=told.get("why_outside_xla", ""),
     )

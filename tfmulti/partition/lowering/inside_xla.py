@@ -12,7 +12,6 @@ from tfmulti.partition.lowering.stretches import STRETCH
 from tfmulti.partition.nodes import ALL_REDUCE, BARRIER, FENCE, Block, Builder, Node, Tensor, needs
 from tfmulti.partition.traced import SHAPE_READERS
 
-
 CALL = "tfmulti_program"  # the name of that call
 
 _HARMLESS = (Effect.NONE, Effect.CALL, Effect.READ, Effect.CHECK)

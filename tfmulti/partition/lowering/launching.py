@@ -107,7 +107,9 @@ class AsOneProgram:
         shapes = tuple(tuple(values[place].shape) for place in self._data)
         if shapes not in self._room:
             needed = self._team.compile(self._name, arguments, self._outputs)
-            self._room[shapes] = needed + max(map(_to_send, arguments, self._team.devices))
+            # Either the call copies its data to the GPU, or the feed sends the next batch.
+            data = (values[place] for place in self._data)
+            self._room[shapes] = needed + sum(math.prod(t.shape) * t.dtype.size for t in data)
         self._team.require_room(self._room[shapes])
         for outputs in self._team.run(self._name, arguments, self._outputs):
             values += outputs
@@ -156,13 +158,6 @@ class _Part:
 
     def __call__(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return self._loaded([values[place] for place in self._places]) if self._loaded else []
-
-
-def _to_send(arguments: Sequence[tf.Tensor], device: str) -> int:
-    """The bytes that the call will copy to the device."""
-    data = (each for each in arguments if each.dtype != tf.resource)
-    elsewhere = (each for each in data if not each.backing_device.endswith(device))
-    return sum(math.prod(each.shape) * each.dtype.size for each in elsewhere)
 
 
 def _types(step: Definition) -> dict[str, tf.DType]:

@@ -28,7 +28,7 @@ def users(block: Block) -> set[Node]:
 
 
 def have_fixed_shapes(block: Block) -> bool:
-    """Whether XLA knows the shape of every list, and needs no number that is kept in one.
+    """Whether XLA knows each list's shape and its loop's length, and needs no number from one.
 
     A trace that is not made for XLA may keep shapes in lists for the backward pass.
     """
@@ -61,7 +61,7 @@ def _is_fixed(node: Node) -> bool:
     attrs = node.attrs
     nests = "element_dtype" in attrs and attrs["element_dtype"].type == tf.variant.as_datatype_enum
     grows = "resize_if_index_out_of_bounds" in attrs and attrs["resize_if_index_out_of_bounds"].b
-    if node.type not in _TAKEN or nests or grows:
+    if node.type not in _TAKEN or nests or grows or (node.bodies and not node.is_counted):
         return False
     sizes = [tensor.node.values for tensor in node.inputs] if node.type in _MAKING else []
     return all(values and all((each >= 0).all() for each in values) for values in sizes)
