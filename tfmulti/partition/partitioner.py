@@ -237,6 +237,8 @@ class _Attempt:
 
     def lower(self) -> tuple[Summary, list[functions.Definition]]:
         builder, block, mesh = self._builder, self._builder.root, self._builder.mesh
+        if self._compiled:
+            trip_counts.spell_out(builder, block)
         scheduling.schedule(builder, block)
         summary = Summary().count(block)
         if mesh.separate and not self._compiled:

@@ -66,7 +66,7 @@ class _Caches:
         native.set_cache_folder(str(cache.link))
         try:
             with tf.device(device):
-                tf.function(lambda: (), jit_compile=True, autograph=False)()
+                tf.function(lambda: (), jit_compile=True, autograph=False).get_concrete_function()()
         finally:
             native.set_cache_folder("")
         if any(cache.own.iterdir()):
