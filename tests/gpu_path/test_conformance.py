@@ -1,10 +1,13 @@
 """Every program of the table runs on every GPU, and all ranks make the same NCCL calls."""
 
+from unittest import mock
+
 import pytest
 
 from tests.gpu_path.kit import on
 from tests.null_driver import record
 from tests.training.cases import CASES
+from tests.training.kit import FIT
 from tests.training.test_conformance import CORE
 
 # These read a computed value back from a GPU, as they do on one. Here that value is noise.
@@ -15,21 +18,23 @@ NEED_VALUES = {
     "sparse": "SparseFillEmptyRows counts the empty rows",
     "strings_of_any_length": "Keras builds the vocabulary's table from a range made on the GPU",
 }
+FOR_ELEVEN = {"fixed_batch_size", "memory_bank", "stateful_rnn"}  # examples in a batch
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus", "xla"),
+    ("name", "gpus", "xla", "batch_size"),
     [
         pytest.param(name, *setup, marks=marks)
         for name in sorted(CASES.keys() - NEED_VALUES.keys())
         for setup, marks in [
-            ((2, "auto"), ()),
-            ((3, False), [pytest.mark.thorough] * (name not in CORE)),
+            ((2, "auto", 11 if name in FOR_ELEVEN else 22), ()),  # even, to run inside XLA
+            ((2, "auto", 11), [pytest.mark.thorough]),
+            ((3, False, 11), [pytest.mark.thorough] * (name not in CORE)),
         ]
     ],
 )
-def test_runs_on_every_gpu(name, gpus, xla, collectives):
-    with record.counting(gpus) as calls:
+def test_runs_on_every_gpu(name, gpus, xla, batch_size, collectives):
+    with record.counting(gpus) as calls, mock.patch.dict(FIT, batch_size=batch_size):
         CASES[name](on(gpus, xla=xla, xla_collectives=True))
     assert calls["launches"].all()
     assert len(set(calls["collectives"])) == 1

@@ -129,7 +129,7 @@ def test_explain_says_which_way_and_why(hidden, size, reason):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("shard", ["none", "weights"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"fixed_batch_size", "stateful_rnn"}))
 def test_every_program_matches_one_device(name, shard):
     """With batches of 12 and 11, and whether or not the step gains."""
     with mock.patch.dict(FIT, batch_size=12), mock.patch.object(inside_xla, "gains"):

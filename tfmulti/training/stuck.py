@@ -1,5 +1,6 @@
 """The error for GPUs that a failure has left in the middle of an XLA program."""
 
+from tfmulti.compat import allocator
 from tfmulti.devices.group import Group
 from tfmulti.devices.xla import team
 from tfmulti.errors import Error
@@ -17,6 +18,7 @@ def check(group: Group) -> None:
     failure = team.failure_on(group.devices)
     if failure is None:
         return
+    allocator.take_failures(0)  # or `rescue` would read those variables
     if isinstance(failure, KeyboardInterrupt):
         raise Error(f"A step was interrupted twice. {_REMEDY}") from failure
     if out_of_memory.is_full(failure):

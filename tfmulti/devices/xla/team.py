@@ -20,7 +20,8 @@ from tfmulti.devices.xla import compile_cache
 
 Arguments: TypeAlias = Sequence[Sequence[tf.Tensor]]  # for each device
 _Work: TypeAlias = Callable[[int], list[tf.Tensor]]  # is told the number of its device
-_Job: TypeAlias = tuple[_Work, list["futures.Future[list[tf.Tensor]]"]]
+_Call: TypeAlias = futures.Future[list[tf.Tensor]]
+_Job: TypeAlias = tuple[_Work, list[_Call]]
 
 _GRACE = 3.0  # seconds that the other GPUs get to end their calls, after one has failed
 _ROW = 256  # float32 numbers
@@ -33,6 +34,10 @@ _failed: list["Team"] = []  # and so kept: to free what a failed call has held c
 
 class OutsideError(Exception):
     """The collectives must stay outside XLA, and nothing has run. The message says why."""
+
+
+class StuckError(Exception):
+    """One GPU has failed, and others wait for it."""
 
 
 class Team:
@@ -49,7 +54,7 @@ class Team:
         try:
             self.order = self._find_order()  # the device of each rank
             self._connect()
-        except tf.errors.OpError as error:
+        except (tf.errors.OpError, StuckError) as error:
             raise OutsideError(f"XLA could not connect the GPUs: {first_line(error)}") from None
 
     def compile(self, name: str, arguments: Arguments, results: int) -> int:
@@ -87,7 +92,7 @@ class Team:
                 raise OutsideError(f"{gpu} has no room for the step as one program") from None
 
     def run(self, name: str, arguments: Arguments, results: int) -> list[list[tf.Tensor]]:
-        """Each GPU's results. After an error the team has a `failure`, unless it was Ctrl-C."""
+        """Each GPU's results. If any is left in its call, the team has a `failure`."""
         try:
             return self._on_each(lambda number: programs.call(name, arguments[number], results))
         finally:
@@ -96,7 +101,7 @@ class Team:
                 _failed.append(self)
 
     def _on_each(self, work: _Work) -> list[list[tf.Tensor]]:
-        calls: list[futures.Future[list[tf.Tensor]]] = [futures.Future() for _ in self.devices]
+        calls: list[_Call] = [futures.Future() for _ in self.devices]
         with _watchdogs():
             try:
                 self._queues[0].put((work, calls))
@@ -105,22 +110,26 @@ class Team:
                 self.failure = interruption
                 if futures.wait(calls, _GRACE).done or calls[0].running():
                     futures.wait(calls, return_when=futures.FIRST_EXCEPTION)
-                self.failure = _first_error(calls)
                 raise
-            self.failure = _first_error(calls)
-            if self.failure:
-                futures.wait(calls, _GRACE)
-                raise self.failure
+            finally:
+                self._look_for_stuck(calls)
         return [call.result() for call in calls]
+
+    def _look_for_stuck(self, calls: Sequence[_Call]) -> None:
+        """If all GPUs have failed, none waits, and the error is an ordinary one."""
+        error = next(filter(None, (call.exception() for call in calls if call.done())), None)
+        if error and futures.wait(calls, _GRACE).not_done:
+            self.failure = error
+            raise StuckError(first_line(error))
+        if not any(call.running() for call in calls):
+            self.failure = None
 
     def _serve(self, number: int) -> None:
         with tf.device(self.devices[number]):
             while True:
                 self._work(number, *self._queues[number].get())
 
-    def _work(
-        self, number: int, work: _Work, calls: list["futures.Future[list[tf.Tensor]]"]
-    ) -> None:
+    def _work(self, number: int, work: _Work, calls: list[_Call]) -> None:
         calls[number].set_running_or_notify_cancel()
         for other in self._queues[1:] if number == 0 else ():  # where no Ctrl-C can come between
             other.put((work, calls))
@@ -184,7 +193,3 @@ def failure_on(devices: Sequence[str]) -> BaseException | None:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
-
-
-def _first_error(calls: Sequence["futures.Future[list[tf.Tensor]]"]) -> BaseException | None:
-    return next(filter(None, (call.exception() for call in calls if call.done())), None)

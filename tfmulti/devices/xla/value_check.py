@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfmulti.compat.xla import programs
 from tfmulti.devices.xla import compile_cache
-from tfmulti.devices.xla.team import OutsideError, Team, first_line
+from tfmulti.devices.xla.team import OutsideError, StuckError, Team, first_line
 
 TIMEOUT = 90.0  # seconds, of which the import of TensorFlow takes most
 _LENGTHS = (4, 1 << 17)  # for each GPU. XLA and NCCL send small and large tensors in different ways
@@ -88,6 +88,6 @@ def _wrong(team: Team, length: int) -> str:
 if __name__ == "__main__":
     try:
         print(_check(int(sys.argv[1])), flush=True)
-    except (OutsideError, tf.errors.OpError) as error:
+    except (OutsideError, StuckError, tf.errors.OpError) as error:
         print(first_line(error), flush=True)
     os._exit(0)  # a broken driver can hang TensorFlow's shutdown
