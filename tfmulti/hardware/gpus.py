@@ -53,6 +53,12 @@ class Gpu:
     monitored: bool = True  # False when there is no NVML to ask
 
     @property
+    def partitioned(self) -> str:
+        """For a MIG instance, its GPU's UUID. All instances of unknown GPUs give one answer."""
+        is_instance = self.uuid.startswith("MIG-") or " MIG " in self.name
+        return self.parent or ("unknown" if is_instance else "")
+
+    @property
     def memory_share(self) -> float | None:
         if self.memory_used is None or not self.memory_total:
             return None
@@ -106,6 +112,12 @@ class Inventory:
     hidden: tuple[Gpu, ...] = ()  # the GPUs outside the mask
     obstacle: str = ""  # what keeps this process from some GPUs, and what to do about it
     warnings: tuple[str, ...] = ()  # for everyone who did not ask for the CPU
+
+
+def may_be_siblings(partitioned: Iterable[str]) -> bool:
+    """Whether two GPUs with these values of `Gpu.partitioned` may be instances of one."""
+    parents = [parent for parent in partitioned if parent]
+    return len(set(parents)) < len(parents) or (len(parents) > 1 and "unknown" in parents)
 
 
 def numbers(gpus: Iterable[Gpu]) -> str:

@@ -13,6 +13,8 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import HOST, Group
 from tfmulti.errors import RequestError
 from tfmulti.hardware.clusters.cluster import Cluster
+from tfmulti.hardware.gpus import may_be_siblings
+from tfmulti.multiworker import peers
 from tfmulti.runtime import workers
 from tfmulti.runtime.placement import Placement
 
@@ -24,18 +26,34 @@ def group_for(placement: Placement, settings: Settings, cluster: Cluster | None 
     how = "ring" if how == "nccl" and placement.shared else how
     group = Group(None, (), settings, placement.as_gpus, how, uuids=placement.plan.uuids)
     if cluster is None:
-        return narrowed(group, placement.devices)
-    start = functools.partial(workers.start, cluster, placement.devices, how)
-    strategy = _cached(placement.devices, f"{how} across workers", settings, start)
+        return narrowed(_fit_for_mig(group, placement, across_workers=False), placement.devices)
+
+    def started(how: str) -> tf.distribute.Strategy:
+        start = functools.partial(workers.start, cluster, placement.devices, how)
+        return _cached(placement.devices, f"{how} across workers", settings, start)
+
+    started(how)  # and with it this worker's server
     workers.connect(cluster, placement, settings, how)
+    group = _fit_for_mig(group, placement, across_workers=True)
     group = dataclasses.replace(
         group,
-        strategy=strategy,
+        strategy=started(group.all_reduce),
         devices=placement.devices,
         workers=len(cluster.addresses),
         worker=cluster.worker,
     )
     return groups.register(group)
+
+
+def _fit_for_mig(group: Group, placement: Placement, *, across_workers: bool) -> Group:
+    """Take the ring for two MIG instances of one GPU, which NCCL refuses as one GPU twice."""
+    if group.all_reduce != "nccl":
+        return group
+    parents = [gpu.partitioned for gpu in placement.plan.gpus]
+    if across_workers:
+        everyone = peers.program().exchange("the workers' MIG instances", parents)
+        parents = [parent for own in everyone for parent in own]
+    return dataclasses.replace(group, all_reduce="ring") if may_be_siblings(parents) else group
 
 
 def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
