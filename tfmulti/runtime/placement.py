@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 import tensorflow as tf
 
+from tfmulti.compat import allocator
 from tfmulti.compat.devices import fail_at_once, runtime_started, split_free_blocks
 from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
@@ -157,6 +158,7 @@ def _on_gpus(settings: Settings, plan: Plan, started: bool) -> Placement:
     if not started:
         _grow(visible)
         fail_at_once()
+    allocator.record_failures()
     if fixed and not _process.gpus and (spare := len(visible) - len(chosen)):
         logger.warning(
             "TensorFlow opened its devices before the scope, so it also holds memory on %s that "

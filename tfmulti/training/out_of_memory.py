@@ -16,6 +16,7 @@ from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group
+from tfmulti.devices.rescue import rescuing
 
 # cuDNN, cuBLAS and XLA each have their own words, and a full disk has the same class of error.
 _FULL = re.compile(
@@ -50,7 +51,8 @@ def explained(
 ) -> Iterator[None]:
     """`action` is such as "in fit"."""
     try:
-        yield
+        with rescuing():
+            yield
     except tf.errors.ResourceExhaustedError as error:
         if isinstance(error, OutOfMemoryError) or not (group and group.has_gpus and is_full(error)):
             raise

@@ -1,0 +1,105 @@
+"""Save the variables of an XLA call that has run out of memory.
+
+XLA takes over the memory of the variables that a call updates, and frees it if the call cannot
+start. Each variable still points there, and freeing that again would end the process. The values
+last until the memory is handed out anew, and the allocator's maps show whether it has been.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from tfmulti.compat import allocator
+from tfmulti.compat.allocator import Buffer, MemoryMap
+from tfmulti.devices.group import is_on
+from tfmulti.errors import Error
+
+
+class LostValuesError(tf.errors.DataLossError, Error):
+    """It is no `ResourceExhaustedError`, so that code which tries a smaller batch stops."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Freed:
+    buffer: Buffer
+    value: npt.NDArray[np.generic] | None  # None if it may have been overwritten
+
+
+@contextlib.contextmanager
+def rescuing() -> Iterator[None]:
+    """Around calls that may update variables under XLA. It costs nothing until one fails."""
+    began = time.time()
+    try:
+        yield
+    except tf.errors.OpError as error:
+        failures = allocator.take_failures(began) if tf.executing_eagerly() else {}
+        if failures and (lost := _restore(_find_freed(failures))):
+            text = (
+                "A GPU ran out of memory, and XLA has dropped the values of variables such as "
+                f"{lost[0].name.removesuffix(':0')}. Load your last checkpoint or build the model "
+                "again, and go on with a smaller batch_size."
+            )
+            raise LostValuesError(None, None, text) from error
+        raise
+
+
+def _find_freed(failures: Mapping[str, Sequence[MemoryMap]]) -> list[_Freed]:
+    """Nothing here may allocate on a GPU, which would overwrite what is to be saved."""
+    held = allocator.all_variables()
+    buffers = {d: list(allocator.buffers_of(v for v in held if is_on(v, d))) for d in failures}
+    began = time.time()
+    # Side by side, since each waits 10 seconds where TensorFlow started before the scope.
+    with concurrent.futures.ThreadPoolExecutor(len(failures)) as pool:
+        list(pool.map(allocator.fail_on_purpose, failures))
+    now = allocator.take_failures(began)
+    return [
+        each
+        for device, maps in failures.items()
+        for each in _freed_on(device, buffers[device], maps, now[device][-1])
+    ]
+
+
+def _freed_on(
+    device: str, buffers: Sequence[Buffer], failures: Sequence[MemoryMap], now: MemoryMap
+) -> list[_Freed]:
+    freed = [b for b in buffers if not now.holds(b) and any(each.holds(b) for each in failures)]
+    for buffer in freed:
+        allocator.never_free(buffer.tensor)
+    before = [each for each in failures if all(map(each.holds, freed))]
+    # An allocation that has come and gone since the failure may have lain anywhere.
+    is_known = bool(before) and not now.has_passing_allocations(since=before[-1])
+    values = [b.tensor.numpy() if is_known and now.is_free(b) else None for b in freed]
+    if tf.config.experimental.get_memory_info(device)["current"] > now.in_use:  # by another thread
+        values = [None] * len(freed)
+    return list(map(_Freed, freed, values))
+
+
+def _restore(freed: Sequence[_Freed]) -> list[tf.Variable]:
+    """Give each variable new memory and its value. Returns those whose value is lost."""
+    saved = {id(each.buffer.variable.handle): each.value for each in freed}
+
+    def value_of(variable: tf.Variable) -> npt.NDArray[np.generic] | None:
+        copies = (variable, *allocator.equal_copies(variable))
+        values = (saved[id(c.handle)] if id(c.handle) in saved else c.numpy() for c in copies)
+        return next((value for value in values if value is not None), None)
+
+    lost = []
+    for buffer in sorted((each.buffer for each in freed), key=lambda buffer: -buffer.size):
+        variable, value = buffer.variable, value_of(buffer.variable)
+        is_restored = value is not None
+        if value is None:
+            value = np.zeros(buffer.tensor.shape, variable.dtype.as_numpy_dtype)
+        try:
+            with tf.device(variable.device):
+                tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.identity(value))
+        except tf.errors.OpError:  # another thread has taken the room
+            is_restored = False
+        if not is_restored:
+            lost.append(variable)
+    return lost
