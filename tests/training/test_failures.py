@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -34,6 +35,18 @@ def test_a_label_out_of_range_on_any_device_changes_no_weight(path):
         np.testing.assert_equal([w.numpy() for w in model.trainable_weights], before[:-1])
         assert int(model.optimizer.iterations) == before[-1]
     assert np.isfinite(model.fit(X, LABELS, **FIT).history["loss"]).all()
+
+
+def test_copies_that_a_full_gpu_keeps_unequal_are_made_equal_before_the_next_step():
+    model = built(on(2))
+    model.train_on_batch(X, LABELS)
+    second = model.weights[0].value.values[1]
+    second.assign_add(tf.ones_like(second))
+    full = tf.errors.ResourceExhaustedError(None, None, "OOM")
+    with mock.patch.object(second, "assign", side_effect=full), pytest.raises(type(full)):
+        model.train_on_batch(X, LABELS + 7)
+    model.train_on_batch(X, LABELS)
+    assert_copies_equal(model.weights)
 
 
 def interrupted(call, after):

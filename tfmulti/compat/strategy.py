@@ -15,6 +15,7 @@ _default_graph = tf.compat.v1.get_default_graph
 
 # Two strategies with the same keys mix up their collectives. A user's own starts at 0.
 _key_bases = itertools.count(1000, 1000)
+_RESTARTED = 1 << 27  # above all other keys, including those of `multiworker.transport`
 
 
 def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
@@ -93,9 +94,15 @@ def default_with_scope(
     return twin
 
 
-def group_key(strategy: tf.distribute.Strategy) -> int:
-    """A key for collectives over the strategy's devices, which its own never take."""
-    return int(strategy._collective_key_base) + 500
+def group_key(strategy: tf.distribute.Strategy, restarts: int = 0) -> int:
+    """A key for collectives over the strategy's devices, which its own never take.
+
+    Each number of `restarts` has a key of its own, and the 15 keys after that are free too.
+    """
+    base = int(strategy._collective_key_base)
+    if not restarts:
+        return base + 500
+    return _RESTARTED + (restarts * 1024 + base // 1000 % 1024) * 16
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Put variables that were made elsewhere on a group's devices, in place and with their values."""
 
+import weakref
 from collections.abc import Callable, Iterable
 
 import keras
@@ -12,6 +13,8 @@ from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices import group as groups
 from tfmulti.devices import shards
 from tfmulti.devices.group import Group
+
+_unequal: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
 
 
 def create(group: Group, *args: object, single: bool = False, **kwargs: object) -> tf.Variable:
@@ -27,11 +30,23 @@ def create(group: Group, *args: object, single: bool = False, **kwargs: object) 
 
 def equalize(held: Iterable[Variable]) -> None:
     """Give all copies of these variables the value of the first."""
-    for variable in held:
-        first, *others = variables.copies(variable)
-        if first.synchronization != tf.VariableSynchronization.ON_READ:
-            for copy in others:
-                copy.assign(first, read_value=False)
+    held = list(held)
+    try:
+        for variable in held:
+            first, *others = variables.copies(variable)
+            if first.synchronization != tf.VariableSynchronization.ON_READ:
+                for copy in others:
+                    copy.assign(first, read_value=False)
+    except tf.errors.OpError:
+        _unequal.update({id(variable): variable for variable in held})
+        raise
+
+
+def finish_equalizing() -> None:
+    """Do what `equalize` could not, as on a GPU too full for a value on its way."""
+    if _unequal:
+        equalize(_unequal.values())
+        _unequal.clear()
 
 
 def move_variables(group: Group, held: Iterable[Variable], *, single: bool = False) -> bool:
