@@ -43,14 +43,33 @@ def test_maps_run_on_each_gpu_and_images_travel_as_bytes(data, gpus):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "float32", "int32"])
-def test_the_feed_copies_slices_ahead_unless_they_are_int32(dtype):
+def test_the_feed_copies_slices_ahead(dtype):
     with on(2)():
         feed = Feed(groups.current(), repeated(IMAGES.astype(dtype)).take(1))
     with record.counting(2) as calls:
         [batch] = feed
-    copied = 0 if dtype == "int32" else IMAGES.astype(dtype).nbytes // 2
+    copied = IMAGES.astype(dtype).nbytes // 2
     assert calls["to_gpu_bytes"].tolist() == [copied, copied]
     assert [len(part[0]) for part in batch.parts] == [6, 6]
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_int32_tokens_travel_once_and_are_not_read_back(xla):
+    tokens = np.zeros((12, 1024), "int32")
+    with on(2, xla=xla)():
+        embedding = layers.Embedding(8, 2)
+        embedding.build()
+
+    @tfmulti.step
+    def step(x):
+        return tf.reduce_sum(embedding(x[:, :-1])) + tf.reduce_sum(tf.cast(x[:, 1:] > 0, "float32"))
+
+    list(step.over(repeated(tokens).take(1)))
+    data = repeated(tokens).take(10)
+    with record.counting(2) as calls:
+        list(step.over(data))
+    np.testing.assert_allclose(calls["to_gpu_bytes"], 10 * tokens.nbytes / 2, rtol=0.1)
+    assert calls["to_host"].tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
