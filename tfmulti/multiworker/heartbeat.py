@@ -22,6 +22,7 @@ from tfmulti.compat import workers
 from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.multiworker import status, transport
+from tfmulti.multiworker.gate import Gate
 from tfmulti.multiworker.status import Failure, Status
 
 INTERVAL = 0.25  # seconds
@@ -47,9 +48,12 @@ class SaveError(Error, OSError):
 class Watch:
     """This worker's view of the others."""
 
-    def __init__(self, addresses: Sequence[str], worker: int, timeout: float) -> None:
+    def __init__(
+        self, addresses: Sequence[str], worker: int, timeout: float, gate: Gate | None
+    ) -> None:
         self.timeout = timeout
         self.all_here = False
+        self._gate = gate
         self._addresses = addresses
         self._worker = worker
         self._others = [each for each in range(len(addresses)) if each != worker]
@@ -70,13 +74,18 @@ class Watch:
         """Wait until every worker's server is up."""
         began, missing, told = time.monotonic(), self._others, False
         while missing := [i for i, state in self._probe(missing).items() if state != "up"]:
+            if self._gate:
+                self._gate.refuse_strangers(self.names)
+                if self._gate.has_failed:
+                    raise Error(self._lost())
             waited = time.monotonic() - began
             if waited > self.timeout:
                 raise Error(
                     f"Waited {self.timeout:g} s for {self.names(missing)}, which never came. Check "
                     f"its log, and that its port can be reached from here. If this host reaches it "
                     "from an address that the cluster does not list, as through NAT, add that to "
-                    f"TFMULTI_ALLOWED_HOSTS there. {_ADJUST}"
+                    "TFMULTI_ALLOWED_HOSTS there. Set that to `all` on all workers or on none. "
+                    f"{_ADJUST}"
                 )
             if waited > 10 and not told:
                 logger.info("Waiting up to %g s for %s.", self.timeout, self.names(missing))
@@ -267,19 +276,29 @@ class Watch:
 
     def _lost(self) -> str | None:
         gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
+        if self._gate and self._gate.has_failed:
+            return (
+                f"The relay of {self.names([self._worker])}, a process that carries its traffic, "
+                "was killed or crashed. All workers must start again."
+            )
         if not gone:
             return None
         now = [self.status() if i == self._worker else each for i, each in enumerate(self._heard)]
         if found := status.abandoned(now):
             return self._failed(*found)
         if any(self._heard[each].leaving for each in gone):
-            return (
-                f"The program ended on {self.names(gone)}, and the others need it here. If its "
-                f"log shows no error, it skipped this call: {_SAME_CALLS}"
-            )
+            return self._ended(gone)
         return f"Lost {self.names(gone)}: it was killed, it crashed or its network is down."
 
+    def _ended(self, which: Sequence[int]) -> str:
+        return (
+            f"The program ended on {self.names(which)}, and the others need it here. If its "
+            f"log shows no error, it skipped this call: {_SAME_CALLS}"
+        )
+
     def _stuck(self) -> str:
+        if ending := [each for each in self._others if self._heard[each].leaving == 2]:
+            return self._ended(ending)  # its server answers until Python has shut down
         late = [each for each in self._others if not self._heard[each].waiting]
         state = "stuck"
         if time.monotonic() - self._heard_at > min(_OVERDUE, self.timeout / 2):
