@@ -31,7 +31,7 @@ def main():
         problem = Problem(seed, setting)
         fault = problem.fault()
         counts["skipped" if fault == UNFIT else "failed" if fault else "passed"] += 1
-        if seed % 100 == 99:
+        if seed % 20 == 19:
             print(f"Up to seed {seed}: {dict(counts)}", flush=True)
         if fault not in (None, UNFIT):
             problem.shrink()

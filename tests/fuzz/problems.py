@@ -13,6 +13,8 @@ from tests.fuzz.language import NAMES, F, Line
 from tfmulti.devices import shards
 
 UNFIT = "One device cannot run it, or tf.function differs there from eager execution."
+# On one device too, XLA refuses the first, and may abort the process for the second.
+_NOT_FOR_XLA = ("over_rows(", "tf.cast(tf.where(")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Problem:
             pair = [draw.choice(names[-3:] if draw.random() < 0.6 else names) for _ in range(2)]
             operands = (f"({name} * 1)" if name[0] == "w" else name for name in pair)
             source = Line(draw, *operands, *(len(runs[0][name].shape) for name in pair)).source()
-            if self.setting.xla and "over_rows" in source:
+            if self.setting.xla and any(text in source for text in _NOT_FOR_XLA):
                 continue
             try:
                 values = [eval(source, run) for run in runs]
