@@ -14,7 +14,7 @@ LIMITS = np.iinfo("int32")
 NUMBERS = np.array([LIMITS.min, -1, 0, 1, LIMITS.max, -7] * 7, "int32").reshape(14, 3)
 
 
-@pytest.mark.parametrize(("devices", "xla"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("devices", "xla"), [(2, False), (2, True), (3, True)])
 def test_a_step_gets_the_same_numbers(path, devices, xla):
     def function(batch):
         assert batch["ids"].dtype == tf.int32
@@ -34,11 +34,12 @@ def test_fit_and_predict_match_one_device(path):
     def build():
         layers = keras.layers
         stack = [layers.Embedding(5, 4, mask_zero=True), layers.GlobalAveragePooling1D()]
-        return keras.Sequential([keras.Input((3,), dtype="int32"), *stack, layers.Dense(3)])
+        head = layers.Dense(3, "softmax")
+        return keras.Sequential([keras.Input((3,), dtype="int32"), *stack, head])
 
     x, y = NUMBERS % 4 + [1, 0, 0], np.arange(14, dtype="int32") % 3
     results = []
-    for scope in (plain, on(2)):
+    for scope in (plain, on(2, xla=True)):
         model = built(scope, build)
         model.fit(x.astype("int32"), y, batch_size=5, shuffle=False, verbose=0)
         results.append(model.predict(x.astype("int32"), batch_size=5, verbose=0))

@@ -77,9 +77,9 @@ class _Records:
         name, own = Path(os.environ.get(_PREFIX, "")).name, f"tfmulti-{os.getpid()}"
         if name == own or (name and not name.startswith("tfmulti-")):
             return
-        folder, owner = tempfile.mkdtemp(prefix="tfmulti-"), os.getpid()
+        folder = tempfile.mkdtemp(prefix="tfmulti-")
         os.environ[_PREFIX] = os.path.join(folder, own)
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(_remove, folder, os.getpid())
         threading.Thread(target=self._sweep, args=[own], name="tfmulti-sweep", daemon=True).start()
 
     def take(self, since: float) -> dict[str, list[MemoryMap]]:
@@ -104,6 +104,11 @@ class _Records:
 
 _records = _Records()
 record_failures, take_failures = _records.start, _records.take
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not in a forked child
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _files() -> list[tuple[int, str, Path]]:

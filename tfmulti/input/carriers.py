@@ -1,4 +1,7 @@
-"""Let int32 tensors travel ahead as uint32, since TensorFlow keeps int32 ones on the host."""
+"""Let int32 tensors travel ahead as uint32, since TensorFlow keeps int32 ones on the host.
+
+That pays under XLA. Outside it most int32 kernels work on the host, and would read them back.
+"""
 
 import dataclasses
 import functools
