@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import Nest
 from tfmulti.compat import epochs as compat
+from tfmulti.compat import keras_models
 from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import detach
 from tfmulti.devices import model_state
@@ -96,7 +97,8 @@ class Epochs(compat.Epochs):
             compat.recount(self, lambda: distributor.count, self._peek)
         timer = starvation.of(model) if training else None
         length = self.data_adapter.num_batches if compat.holds_arrays(self) else None
-        self._feed = Feed(group, self._dataset, transform, timer, distributor, length)
+        xla = bool(group.jit_compile(model.jit_compile)) and keras_models.supports_xla(model)
+        self._feed = Feed(group, self._dataset, transform, timer, distributor, length, xla)
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
         timed = training and not in_graph

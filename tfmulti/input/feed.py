@@ -11,7 +11,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -21,7 +21,7 @@ from tfmulti.compat.datasets import padding_values
 from tfmulti.compat.graph import tracing
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import divide
-from tfmulti.input import batches
+from tfmulti.input import batches, carriers
 from tfmulti.input.batches import Batch, Form, Transform
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.read_ahead import read_ahead
@@ -41,8 +41,9 @@ class Feed:
         meter: Meter | None = None,
         distributor: Distributor | None = None,
         length: int | None = None,  # in batches, for a dataset that does not know its own
+        compiled: bool = True,  # whether the step runs under XLA
     ) -> None:
-        self._group = group
+        self._group, self._compiled = group, compiled
         self._distributor = distributor
         self._dataset = self._distributor.dataset if self._distributor else dataset
         self._length = None if self._distributor else length
@@ -91,13 +92,14 @@ class Feed:
         yield from map(self._template.holding, _elements(dataset, self._form, length))
 
     def _sent(self, batch: Batch) -> Batch:
+        batch = carriers.carried(batch) if self._compiled else batch
         if self.keeps_whole or 0 in batch.device_counts(self._group):  # it will not be split
             return batch
         if batch.divided not in self._senders:
-            self._senders[batch.divided] = self._sender(batch.divided)
+            self._senders[batch.divided] = self._sender(batch.divided, batch.parts[0])
         return dataclasses.replace(batch, parts=self._senders[batch.divided](list(batch.parts[0])))
 
-    def _sender(self, divided: tuple[bool, ...]) -> tracing.Call:
+    def _sender(self, divided: tuple[bool, ...], like: Sequence[tf.Tensor]) -> tracing.Call:
         """One call that cuts a batch and copies the slices to all devices at once."""
         devices = self._group.devices
 
@@ -117,7 +119,7 @@ class Feed:
                     )
             return parts
 
-        specs = [tf.TensorSpec([None] * spec.shape.rank, spec.dtype) for spec in self._specs]
+        specs = [tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype) for tensor in like]
         return tracing.Call(tf.function(send, autograph=False).get_concrete_function(*specs))
 
 

@@ -104,6 +104,11 @@ class Watch:
         """Whether any thread of this worker is waiting for the others."""
         return bool(self._waits)
 
+    @property
+    def failed_steps(self) -> int:
+        """Rises when a step fails, and on the other workers at their next exchange."""
+        return self._own.failed_steps
+
     def status(self) -> Status:
         """This worker's state now."""
         with self._changing:
@@ -145,6 +150,7 @@ class Watch:
         try:
             yield
         except tf.errors.OpError as error:
+            self._change(failed_steps=self.failed_steps + bool(step))
             self._verdict = self._verdict or _passed_on(error) or self._lost()
             if self._verdict:
                 raise Error(self._verdict) from None
@@ -159,6 +165,7 @@ class Watch:
             raise Error(self._verdict)
         # An error that all workers caught may have hit them at different places.
         self._change(barriers=max(each.barriers for each in everyone))
+        self._change(failed_steps=max(each.failed_steps for each in everyone))
 
     def saved(self, error: BaseException | None = None) -> None:
         """Hold a worker until the chief has made this save, or has gone past it.

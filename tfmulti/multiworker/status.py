@@ -28,6 +28,7 @@ class Status(NamedTuple):
     unfinished: Sequence[int] = ()
     failures: Sequence[Failure] = ()  # of calls that some worker has yet to leave
     unsaved: Sequence[tuple[int, int, int, str]] = ()  # barriers, saves, errno and its text
+    failed_steps: int = 0  # on any worker, as far as the last barrier has told
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Status":

@@ -14,7 +14,6 @@ import tensorflow as tf
 from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync, mirrored, sharded, variables
-from tfmulti.compat.strategy import group_key
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import HOST, Group, is_on
 from tfmulti.errors import Error
@@ -26,7 +25,7 @@ from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
-from tfmulti.training import op_sources, sharding, signatures, trace
+from tfmulti.training import op_sources, recovery, sharding, signatures, trace
 from tfmulti.training.maps import Maps
 from tfmulti.training.retracing import Traces
 from tfmulti.training.signatures import Operand, Signatures
@@ -50,7 +49,7 @@ def mesh_of(group: Group) -> Mesh:
         group.worker,
         group.prefetch,
         group.all_reduce,
-        group_key(group.strategy),
+        recovery.collectives_key(group),
         group.settings.num_packs,
         group.same_draws,
     )
@@ -153,6 +152,7 @@ class Program:
         self._traces: dict[_Kind, Traces[_Trace]] = {}
         self._calls: dict[tuple[object, ...], _Call] = {}  # by the shapes of a batch
         self._generation = variables.generation()
+        self._key = recovery.collectives_key(group)
         self._has_warned = False
 
     @property
@@ -181,6 +181,7 @@ class Program:
                 _collectives if locks else contextlib.nullcontext(),
                 sharding.stepping(self._group, held) if held else contextlib.nullcontext(),
                 peers.waiting(self._group),
+                recovery.stepping(self._group, communicates=bool(locks)),
             ):
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
         except BaseException as error:  # some devices may have got further than others
@@ -214,6 +215,11 @@ class Program:
     def _prepare(self, batch: Batch) -> tuple[_Call, list[tf.Tensor]]:
         if self._generation != variables.generation():
             self._drop_stale_traces()
+        if self._key != recovery.collectives_key(self._group):
+            self._key = recovery.collectives_key(self._group)
+            self._calls.clear()
+            for each in itertools.chain(*self._traces.values()):
+                each.partitioned.clear()
         counts = batch.device_counts(self._group)
         columns = self._columns(batch, counts)
         kind = (batch.form.key, *((type(c[0]), c[0].dtype, c[0].shape.rank) for c in columns))

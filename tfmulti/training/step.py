@@ -120,7 +120,8 @@ class Step:
         source, maps = detach(dataset)
         with peers.call(group, self._name):
             shared = Distributor(group, source, maps=maps) if group.workers > 1 else None
-        feed = iter(Feed(group, source, maps, distributor=shared))
+        compiled = bool(group.jit_compile(bool(self._xla)))
+        feed = iter(Feed(group, source, maps, distributor=shared, compiled=compiled))
         while True:
             with peers.call(group, self._name):
                 with watchers.fetching():
