@@ -145,5 +145,5 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     share *= examples >= devices
     sums = (summary.collectives, summary.reduced, summary.sparse)
     shards = (summary.scattered, summary.shards)
-    plan = (summary.fallback, summary.inside_xla, summary.why_outside)
-    return Explanation(devices, examples, *sums, gathers, share, *shards, *plan)
+    way = (summary.inside_xla, summary.why_outside)
+    return Explanation(devices, examples, *sums, gathers, share, *shards, summary.fallback, *way)

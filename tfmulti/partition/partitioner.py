@@ -129,7 +129,7 @@ class Partitioned:
                     raise
                 reason = f"tfmulti has a fault here ({error})" if is_fault else str(error)
         if why:
-            self._run = launching.InStretches(self.definitions, self._slices)
+            self._run: _Launcher = launching.InStretches(self.definitions, self._slices)
         self.summary.fallback, self.summary.why_outside = reason, why
         self._symbols, self._assumed = attempt.symbols, attempt.assumed
 
@@ -147,7 +147,7 @@ class Partitioned:
             attempt = self._attempt(mesh, usual.ambition)
             attempt.propagate(self._varying)
             self.summary, self.definitions = attempt.lower()
-            self._run: _Launcher = launching.AsOneProgram(self.definitions, gpus)
+            self._run = launching.AsOneProgram(self.definitions, gpus)
         except OutsideError as error:
             return str(error)
         except Exception as error:

@@ -119,7 +119,7 @@ class Watchdogs:
         self._pointer = c_void_p.from_address(_function("env", c_void_p)())
         self._usual = self._pointer.value or 0
         self._table = table(*table.from_address(self._usual - _HEAD * _WORD))
-        run_later = prototype(self._table[slot])
+        run_later = prototype(self._table[slot] or 0)
 
         def filtered(env: int, microseconds: int, closure: int) -> None:
             if microseconds == _WATCHDOG:

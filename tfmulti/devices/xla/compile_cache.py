@@ -78,7 +78,12 @@ def _private_folder() -> Path:
     import fcntl
 
     folder, owner = tempfile.mkdtemp(prefix="tfmulti-xla-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not in a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # systemd then spares its old files
     return Path(folder)
 

@@ -14,8 +14,6 @@ from tfmulti.partition.effects import Effect
 from tfmulti.partition.lowering.inside_xla import CALL
 from tfmulti.partition.lowering.stretches import STRETCH
 
-_NodeDef = tf.compat.v1.NodeDef
-
 
 class InStretches:
     """The step as one function for all devices.
@@ -28,13 +26,14 @@ class InStretches:
         """`slices` is equal for the devices whose slices of the batch have one size."""
         self._loaded = functions.Loaded(definitions)
         self._names = {each.signature.name for each in definitions}
-        self._first = _staggered(definitions[-1], slices)
+        first = _staggered(definitions[-1], slices)
+        self._first = None if first is None else functions.Loaded([first])
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if self._first is None:
             return self._loaded(tensors)
         with compile_cache.sharing(self._names):
-            results = functions.Loaded([self._first])(tensors)
+            results = self._first(tensors)
         self._first = None
         return results
 
@@ -186,11 +185,11 @@ def _ancestors(step: Definition, edges: Iterable[str]) -> set[str]:
     return found
 
 
-def _outputs(node: _NodeDef) -> list[str]:
+def _outputs(node: tf.compat.v1.NodeDef) -> list[str]:
     return [f"{node.name}:{name}" for name in functions.outputs(node.op, node.attr)[0]]
 
 
-def _data(node: _NodeDef) -> list[str]:
+def _data(node: tf.compat.v1.NodeDef) -> list[str]:
     return [edge for edge in node.input if edge[0] != "^"]
 
 
