@@ -10,14 +10,17 @@ from tests.training.cases import CASES
 from tests.training.kit import (
     LABELS,
     TARGETS,
+    TOKENS,
     X,
     assert_same,
     built,
+    embedded,
     every_variable_checked,
     mlp,
     net,
     on,
     plain,
+    result,
 )
 from tests.training.test_conformance import on_one_device
 
@@ -90,3 +93,30 @@ def test_mixed_precision_matches_the_step_that_is_not_compiled(path):
         return {"losses": [model.train_on_batch(X, LABELS) for _ in range(3)]}
 
     assert_same(losses(True), losses(False), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "is_compiled"),
+    [
+        (lambda: [layers.SimpleRNN(3)], True),
+        pytest.param(
+            lambda: [layers.Bidirectional(layers.GRU(2, return_sequences=True)), layers.LSTM(2)],
+            True,
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(  # a collective lies between the forward and the backward loop
+            lambda: [layers.SimpleRNN(3), layers.BatchNormalization()],
+            False,
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_an_rnns_loops_are_compiled_if_their_lists_stay_in_one_stretch(hidden, is_compiled, path):
+    def run(scope):
+        model = built(scope, lambda: embedded(*hidden(), mask_zero=True))
+        losses = [model.train_on_batch(TOKENS[:5], LABELS[:5]) for _ in range(2)]
+        return model, result(model) | {"losses": losses}
+
+    model, got = run(on(2, xla=True))
+    assert_same(got, run(plain)[1])
+    assert any(node.op == "While" for node in stretches(model)[1].node_def) != is_compiled

@@ -23,6 +23,7 @@ from tfmulti.partition.lowering import (
     read_backs,
     scheduling,
     stretches,
+    tensor_lists,
     trip_counts,
 )
 from tfmulti.partition.nodes import Builder, Mesh, Tensor
@@ -238,6 +239,7 @@ class _Attempt:
     def lower(self) -> tuple[Summary, list[functions.Definition]]:
         builder, block, mesh = self._builder, self._builder.root, self._builder.mesh
         if self._compiled:
+            tensor_lists.measure_again(block)
             trip_counts.spell_out(builder, block)
         scheduling.schedule(builder, block)
         summary = Summary().count(block)

@@ -3,6 +3,7 @@
 XLA makes a list one tensor of a fixed shape, which cannot leave the function that made it.
 """
 
+import dataclasses
 from collections.abc import Hashable, Mapping
 
 import tensorflow as tf
@@ -16,6 +17,36 @@ _OTHERS = """
     TensorListPushBack TensorListStack While ZerosLike
 """
 _TAKEN = frozenset({*_MAKING, *_INDEXING, *_OTHERS.split()})
+
+
+def measure_again(step: Block) -> None:
+    """Let a backward loop ask a list for its length, which the forward loop has kept in each pass.
+
+    XLA knows the length of a list when it compiles, but not a number that is taken from one.
+    """
+    for loop in (node for node in step.nodes if node.type == "While"):
+        body, lengths = loop.bodies[1], dict[Tensor, Tensor]()
+        for node in body.nodes:
+            node.inputs = [lengths.get(tensor, tensor) for tensor in node.inputs]
+            if node.type == "TensorListPopBack" and (length := _kept_length(loop, node)):
+                lengths[Tensor(node, 1)] = Tensor(dataclasses.replace(length, block=body, after=[]))
+        body.nodes[:0] = (length.node for length in lengths.values())
+
+
+def _kept_length(loop: Node, pop: Node) -> Node | None:
+    """The op that gave every element of the list, if it measures a list outside the loops."""
+    arguments, taken = loop.bodies[1].arguments, pop.inputs[0].node
+    if taken not in arguments or loop.bodies[1].results[arguments.index(taken)] != Tensor(pop):
+        return None
+    forward, index = loop.inputs[arguments.index(taken)]
+    if forward.type != "While" or forward.inputs[index].node.type != "EmptyTensorList":
+        return None
+    push = forward.bodies[1].results[index].node
+    if push.type != "TensorListPushBack":
+        return None
+    before, kept = (tensor.node for tensor in push.inputs)
+    is_length = kept.type == "TensorListLength" and kept.inputs[0].node.block is loop.block
+    return kept if is_length and before is forward.bodies[1].arguments[index] else None
 
 
 def users(block: Block) -> set[Node]:
@@ -63,5 +94,6 @@ def _is_fixed(node: Node) -> bool:
     grows = "resize_if_index_out_of_bounds" in attrs and attrs["resize_if_index_out_of_bounds"].b
     if node.type not in _TAKEN or nests or grows or (node.bodies and not node.is_counted):
         return False
-    sizes = [tensor.node.values for tensor in node.inputs] if node.type in _MAKING else []
+    given = (t.node for t in node.inputs if node.type in _MAKING)
+    sizes = [each.values for each in given if each.type != "TensorListLength"]
     return all(values and all((each >= 0).all() for each in values) for values in sizes)
