@@ -30,7 +30,8 @@ from tests.training.kit import (
 from tests.training.test_xla import DRAWING
 from tfmulti.devices import shards
 from tfmulti.devices.xla.team import OutsideError
-from tfmulti.partition.lowering import inside_xla, scheduling
+from tfmulti.partition.lowering import identical, inside_xla, scheduling
+from tfmulti.partition.verification.fault import FaultError
 
 pytest.importorskip("jax", reason="the `test` extra has it")
 pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
@@ -76,6 +77,7 @@ def test_sparse_gradients_evaluate_and_predict(runs):
     assert runs()
 
 
+@pytest.mark.slow
 def test_a_loop_with_a_collective(runs):
     def step(x):
         while ops.mean(ops.abs(x)) > 0.1:
@@ -125,6 +127,15 @@ def test_explain_says_which_way_and_why(hidden, size, reason):
     assert explanation.inside_xla == (not reason)
     assert reason in explanation.why_outside_xla
     assert (reason or "run inside XLA") in " ".join(str(explanation).split())
+
+
+def test_the_verifier_refuses_programs_that_differ_between_the_devices():
+    model = built(on(2, xla=True), lambda: net(layers.BatchNormalization()))
+    with (
+        mock.patch.object(identical, "differs", return_value=False),
+        pytest.raises(FaultError, match="do not issue the same collectives"),
+    ):
+        tfmulti.explain(model, (X, LABELS), batch_size=6)
 
 
 @pytest.mark.thorough
