@@ -9,7 +9,7 @@ SEED ?= 0
 MARKS ?= not thorough
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-slow test-all test-gpu-path test-oldest fuzz lint
+.PHONY: demo test test-slow test-all test-gpu-path test-replay test-oldest fuzz lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
@@ -27,6 +27,10 @@ test-all: $(VENV)/installed
 test-gpu-path: $(VENV)/installed
 	$(VENV)/bin/python -m tests.null_driver --gpus=3 -- \
 		$(VENV)/bin/python -m pytest -n 2 --durations=10 -m "$(MARKS)" tests/gpu_path
+
+test-replay: $(VENV)/jax/installed
+	PYTHONPATH=$(VENV)/jax $(VENV)/bin/python -m pytest -n 2 -m "$(MARKS)" \
+		tests/training/test_xla_collectives.py
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core
@@ -48,6 +52,12 @@ lint: $(VENV)/installed
 $(DEMO)/installed: PACKAGES = -e '.[examples$(WITH_CUDA)]'
 $(VENV)/installed: PACKAGES = -e '.[test$(WITH_CUDA)]'
 $(OLDEST)/installed: PACKAGES = -e '.[test]' 'tensorflow==2.19.*' 'keras==3.10.*'
+
+# JAX lies apart, or TensorFlow would import it in every process of the suite.
+$(VENV)/jax/installed: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target=$(@D) \
+		'jax==0.10.*' 'jaxlib==0.10.*'
+	touch $@
 
 %/installed: setup.cfg
 	$(PYTHON) -m venv $*

@@ -41,6 +41,12 @@ OPTIONS = (
     Option("dtype", values.policy, "fp32, or fp16 or bf16 for mixed precision."),
     Option("sync_batch_norm", values.boolean, "Normalize over the whole batch (default).", True),
     Option("xla", values.xla, "Compile the step with XLA: auto (default), true or false.", True),
+    Option(
+        "xla_collectives",
+        values.xla,
+        "Run collectives inside XLA: auto (default) after a check, true or false.",
+        True,
+    ),
     Option("all_reduce", _all_reduce, "auto (default), nccl, ring or one_device."),
     Option(
         "shard",

@@ -24,6 +24,7 @@ class Settings:
     dtype: str | None = None  # a Keras policy's name; None leaves Keras's policy as it is
     sync_batch_norm: bool = True
     xla: Literal["auto"] | bool = "auto"
+    xla_collectives: Literal["auto"] | bool = "auto"
     all_reduce: Literal["auto", "nccl", "ring", "one_device"] = "auto"
     shard: Literal["none", "optimizer", "weights"] = "none"
     trial: bool | None = None  # accepted, and has no effect

@@ -18,6 +18,7 @@ import tensorflow as tf
 from tfmulti.compat import allocator
 from tfmulti.compat.allocator import Buffer, MemoryMap
 from tfmulti.devices.group import is_on
+from tfmulti.devices.xla import team
 from tfmulti.errors import Error
 
 
@@ -39,6 +40,8 @@ def rescuing() -> Iterator[None]:
         yield
     except tf.errors.OpError as error:
         failures = allocator.take_failures(began) if tf.executing_eagerly() else {}
+        # A GPU that waits inside XLA holds its variables' locks for ever.
+        failures = {d: maps for d, maps in failures.items() if not team.failure_on([d])}
         if failures and (lost := _restore(_find_freed(failures))):
             text = (
                 "A GPU ran out of memory, and XLA has dropped the values of variables such as "

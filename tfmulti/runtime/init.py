@@ -39,6 +39,7 @@ def init(
     trial: bool | None = None,
     peer_timeout: float | None = None,
     worker_data: str | None = None,
+    xla_collectives: bool | str | None = None,
 ) -> tf.distribute.Strategy:
     """Train every Keras model that this process builds from now on on several devices.
 
@@ -60,6 +61,8 @@ def init(
         peer_timeout: Seconds to wait for another worker. Default: 300.
         worker_data: Whether several workers' inputs are one source ("same") or each worker's
             "own" part. Default: "auto", which refuses what it cannot prove to be either.
+        xla_collectives: Whether collectives may run inside XLA: "auto", which first checks their
+            values on the GPUs, True or False.
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.

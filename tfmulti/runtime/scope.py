@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfmulti.config import settings as settings_module
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
+from tfmulti.devices.xla import compile_cache
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.multiworker import peers, random_state
@@ -62,6 +63,7 @@ def scope(
     trial: bool | None = None,
     peer_timeout: float | None = None,
     worker_data: str | None = None,
+    xla_collectives: bool | str | None = None,
 ) -> Scope:
     """Train the Keras models built in this block on several devices, as if on one.
 
@@ -84,6 +86,8 @@ def scope(
         peer_timeout: Seconds to wait for another worker. Default: 300.
         worker_data: Whether several workers' inputs are one source ("same") or each worker's
             "own" part. Default: "auto", which refuses what it cannot prove to be either.
+        xla_collectives: Whether collectives may run inside XLA: "auto", which first checks their
+            values on the GPUs, True or False.
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.
@@ -120,6 +124,8 @@ def open_group(**arguments: object) -> Group:
         group = strategy.group_for(placement, settings, cluster)
         if group.workers > 1:
             random_state.take_chiefs()
+        if group.has_gpus and settings.xla is not False:
+            compile_cache.prepare()
     hooks.install(group)
     overview.announce(placement, group)
     return group

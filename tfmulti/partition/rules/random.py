@@ -82,7 +82,8 @@ def _skip_ahead(local: Local) -> list[Tensor]:
         return local.run()
     spare = shapes.op("Sub", before, shapes.op("Mul", counts, builder.constant(at_once, tf.int64)))
     own, shape = shapes.share(total, division, tf.int64), local.inputs[0]
-    local.inputs[0] = builder.cast(shapes.pack((shapes.op("AddV2", own, spare),)), shape.dtype)
+    most = builder.constant(at_once - 1, tf.int64)  # so that equal slices draw equally many
+    local.inputs[0] = builder.cast(shapes.pack((shapes.op("AddV2", own, most),)), shape.dtype)
     [drawn] = local.run()
     kept = builder.op("Slice", drawn, shapes.pack((spare,)), shapes.pack((own,)))
     return [builder.op("Reshape", kept, shape)]
