@@ -33,7 +33,7 @@ from tfmulti.devices.xla.team import OutsideError
 from tfmulti.partition.lowering import identical, inside_xla, scheduling
 from tfmulti.partition.verification.fault import FaultError
 
-pytest.importorskip("jax", reason="the `test` extra has it")
+pytest.importorskip("jax", reason="`make test-replay` installs it")
 pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
 
 
