@@ -55,23 +55,27 @@ class Problem:
 
     def fault(self):
         """None if all results and all copies of the variables match, `UNFIT`, or what is wrong."""
-        xla = self.setting.xla
+        xla, got = self.setting.xla, None
+        first, second = (self._traced, _eager) if xla else (_eager, self._traced)
         try:
-            want = self._outcome(self._traced if xla else lambda function: function, self._state())
+            want = self._outcome(first, self._state())
         except Exception:
             return UNFIT
         try:
             with mock.patch.object(shards, "SMALLEST", 6), self.setting.scope():
-                state, step = self._state(), tfmulti.step(jit_compile=xla)
-                found = _difference(want, self._outcome(step, state))
+                got = self._outcome(tfmulti.step(jit_compile=xla), self._state())
+            found = _difference(want, got)
         except Exception as error:
-            found = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+            found = f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
+        if not found:
+            return None
         try:
-            if found and not xla and _difference(want, self._outcome(self._traced, self._state())):
-                return UNFIT
+            other = self._outcome(second, self._state())
         except Exception:
             return UNFIT
-        return found
+        if xla:  # whose random numbers are its own, so it may rightly differ from eager execution
+            return UNFIT if got and not _difference(other, got) else found
+        return UNFIT if _difference(want, other) else found
 
     def shrink(self):
         """Drop the gradients and the lines without which it still fails."""
@@ -166,6 +170,10 @@ class Problem:
         for name, variable in (state | {"rng": state["rng"].state}).items():
             found[name] = [copy.numpy() for copy in getattr(variable, "values", None) or [variable]]
         return found
+
+
+def _eager(function):
+    return function
 
 
 def _descend(weight, gradient, momentum=None):
