@@ -12,6 +12,7 @@ SETTINGS = {
 PROGRAMS = 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 def test_random_programs_match_one_device(name, monkeypatch):
     path, setting = SETTINGS[name]

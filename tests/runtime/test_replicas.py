@@ -123,6 +123,12 @@ def test_a_sum_may_be_divided_by_the_global_batch_size(script, loss, options, de
     np.testing.assert_allclose(made["model"].get_weights()[0], kernel, atol=1e-6)
 
 
+def test_the_numbers_name_may_also_hold_a_sum_elsewhere():
+    text = "n = y.sum()\nn = strategy.num_replicas_in_sync\nshare = 1 / n\nloss = loss * share\n"
+    found = lines.divisions((("a.py", text),), frozenset({Line("a.py", 2)}), frozenset())
+    assert Line("a.py", 4) in found.by_replicas
+
+
 def test_another_half_is_not_taken_for_the_replicas(script):
     made = script(program("half * tf.reduce_mean(losses)", "half = 0.5"))
     made["fit"](X[:8], TARGETS[:8])

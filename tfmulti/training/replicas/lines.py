@@ -67,7 +67,10 @@ def divisions(
 
     if not dividing(anywhere := _Flow(assigned, reading(outside | inside))):
         return Divisions()
-    losses = _Flow(assigned, _is_reduction).powers.keys()  # once divided, they divide nothing else
+    # Once divided, a loss divides nothing else. What is made of the number alone is no loss,
+    # though the program may give its name to a sum elsewhere.
+    numbers = _made_of(assigned, reading(outside | inside))
+    losses = _Flow(assigned, _is_reduction, numbers).powers.keys()
     # A batch size means on one device what it means here, unless a line takes it apart again.
     sizes = _batch_sizes(assigned, calls)
     factors = {key for each in sizes.values() for key in each}
@@ -142,6 +145,26 @@ class _Flow:
         found = [self._of(part, place) for part in parts]
         found += [self.powers[key] for key in place.keys(node) if key in self.powers]
         return frozenset().union(*found) or _CONSTANT
+
+
+def _made_of(assigned: Sequence[Assignment], is_source: _Test) -> set[Key]:
+    """The names that may get a value which is computed from the source and constants alone."""
+    found: set[Key] = set()
+
+    def is_made(node: ast.expr, place: Place) -> bool:
+        parts: list[ast.expr] = []
+        match node:
+            case ast.BinOp(left, _, right):
+                parts = [left, right]
+            case ast.Call(_, [value, *_]) if _CONVERSIONS.fullmatch(callee(node)):
+                parts = [value]
+        if parts := [part for part in parts if not isinstance(part, ast.Constant)]:
+            return all(is_made(part, place) for part in parts)
+        return is_source(node, place) or not found.isdisjoint(place.keys(node))
+
+    while new := {t for t, value, at in assigned if t not in found and is_made(value, at)}:
+        found |= new
+    return found
 
 
 def _operator(node: ast.expr) -> ast.operator | None:
