@@ -68,9 +68,9 @@ class Relay:
     def run(self) -> None:
         """Serve until the worker says so, or has gone."""
         ports.sockets_of(self._orders.pid)  # fails now where it would fail for every connection
+        self._tell(READY, self._orders.worker)  # before any news of a caller that waits already
         _start(self._accept_inbound)
         _start(self._accept_outbound)
-        self._tell(READY, self._orders.worker)
         # The worker's forks keep the pipe open after it has been killed.
         while os.getppid() == self._orders.pid and not select.select([0], [], [], 0.25)[0]:
             pass
