@@ -43,13 +43,9 @@ def test_ops_with_a_rule_gather_nothing(family, setup):
 
 
 def test_every_rule_has_a_case():
-    def types(function):
-        inside = (types(body) for op in function.ops for body in op.bodies)
-        return {op.type for op in function.ops}.union(*inside)
-
     covered = {*DRAWS, *(name for name in RULES if name.startswith("CudnnRNN"))}  # in test_cudnn.py
     for cases in FAMILIES.values():
-        covered |= types(Setup().step(cases).ops)
+        covered |= {op.type for op in Setup().step(cases).ops.walk()}
     assert RULES.keys() - covered == set()
 
 

@@ -56,28 +56,28 @@ class Resplitter:
         for op in function.ops:
             if op.type != "UnsortedSegmentSum" or op.name.startswith("gradient") or not op.shapes:
                 continue
-            maker = op.inputs[0]
+            maker, nodes = op.inputs[0], op.shapes[0]
+            if not nodes or not nodes[0] or nodes in self._weights:
+                continue
             edges = maker.op.shapes[maker.position] if maker.op.shapes else None
-            for shape in (edges, op.shapes[0]) if op.shapes[0] not in self._weights else ():
-                if shape and len(shape) > 1 and shape[0] and (op.shapes[0] or (None,))[0]:
+            for shape in (edges, nodes):
+                if shape and len(shape) > 1 and shape[0]:
                     self._graph_lengths.add(shape[0])
 
     def holds_examples(self, value: Value) -> bool:
         """Whether a value that is not split has an entry for each example, edge or node."""
-        if value.whole_batch:
-            return True
-        shape = value.shape
-        if shape is None or len(shape) < 2 or shape in self._weights:
-            return False
-        return shape[0] in self._graph_lengths
+        return value.whole_batch or self._rows(value) in self._graph_lengths
 
     def sums_to_examples(self, value: Value) -> bool:
         """Whether a partial sum is such a tensor, and not the gradient of a weight."""
-        shape = value.shape
-        if shape is None or len(shape) < 2 or shape in self._weights:
-            return False
+        rows = self._rows(value)
         by_segment = value.origin is not None and value.origin.op.type in SEGMENT_SUMS
-        return by_segment or shape[0] in self._lengths
+        return rows is not None and (by_segment or rows in self._lengths)
+
+    def _rows(self, value: Value) -> Size | None:
+        """The first of two or more axes, unless the value is shaped like a weight."""
+        shape = value.shape
+        return None if shape is None or len(shape) < 2 or shape in self._weights else shape[0]
 
     def is_work(self, site: Site, outputs: Sequence[Value]) -> bool:
         """Whether an op on such tensors counts as work on examples, and not as an update."""
