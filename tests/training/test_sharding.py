@@ -29,6 +29,7 @@ from tests.training.kit import (
 from tests.training.test_conformance import on_one_device
 from tfmulti.compat.state import variables
 from tfmulti.devices import shards
+from tfmulti.devices.grid import Axis
 from tfmulti.partition.lowering import scheduling
 
 SETTINGS = ["optimizer", "weights"]
@@ -290,5 +291,5 @@ def test_what_cannot_work_names_its_cause():
     ],
 )
 def test_the_axis_that_is_cut(shape, devices, expected):
-    found = shards.sharding_of(shape, devices)
+    found = shards.sharding_of(shape, Axis.of_all(devices))
     assert (found and (found.axis, found.counts)) == expected

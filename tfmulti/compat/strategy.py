@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
@@ -103,6 +104,11 @@ def group_key(strategy: tf.distribute.Strategy, restarts: int = 0) -> int:
     if not restarts:
         return base + 500
     return _RESTARTED + (restarts * 1024 + base // 1000 % 1024) * 16
+
+
+def key_of_line(key: int, devices: Sequence[int]) -> int:
+    """A key for collectives over some of the devices that have `key`, equal on all workers."""
+    return (1 << 30) + zlib.crc32(repr((key, *devices)).encode()) % (1 << 30)
 
 
 @contextlib.contextmanager

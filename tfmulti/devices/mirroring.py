@@ -11,7 +11,7 @@ from tfmulti.compat import keras_models
 from tfmulti.compat.state import variables
 from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices import group as groups
-from tfmulti.devices import shards
+from tfmulti.devices import keras_layouts, shards
 from tfmulti.devices.group import Group
 
 _unequal: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
@@ -59,13 +59,15 @@ def move_variables(group: Group, held: Iterable[Variable], *, single: bool = Fal
         if variables.is_pinned(variable):
             continue
         stored = variables.storage(variable)
-        if wanted is None:
-            is_misplaced = _is_elsewhere(stored, group.devices[0])
-        else:
-            is_misplaced = not variables.is_sharded(stored) and bool(shards.wanted(group, stored))
-        if is_misplaced or variables.strategy_of(variable) is not wanted:
-            variables.replace(variable, _maker(group, single))
-            moved = True
+        with shards.laid_out(keras_layouts.of(variable, group.replicas)):
+            if wanted is None:
+                is_misplaced = _is_elsewhere(stored, group.devices[0])
+            else:
+                is_whole = not variables.is_sharded(stored)
+                is_misplaced = is_whole and bool(shards.wanted(group, stored))
+            if is_misplaced or variables.strategy_of(variable) is not wanted:
+                variables.replace(variable, _maker(group, single))
+                moved = True
     return moved
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import keras
 import tensorflow as tf
@@ -49,6 +50,7 @@ class Explanation(Tabular):
     fallback: str = ""  # why less is split than could be, if so
     inside_xla: bool = False  # each GPU runs one XLA program, with the collectives in it
     why_outside_xla: str = ""
+    axis_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # by a mesh's axis
 
     def table(self) -> Table:
         size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
@@ -62,14 +64,18 @@ class Explanation(Tabular):
             ]
         if self.sparse_gradient_bytes:
             notes.append(f"Sparse gradients, all-gathered: {decimal(self.sparse_gradient_bytes)}.")
-        notes += ["No activation is gathered."] * (not self.gathers)
+        has_mesh = bool(self.axis_bytes.keys() - {"batch"})
+        for name, sent in self.axis_bytes.items() if has_mesh else ():
+            notes.append(f"Along the mesh's axis {name!r}: {decimal(sent)}.")
+        if not (self.gathers or has_mesh):
+            notes.append("No activation is gathered.")
         if self.inside_xla:
             notes.append("The collectives run inside XLA, in one program for each GPU.")
         elif self.collectives and self.why_outside_xla:
             notes.append(f"The collectives run outside XLA, because {self.why_outside_xla}.")
         if self.fallback:
             notes.append(f"A plainer plan is used, because {self.fallback}.")
-        if self.examples < self.devices:
+        if self.examples < self.devices and not has_mesh:
             notes = ["The batch has fewer examples than there are devices, so it is not split."]
         return Table(
             ("Gathered for", "Layer", "Line", "Size"),
@@ -142,8 +148,8 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
         sizes[op_type, op_sources.layer_of(each.op), op_sources.line_of(each.op)] += each.size
     gathers = tuple(Gather(*place, size) for place, size in sizes.most_common())
     share = 1.0 if math.isnan(summary.split_share) else summary.split_share
-    share *= examples >= devices
+    share = share if examples >= summary.batch_parts else 0.0
     sums = (summary.collectives, summary.reduced, summary.sparse)
     shards = (summary.scattered, summary.shards)
-    way = (summary.inside_xla, summary.why_outside)
+    way = (summary.inside_xla, summary.why_outside, dict(summary.by_axis))
     return Explanation(devices, examples, *sums, gathers, share, *shards, summary.fallback, *way)

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from tfmulti.compat.state.sharded import ShardedVariable
 from tfmulti.devices.group import Group
-from tfmulti.devices.shards import Sharding, Shards, cut
+from tfmulti.devices.shards import Shards, VariableLayout
 from tfmulti.errors import Error
 from tfmulti.multiworker import peers, transport
 
@@ -57,10 +57,10 @@ class Server:
         self._thread.start()
         atexit.register(self._leave, os.getpid())
 
-    def create(self, group: Group, sharding: Sharding, whole: tf.Tensor) -> Shards:
+    def create(self, group: Group, layout: VariableLayout, whole: tf.Tensor) -> Shards:
         """Every worker's shards start from the chief's value."""
         purpose = f"a new {whole.dtype.name} variable of shape {tuple(whole.shape)}"
-        made = Shards(group, sharding, self._from_chief(purpose, sharding, whole), self)
+        made = Shards(group, layout, self._from_chief(purpose, layout, whole), self)
         self._numbers[made], self._parts[self._changes] = self._changes, made.parts
         self._changes += 1
         return made
@@ -75,7 +75,7 @@ class Server:
             del self._parts[number]
         for variable in (held[index] for index in everyone[0][0]):
             value = None if self._peers.worker else variable.whole()
-            variable.shards.write_own(self._from_chief("a step", variable.shards.sharding, value))
+            variable.shards.write_own(self._from_chief("a step", variable.shards.layout, value))
         try:
             yield
         finally:
@@ -95,10 +95,10 @@ class Server:
             return answer
 
     def _from_chief(
-        self, purpose: str, sharding: Sharding, whole: tf.Tensor | None
+        self, purpose: str, layout: VariableLayout, whole: tf.Tensor | None
     ) -> list[tf.Tensor]:
-        parts = [] if whole is None or self._peers.worker else cut(whole, sharding)
-        each = len(sharding.counts) // self._peers.count
+        parts = [] if whole is None or self._peers.worker else layout.cut(whole)
+        each = layout.grid.devices // self._peers.count
         by_worker = [parts[start : start + each] for start in range(0, len(parts), each)]
         return self._peers.scatter(purpose, by_worker, 0)
 

@@ -54,7 +54,7 @@ class Converter:
         if value.dtype == tf.variant or PRIVATE in (layout, value.layout):
             return Tensor(value.tensor.node.block.add(IMPOSSIBLE, [], [value.dtype]))
         is_unsummed = value.layout is PARTIAL and REPLICATED not in value.converted
-        if is_unsummed and (cut := transfers.cut_of(value, layout)):
+        if is_unsummed and (cut := transfers.cut_of(self._builder.mesh, value, layout)):
             return transfers.reduce_scatter(self._builder, value, cut, user)
         if layout is not REPLICATED:
             whole = self(
@@ -68,7 +68,7 @@ class Converter:
             transfer = Transfer("all-reduce", value.shape, value.dtype, maker)
             return collectives.all_reduce(self._builder, value.tensor, transfer)
         if is_sharded(value.layout) and kind != "result":
-            if cut := transfers.cut_of(value, value.layout):
+            if cut := transfers.cut_of(self._builder.mesh, value, value.layout):
                 return transfers.all_gather(value, cut, user)
             kind = "shards"
         return self._gather(value, Transfer(kind, value.shape, value.dtype, user))
@@ -92,7 +92,8 @@ class Converter:
     def _slice(self, whole: Tensor, value: Value, split: Split) -> Tensor:
         assert value.shape is not None
         builder, shapes = self._builder, self._shapes
-        if value.shape[split.axis] != split.period:
+        # The next axis's rules could not tell the shape of a `Slice` with a start of its own.
+        if value.shape[split.axis] != split.period or builder.mesh.is_outer:
             axis = builder.constant(split.axis)
             return builder.op("GatherV2", whole, self._places(value, split), axis)
 

@@ -79,6 +79,7 @@ class Value:
     empty: bool = False  # a list or an optional that holds nothing yet
     shared: bool = False  # a resource of which the devices have no copies
     whole_batch: bool = False  # it is not split, though it has an entry for each example
+    is_weight: bool = False  # a sharded variable's value, or a cast or the like of that
     holds: tf.DType | None = None  # for the handle of a mirrored or sharded variable
     snapshot: "Value | None" = None  # that variable's whole value, in a loop that only reads it
     uses: int = 0
@@ -88,6 +89,8 @@ class Value:
     def __post_init__(self) -> None:
         node, position = self.tensor
         node.layouts[position] = None if isinstance(self.layout, Split) else self.layout
+        axis = self.layout.axis if isinstance(self.layout, Split) else None
+        node.wholes[position] = (self.shape, axis)
 
     @property
     def dtype(self) -> tf.DType:

@@ -1,7 +1,9 @@
 """The partitioned step: one list of nodes that stands for the ops of every device."""
 
+import contextlib
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +16,7 @@ import tensorflow as tf
 from tfmulti.aliases import Array
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import AttrValue
+from tfmulti.devices.grid import Axis, Grid
 from tfmulti.partition import effects
 from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.traced import Op
@@ -22,7 +25,9 @@ ARGUMENT = "Argument"  # of the step, or of a loop's body
 ALL_REDUCE = "AllReduce"  # until `scheduling` gives it a place in a collective
 ALL_GATHER = "AllGather"  # of shards, likewise
 REDUCE_SCATTER = "ReduceScatter"
+FROM_CHIEF = "FromChief"  # until the step is partitioned along its last axis
 FENCE = "tfmulti_fence"  # the name of a node that no stretch for XLA may span
+DEVICE_NUMBER = "device_number"  # the name of the node that gives it to compiled functions
 BARRIER = "XlaOptimizationBarrier"  # returns its inputs, once all are there
 IMPOSSIBLE = "Impossible"  # a conversion that cannot be made, which is harmless if nothing uses it
 
@@ -58,15 +63,41 @@ class Mesh:
     same_draws: bool = False  # stateful random ops draw whole, so that they equal one device's
     xla_order: tuple[int, ...] = ()  # if the collectives run inside XLA, the device of each rank
 
-    @property
-    def count(self) -> int:
-        """Devices over all workers."""
-        return len(self.devices) * self.workers
+    grid: Grid | None = None  # how the devices are arranged, unless they all share the batch
+    along: Axis | None = None  # the axis that is being partitioned along, unless it has them all
+    in_place: bool = False  # sharded weights are multiplied where they lie, and not gathered
 
     @property
-    def numbers(self) -> range:
-        """Those of this worker's devices, among all."""
+    def axes(self) -> tuple[Axis, ...]:
+        return self.grid.axes if self.grid else (self.everyone,)
+
+    @functools.cached_property
+    def everyone(self) -> Axis:
+        return Axis.of_all(len(self.devices) * self.workers)
+
+    @property
+    def axis(self) -> Axis:
+        return self.along or self.everyone
+
+    @property
+    def is_outer(self) -> bool:
+        """Whether the result will be partitioned again, along another axis."""
+        return self.axis in self.axes[:-1]
+
+    @property
+    def count(self) -> int:
+        """Devices along the axis, over all workers."""
+        return self.axis.size
+
+    @property
+    def own(self) -> range:
+        """This worker's devices, among all."""
         return range(self.worker * len(self.devices), (self.worker + 1) * len(self.devices))
+
+    @functools.cached_property
+    def numbers(self) -> list[int]:
+        """Their places along the axis."""
+        return list(map(self.axis.place, self.own))
 
 
 class Unsplit(enum.Enum):
@@ -96,6 +127,8 @@ class Transfer:
     shape: Shape | None
     dtype: tf.DType
     op: Op | None = None
+    # It is split along a later axis. The verifier could not follow it in a bucket with whole ones.
+    of_slices: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +176,8 @@ class Node:
     after: list["Node"] = dataclasses.field(default_factory=list)
     bodies: list["Block"] = dataclasses.field(default_factory=list)
     once: bool = False
-    across: bool = False  # its first input stands for that tensor of all this worker's devices
+    across: bool = False  # its first input stands for that tensor of each device in its line
+    axis: Axis | None = None  # along which it communicates, unless that is the last one
     on_host: bool = False
     placed: bool = True  # else it goes wherever its resource lies
     compiled: bool = False
@@ -160,6 +194,8 @@ class Node:
     elements: int | None = None  # an estimate for its largest output, over all devices
     # For the outputs that stand for tensors of the step: their layouts, with None for a split one.
     layouts: dict[int, Unsplit | None] = dataclasses.field(default_factory=dict)
+    # For the same outputs: the shape of the whole, and the axis that is split.
+    wholes: dict[int, tuple[Shape | None, int | None]] = dataclasses.field(default_factory=dict)
     sized_by_data: bool | None = None  # whether such an output has a size that only the run knows
     split_work: int = 0  # over all devices
     whole_work: int = 0  # on the examples of the whole batch
@@ -248,14 +284,24 @@ class Builder:
             self._made[key] = make()
         return self._made[key]  # type: ignore[no-any-return]
 
+    @contextlib.contextmanager
+    def along(self, axis: Axis | None) -> Iterator[None]:
+        """In this block, the devices communicate along another axis."""
+        usual = self.mesh
+        self.mesh = dataclasses.replace(usual, along=axis) if axis != usual.axis else usual
+        try:
+            yield
+        finally:
+            self.mesh = usual
+
     def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Tensor:
-        return self._constant([value], dtype)
+        return self.for_each_device([value], dtype)
 
     def by_device(
         self, value_of: Callable[[int], npt.ArrayLike], dtype: tf.DType = tf.int32
     ) -> Tensor:
-        """A constant that depends on the device's number among all workers' devices."""
-        return self._constant([value_of(number) for number in self.mesh.numbers], dtype)
+        """A constant that depends on the device's place along the axis."""
+        return self.for_each_device([value_of(number) for number in self.mesh.numbers], dtype)
 
     def op(self, op_type: str, *inputs: Tensor | Sequence[Tensor], **attrs: object) -> Tensor:
         """The first output of a new op. Its dtypes and counts follow from the inputs."""
@@ -274,7 +320,7 @@ class Builder:
         if op_type in _FOLDED and all(tensor.node.values for tensor in flat):
             count = max(len(tensor.node.values) for tensor in flat)
             columns = (itertools.islice(itertools.cycle(t.node.values), count) for t in flat)
-            return self._constant(list(map(_FOLDED[op_type], *columns)), dtypes[0])
+            return self.for_each_device(list(map(_FOLDED[op_type], *columns)), dtypes[0])
         block = max((t.node.block for t in flat), key=lambda b: b.depth, default=self.root)
         return Tensor(block.add(op_type, flat, dtypes, attrs=made))
 
@@ -282,11 +328,12 @@ class Builder:
         return tensor if tensor.dtype == dtype else self.op("Cast", tensor, DstT=dtype)
 
     def on_first_device(self, tensor: Tensor) -> Tensor:
-        """`tensor` on the first device of all, and zeros on the others."""
+        """`tensor` on the first device of each line, and zeros on the others."""
         first = self.by_device(lambda number: number == 0, tf.bool)
         return self.op("SelectV2", first, tensor, self.constant(0, tensor.dtype))
 
-    def _constant(self, values: Sequence[npt.ArrayLike], dtype: tf.DType) -> Tensor:
+    def for_each_device(self, values: Sequence[npt.ArrayLike], dtype: tf.DType) -> Tensor:
+        """A constant with one value for all of this worker's devices, or one for each."""
         arrays = [np.asarray(value).astype(dtype.as_numpy_dtype) for value in values]
         key = (dtype, *((array.shape, repr(array.tolist())) for array in arrays))
 

@@ -3,17 +3,19 @@
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
+from tfmulti.devices.grid import Axis
 from tfmulti.devices.shards import Sharding
 from tfmulti.devices.xla.team import OutsideError, Team
 from tfmulti.errors import Error
 from tfmulti.log import logger
-from tfmulti.partition import pinning
+from tfmulti.partition import nesting, pinning
 from tfmulti.partition.layouts import REPLICATED, Division, Split, UnsplittableError, Value
 from tfmulti.partition.lowering import (
     emission,
@@ -31,6 +33,7 @@ from tfmulti.partition.propagation import Propagation
 from tfmulti.partition.resplitting import Resplitter
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
+from tfmulti.partition.sharding import in_place
 from tfmulti.partition.summary import Summary
 from tfmulti.partition.traced import Function, StaticShape
 from tfmulti.partition.verification import definitions, values
@@ -59,9 +62,26 @@ class Argument:
     divided: bool = False  # its first axis is a batch, to be split
     by_device: bool = False  # each device is given its own slice or copy
     on_first_device: bool = False  # a variable with a single copy, which lies there
-    sharding: Sharding | None = None  # a variable of which each device is given its shard
+    shardings: tuple[Sharding, ...] = ()  # a variable of which each device is given its shard
     holds: tf.DType | None = None  # the dtype of a variable that is given by device
     entries: tuple[Dimension | None, ...] | None = None  # if it spells out a shape
+
+    def along(self, axis: Axis) -> Sharding | None:
+        return next((each for each in self.shardings if each.along == axis), None)
+
+    def as_held_along(self, axis: Axis) -> "Argument":
+        """What each device along the axis has of it. Their shards are equally large."""
+        if not (self.shape and (sharding := self.along(axis))):
+            return self
+        shape = list(self.shape)
+        shape[sharding.axis] = sharding.counts[0]
+        return dataclasses.replace(self, shape=tuple(shape))
+
+    @property
+    def bytes(self) -> int:
+        """Of a variable."""
+        assert self.holds
+        return math.prod(n for n in self.shape or () if isinstance(n, int)) * int(self.holds.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,10 +121,12 @@ class Partitioned:
 
         `team` is called if the step would gain from having its collectives inside XLA.
         """
-        self._attempt = functools.partial(_Attempt, function, signature, compiled)
-        self._mesh, self._varying = mesh, varying
+        self._attempt = functools.partial(_propagated, function, signature, compiled, varying)
+        mesh = dataclasses.replace(mesh, along=mesh.axes[-1])
+        self._mesh = mesh
+        batches = signature.batches if mesh.grid is None or mesh.grid.batch else ()
         self._slices = {
-            device: tuple(counts[number] for _, counts in signature.batches if counts)
+            device: tuple(counts[number] for _, counts in batches if counts)
             for device, number in zip(mesh.devices, mesh.numbers, strict=True)
         }
         self._plan(team if compiled and team else "the step is not compiled")
@@ -113,9 +135,8 @@ class Partitioned:
         """Take the most ambitious plan that works. A `team` of words says why there is none."""
         reason = ""
         for ambition in _Ambition:
-            attempt = self._attempt(self._mesh, ambition)
             try:
-                attempt.propagate(self._varying)
+                attempt = self._attempt(self._mesh, ambition)
                 why = team if isinstance(team, str) else self._plan_inside(attempt, team)
                 if why:
                     self.summary, self.definitions = attempt.lower()
@@ -138,6 +159,8 @@ class Partitioned:
         """Plan the step as one XLA program, or return why not."""
         if not usual.gains_inside_xla():
             return "the step would gain nothing from it"
+        if len(self._mesh.axes) > 1:
+            return "the mesh has several axes"
         if len(set(self._slices.values())) > 1:
             return "the batch does not divide evenly"
         try:
@@ -146,7 +169,6 @@ class Partitioned:
                 self._mesh, all_reduce="nccl", group_key=gpus.group_key, xla_order=gpus.order
             )
             attempt = self._attempt(mesh, usual.ambition)
-            attempt.propagate(self._varying)
             self.summary, self.definitions = attempt.lower()
             self._run = launching.AsOneProgram(self.definitions, gpus)
         except OutsideError as error:
@@ -173,8 +195,32 @@ class Partitioned:
         return self._run(tensors)
 
 
+def _propagated(
+    function: Function,
+    signature: Signature,
+    compiled: bool,
+    varying: Sequence[int],
+    mesh: Mesh,
+    ambition: _Ambition,
+) -> "_Attempt":
+    """Give the step its layouts along each axis of the mesh in turn."""
+    earlier: dict[Axis, list[int]] = {}
+    for axis in mesh.axes:
+        attempt = _Attempt(function, signature, compiled, mesh, axis, ambition)
+        attempt.propagate(varying)
+        for other, sharded in earlier.items():
+            values.check_along(attempt.step, attempt.mesh, other, sharded)
+        if attempt.mesh.is_outer:
+            values.check(attempt.step, attempt.mesh)
+            function = nesting.read_back(attempt.step, function, axis.size)
+            earlier[axis] = [i for i, each in enumerate(signature.arguments) if each.along(axis)]
+            arguments = tuple(each.as_held_along(axis) for each in signature.arguments)
+            signature = dataclasses.replace(signature, arguments=arguments)
+    return attempt
+
+
 class _Attempt:
-    """One run of the passes."""
+    """One run of the passes, along one axis."""
 
     def __init__(
         self,
@@ -182,11 +228,18 @@ class _Attempt:
         signature: Signature,
         compiled: bool,
         mesh: Mesh,
+        axis: Axis,
         ambition: _Ambition,
     ) -> None:
         self.ambition = ambition
         self._function, self._signature, self._compiled = function, signature, compiled
-        self._builder = Builder(mesh)
+        self._has_batch = mesh.grid is None or axis == mesh.grid.batch
+        pairs = zip(function.arguments, signature.arguments, strict=True)
+        sharded = {given: argument.bytes for given, argument in pairs if argument.along(axis)}
+        stay = not self._has_batch or in_place.pays(function, sharded, 2 * scheduling.BUCKET_BYTES)
+        self.mesh = dataclasses.replace(mesh, along=axis, in_place=stay)
+        self._builder = Builder(self.mesh)
+        self.step = self._builder.root
         self._shapes = ShapeTensors(self._builder)
         self._propagation = Propagation(
             self._builder,
@@ -199,7 +252,9 @@ class _Attempt:
             i for i, each in enumerate(signature.arguments) if each.holds is not None
         }
         self._pinned = self._variables
-        if ambition is not _Ambition.NOTHING:
+        if axis != mesh.axes[0]:  # the copies of a shard differ along the earlier axes
+            self._pinned = set()
+        elif ambition is not _Ambition.NOTHING:
             self._pinned = pinning.needed(function, self._variables)
         self._shards = functools.cache(self._division_of_shards)
         self.symbols: list[sizes.Symbol] = []  # for the varying sizes
@@ -212,15 +267,17 @@ class _Attempt:
             root.argument(each.dtype, once=not argument.by_device, placed=argument.on_first_device)
             for each, argument in zip(self._function.arguments, given, strict=True)
         ]
-        divisions = self._divisions(varying)
+        divisions = self._divisions(varying) if self._has_batch else {}
         propagation.divisions = list(divisions.values())
         pairs = list(zip(tensors, given, strict=True))
         arguments = [self._value(tensor, argument, divisions) for tensor, argument in pairs]
         weights = {value.shape for value in arguments if value.dtype == tf.resource}
-        resplitter = Resplitter(builder, self._shapes, propagation.divisions, weights)
-        resplitter.given = dict(zip(self.symbols, varying, strict=True))
-        resplitter.find_graphs(self._function)
-        propagation.resplitter, self.assumed = resplitter, resplitter.assumed
+        propagation.mirrored = {s for s in weights if s and s not in propagation.shardings}
+        if self._has_batch:
+            resplitter = Resplitter(builder, self._shapes, propagation.divisions, weights)
+            resplitter.given = dict(zip(self.symbols, varying, strict=True))
+            resplitter.find_graphs(self._function)
+            propagation.resplitter, self.assumed = resplitter, resplitter.assumed
 
         pinned = []
         for index in sorted(self._pinned):
@@ -242,7 +299,7 @@ class _Attempt:
             tensor_lists.measure_again(block)
             trip_counts.spell_out(builder, block)
         scheduling.schedule(builder, block)
-        summary = Summary().count(block)
+        summary = Summary(batch_parts=mesh.count if self._has_batch else 1).count(block, mesh.axis)
         if mesh.separate and not self._compiled:
             read_backs.avoid(builder, block)
         if mesh.xla_order:
@@ -257,7 +314,7 @@ class _Attempt:
         if mesh.separate:
             read_backs.avoid_in_loops(builder, block)
         emitted = emission.emit(block, mesh, _static_shapes(self._function, self._signature, mesh))
-        values.check(block)
+        values.check(block, mesh)
         copies = [
             definitions.Copy(index, device) if index in self._variables else None
             for index, node in enumerate(block.arguments)
@@ -299,13 +356,14 @@ class _Attempt:
         shape = None if argument.shape is None else dimensions
         shared = tensor.dtype == tf.resource and not argument.by_device
         made = propagation.value(tensor, shape, shared=shared, holds=argument.holds)
-        if sharding := argument.sharding:
+        if sharding := argument.along(self.mesh.axis):
             split = Split(sharding.axis, self._shards(sharding.counts))
             propagation.shardings[made.shape] = split
             return dataclasses.replace(made, layout=split)
         if argument.entries:
             made.known = np.array([each and self._size(each) for each in argument.entries], object)
-        if not argument.divided or not argument.shape or argument.shape[0] is None:
+        is_split = argument.divided and self._has_batch
+        if not is_split or not argument.shape or argument.shape[0] is None:
             return made
         split = Split(0, divisions[argument.shape[0]])
         if argument.by_device:

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
-from tfmulti.partition import control_flow, fences, partial_sums, resplitting, work
+from tfmulti.partition import control_flow, fences, nesting, partial_sums, resplitting, work
 from tfmulti.partition.conversions import Converter
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import (
@@ -33,7 +33,7 @@ from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
 from tfmulti.partition.shapes import constants, inference, sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.shapes.sizes import Shape
-from tfmulti.partition.sharding import variables
+from tfmulti.partition.sharding import in_place, variables
 from tfmulti.partition.traced import (
     SHAPE_READERS,
     SLICE_MEAN,
@@ -63,6 +63,7 @@ class Propagation:
         self.convert = Converter(builder, shapes, self._redo)
         self.divisions: list[Division] = []
         self.shardings: dict[Shape | None, Split] = {}  # by the shapes of sharded variables
+        self.mirrored: set[Shape] = set()  # the shapes that only other variables have
         self.resplitter: Resplitter | None = None
         self.splits = True  # else every op runs whole
         self._split_lists, self._compiled = split_lists, compiled
@@ -118,15 +119,18 @@ class Propagation:
         op, inputs = site.op, site.inputs
         if op.bodies:
             return control_flow.partition(self, site)
+        if isinstance(op, nesting.Inherited):
+            return [nesting.output(self.builder, self.convert, site)]
         if op.type == "Assert" and self._is_for_xla(op):
             return []  # as XLA does on one device
         if variables.are_used(site):
             return variables.outputs(self, site)
-        if variables.is_large_look_up(site):
+        mesh = self.builder.mesh
+        if variables.is_look_up(site, in_place=mesh.in_place):
             return [variables.look_up(self, site)]
-        if op.is_named(SPARSE_GRADIENT) and not is_sharded(inputs[0].layout):
+        if not mesh.is_outer and op.is_named(SPARSE_GRADIENT) and not is_sharded(inputs[0].layout):
             return [self.convert(inputs[0], REPLICATED, op, "sparse gradient")]
-        if op.is_named(SLICE_MEAN):
+        if not mesh.is_outer and op.is_named(SLICE_MEAN):
             return [self._slice_mean(site)]
         if op.type in _COPIES and all(value.empty for value in inputs):
             return inputs[:1]
@@ -191,11 +195,10 @@ class Propagation:
         if op.type in random.STREAMS and (fresh := self._batch_split(shapes[0])):
             splits.append((len(inputs), fresh))
         ways = itertools.chain(splits, self._shardings(site, shapes), self._resplits(site))
-        for operand, split in ways if rule else ():
-            if rule and (plan := self._plan(site, rule, operand, split)):
-                outputs = self._on_slices(site, rule, plan, shapes)
-                goes_on = not (splits and is_sharded(split))
-                return outputs if goes_on else [self._split_again(site, v) for v in outputs]
+        if rule and (plan := self._choose(site, rule, ways, shapes)):
+            outputs = self._on_slices(site, rule, plan, shapes)
+            goes_on = not (splits and is_sharded(plan.split))
+            return outputs if goes_on else [self._split_again(site, v) for v in outputs]
         outputs = self.whole(site, shapes)
         if op.type in resplitting.SEGMENT_SUMS and outputs[0].shape in self.shardings:
             return [self.convert(outputs[0], self.shardings[outputs[0].shape], op)]
@@ -203,8 +206,19 @@ class Propagation:
             return outputs
         return [self._split_again(site, value) for value in outputs]
 
+    def _choose(
+        self, site: Site, rule: Rule, ways: Iterable[tuple[int, Split]], shapes: list[PartlyKnown]
+    ) -> Plan | None:
+        plans = filter(None, (self._plan(site, rule, *way) for way in ways))
+        if self.builder.mesh.in_place:
+            return in_place.cheapest(site, plans, shapes, self.mirrored)
+        return next(plans, None)
+
     def _shardings(self, site: Site, shapes: list[PartlyKnown]) -> list[tuple[int, Split]]:
         """The ways to run an op on shards. A sum that is shaped like a variable is its gradient."""
+        if self.builder.mesh.in_place:
+            layouts = enumerate(value.layout for value in site.inputs)
+            return [(i, s) for i, s in layouts if isinstance(s, Split) and is_sharded(s)]
         found = []
         for index, value in enumerate(site.inputs):
             split = self.shardings.get(value.shape) if value.layout is PARTIAL else value.layout
@@ -220,6 +234,8 @@ class Propagation:
         return self.resplitter.ways(site) if self.resplitter else ()
 
     def _plan(self, site: Site, rule: Rule, operand: int, split: Split) -> Plan | None:
+        if is_sharded(split) and tf.string in (*site.op.dtypes, *(v.dtype for v in site.inputs)):
+            return None
         try:
             plan = rule.plan(operand, split) if self.splits else None
             if plan is None or (PRIVATE in plan.outputs and not self._split_lists):
@@ -230,9 +246,11 @@ class Propagation:
 
     def _rule(self, site: Site) -> tuple[Rule | None, list[PartlyKnown]]:
         """The op's rule, and its outputs' shapes."""
-        op = site.op
+        op, mesh = site.op, self.builder.mesh
         usable = op.type in RULES
-        usable &= not (self.builder.mesh.same_draws and op.type in random.STREAMS)
+        usable &= not (mesh.same_draws and op.type in random.STREAMS)
+        # Devices that share a slice of the batch would each draw other numbers for it.
+        usable &= not (len(mesh.axes) > 1 and op.effect is Effect.DRAW)
         if tf.variant in (*op.dtypes, *(value.dtype for value in site.inputs)):
             usable &= self._split_lists and op.type.startswith(_ON_LISTS)
         if usable:
@@ -273,6 +291,7 @@ class Propagation:
             for tensor, shape, layout in zip(outputs, shapes, plan.outputs, strict=True)
         ]
         for value in values:
+            value.is_weight = in_place.is_weight(site, value)
             if self.resplitter and value.layout is PARTIAL and not is_sharded(plan.split):
                 value.whole_batch = self.resplitter.sums_to_examples(value)
         return values
@@ -307,8 +326,13 @@ class Propagation:
 
     def _agree(self, op: Op, outputs: Sequence[Value]) -> None:
         """Python and random draws may give each worker something else, so the chief's counts."""
+        mesh = self.builder.mesh
         for value in outputs:
-            if self.builder.mesh.workers > 1 and value.dtype not in (tf.resource, tf.variant):
+            if (
+                mesh.workers > 1
+                and not mesh.is_outer
+                and value.dtype not in (tf.resource, tf.variant)
+            ):
                 transfer = Transfer("all-reduce", value.shape, value.dtype, op)
                 value.tensor = collectives.from_chief(self.builder, value.tensor, transfer)
 

@@ -1,8 +1,10 @@
 """What a partitioned step communicates, and how much of its work is split."""
 
+import collections
 import dataclasses
 import math
 
+from tfmulti.devices.grid import Axis
 from tfmulti.partition.lowering.collectives import COLLECTIVES
 from tfmulti.partition.nodes import Block
 from tfmulti.partition.shapes import sizes
@@ -26,7 +28,10 @@ class Summary:
     sparse: int = 0  # bytes of sparse gradients that are all-gathered
     scattered: int = 0  # bytes that are reduce-scattered
     shards: int = 0  # bytes that are all-gathered because variables are sharded
+    # All of those bytes, and those of `gathers`, by the name of the mesh's axis.
+    by_axis: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     gathers: list[Gather] = dataclasses.field(default_factory=list)
+    batch_parts: int = 1  # into which a large enough batch is divided
     split_work: int = 0
     whole_work: int = 0
     traffic: list[int] = dataclasses.field(default_factory=list)  # bytes; 0 begins a collective
@@ -40,8 +45,8 @@ class Summary:
         total = self.split_work + self.whole_work
         return self.split_work / total if total else math.nan
 
-    def count(self, block: Block, repeats: int = 1) -> "Summary":
-        """Add the nodes of a scheduled block."""
+    def count(self, block: Block, last: Axis, repeats: int = 1) -> "Summary":
+        """Add the nodes of a scheduled block. `last` is the last axis of the mesh."""
         for node in block.nodes:
             self.collectives += repeats * (node.type in COLLECTIVES or node.leads)
             self.traffic += [0] * (node.type in COLLECTIVES)
@@ -50,11 +55,12 @@ class Summary:
             if transfer := node.transfer:
                 size = repeats * sizes.elements(transfer.shape) * transfer.dtype.size
                 self.traffic.append(size)
+                self.by_axis[(node.axis or last).name] += size if transfer.kind != "result" else 0
                 self.reduced += size * (transfer.kind == "all-reduce")
                 self.sparse += size * (transfer.kind == "sparse gradient")
                 self.scattered += size * (transfer.kind == "reduce-scatter")
                 self.shards += size * (transfer.kind == "shards")
                 self.gathers += [Gather(transfer.op, size)] * (transfer.kind == "all-gather")
             for body in node.bodies:
-                self.count(body, repeats * node.repeats)
+                self.count(body, last, repeats * node.repeats)
         return self

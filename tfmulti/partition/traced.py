@@ -111,6 +111,13 @@ def _function(
     ]
     ops: list[Op] = []
     results, needed = _Reader(definition, graph, ops, compiled=compiled).read(arguments)
+    return assembled(arguments, ops, results, needed)
+
+
+def assembled(
+    arguments: list[Output], ops: list[Op], results: list[Output], needed: list[Op]
+) -> Function:
+    """The function that has these parts."""
     readers = (op for op in ops if op.type not in SHAPE_READERS)
     uses = collections.Counter([*(each for op in readers for each in op.inputs), *results])
     return Function(arguments, ops, results, needed, uses)

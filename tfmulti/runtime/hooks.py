@@ -8,7 +8,7 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.input import validation
 from tfmulti.multiworker import agreement, random_state
-from tfmulti.runtime import keras2, models
+from tfmulti.runtime import distribution, keras2, models
 from tfmulti.training import sharding, trace, trainer
 from tfmulti.training.hooks import adam, batch_norm, logs, optimizers
 
@@ -17,6 +17,7 @@ def install(group: Group) -> None:
     """Install the hooks that `group` needs. A scope of one device leaves the step untouched."""
     _for_models()
     _for_checkpoints()
+    distribution.install()
     if group.replicas > 1:
         _for_step()
     if group.workers > 1:

@@ -92,7 +92,9 @@ class _Launch:
             )
             return
         from tfmulti.compat.patching import scripts
+        from tfmulti.runtime import distribution
 
+        distribution.install()
         scripts.before_devices_are_listed(_keep_given_gpus)
         scripts.before_devices_are_used(self._start)
 

@@ -15,7 +15,7 @@ from tfmulti.log import logger
 from tfmulti.model_parallel import is_split
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
-from tfmulti.training import small_models
+from tfmulti.training import generation, small_models
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -116,4 +116,5 @@ def _move(model: Model, group: Group) -> Model:
         groups.forget_functions(model)
     with groups.running(group):
         mirroring.move_model(group, model)
+        generation.attach(model)
     return model

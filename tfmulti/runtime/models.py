@@ -21,7 +21,8 @@ from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.model_parallel.split import is_split
 from tfmulti.multiworker import agreement, peers
-from tfmulti.training import out_of_memory, small_models, trainer
+from tfmulti.runtime import distribution
+from tfmulti.training import generation, out_of_memory, small_models, trainer
 
 # The model whose loop is running, since Keras does not tell its epoch iterator.
 _looping: contextvars.ContextVar[keras.Model | None] = contextvars.ContextVar("loop", default=None)
@@ -37,12 +38,14 @@ class _InPlace:
 def new_model(original: Original[None], model: keras.Model) -> None:
     """A model made inside a scope, or after `init`, belongs to it."""
     original(model)
+    generation.attach(model)
     group = groups.current()
     if group and groups.is_default_current():
-        groups.assign(model, group)
-        small_models.allow(group, model)
+        groups.assign(model, group := distribution.for_mesh(group))
+        if keras.distribution.distribution() is None:
+            small_models.allow(group, model)
     elif group and tf.distribute.get_strategy() is group.strategy:
-        groups.assign(model, group)
+        groups.assign(model, distribution.for_mesh(group))
         keras_models.forget_strategy(model)
 
 

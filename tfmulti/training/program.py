@@ -14,7 +14,8 @@ import tensorflow as tf
 from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync, mirrored, sharded, variables
-from tfmulti.devices import mirroring
+from tfmulti.devices import mirroring, slices
+from tfmulti.devices.grid import Grid
 from tfmulti.devices.group import HOST, Group, is_on
 from tfmulti.devices.xla import teams
 from tfmulti.devices.xla.team import Team
@@ -42,7 +43,7 @@ _Kind: TypeAlias = tuple[object, ...]
 _collectives = threading.Lock()
 
 
-def mesh_of(group: Group) -> Mesh:
+def mesh_of(group: Group, grid: Grid | None = None) -> Mesh:
     """The group's devices as the partitioner sees them."""
     return Mesh(
         group.devices,
@@ -54,6 +55,7 @@ def mesh_of(group: Group) -> Mesh:
         recovery.collectives_key(group),
         group.settings.num_packs,
         group.same_draws,
+        grid=grid,
     )
 
 
@@ -83,6 +85,7 @@ class _Trace:
                 f"{name} uses a variable that another scope has sharded. Build its model in this "
                 "scope, or call tfmulti.mirror(model) here."
             )
+        self.grid = sharding.grid_of(name, self.sharded)
         plain = [variable for variable in self.held if not variables.is_sharded(variable)]
         shapes = {id(variable.handle): variable.shape for variable in plain}
         on_first_device = {
@@ -156,6 +159,7 @@ class Program:
         self._generation = variables.generation()
         self._key = recovery.collectives_key(group)
         self._has_warned = False
+        self._takes_whole = False  # a mesh divides batches otherwise than the feed does
 
     @property
     def functions(self) -> list[Function]:
@@ -184,7 +188,7 @@ class Program:
                 _collectives if locks else contextlib.nullcontext(),
                 sharding.stepping(self._group, held) if held else contextlib.nullcontext(),
                 peers.waiting(self._group),
-                recovery.stepping(self._group, communicates=bool(locks)),
+                recovery.stepping(self._group, call.trace.grid, communicates=bool(locks)),
             ):
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
         except BaseException as error:  # some devices may have got further than others
@@ -229,6 +233,10 @@ class Program:
         kind = (batch.form.key, *((type(c[0]), c[0].dtype, c[0].shape.rank) for c in columns))
         key = (kind, counts, batch.zipped, *(tuple(t.shape) for column in columns for t in column))
         call = self._calls.get(key) or self._call(kind, batch, columns, counts)
+        if call is None:
+            self._takes_whole = True
+            self._calls.clear()
+            return self._prepare(batch)
         if len(self._calls) < _MOST_SHAPES:
             self._calls[key] = call
         return call, tf.nest.flatten(columns, expand_composites=True)
@@ -236,6 +244,8 @@ class Program:
     def _columns(self, batch: Batch, counts: tuple[int, ...]) -> list[Sequence[Tensor]]:
         """Each tensor of the batch: whole, or as the slices of this worker's devices."""
         group = self._group
+        if self._takes_whole:
+            return [[tensor] for tensor in distribution.all_gather(group, batch)]
         if len(batch.parts) == 1 == group.workers:
             may_cut = group.has_gpus and all(counts)
             pairs = zip(batch.parts[0], batch.divided, strict=True)
@@ -258,29 +268,44 @@ class Program:
         batch: Batch,
         columns: Sequence[Sequence[Tensor]],
         counts: tuple[int, ...],
-    ) -> _Call:
-        group, operands = self._group, []
-        for column, divided in zip(columns, batch.divided, strict=True):
-            spec = tf.type_spec_from_value(column[0])
-            if divided and all(counts):
-                is_cut = len(column) > 1 or (group.workers > 1 and isinstance(spec, tf.TensorSpec))
-                operands.append(Operand(signatures.with_length(spec, batch.total), counts, is_cut))
-            else:
-                operands.append(Operand(spec, signatures.even(spec, group.replicas) * batch.zipped))
+    ) -> _Call | None:
+        """None if the step needs its batches whole, and has not been given this one so."""
+        operands = self._operands(batch, columns, counts)
         chosen = self._trace(kind, batch, [operand.spec for operand in operands])
-        for exact in (self._compiled, True):  # a program for open sizes may not take small ones
+        if chosen.grid:
+            if not self._takes_whole:
+                return None
+            rows = chosen.grid.batch.size if chosen.grid.batch else 1
+            operands = self._operands(batch, columns, slices.counts(batch.total, rows))
+        # A program for open sizes may not take small ones.
+        for exact in (self._compiled or bool(chosen.grid), True):
             call = chosen.signatures.of(operands, exact=exact)
             if call.signature not in chosen.partitioned:
-                chosen.partitioned[call.signature] = self._partition(chosen.ops, call)
+                chosen.partitioned[call.signature] = self._partition(chosen, call)
             if chosen.partitioned[call.signature].takes(call.varying):
                 break
         with tf.device(HOST):
             numbers = [tf.constant(each, tf.int32) for each in (*call.varying, *call.counts)]
         return _Call(chosen, chosen.partitioned[call.signature], numbers)
 
-    def _partition(self, ops: traced.Function, call: signatures.Call) -> Partitioned:
+    def _operands(
+        self, batch: Batch, columns: Sequence[Sequence[Tensor]], counts: tuple[int, ...]
+    ) -> list[Operand]:
+        is_part, operands = self._group.workers > 1 and not self._takes_whole, []
+        for column, divided in zip(columns, batch.divided, strict=True):
+            spec = tf.type_spec_from_value(column[0])
+            if divided and all(counts):
+                is_cut = len(column) > 1 or (is_part and isinstance(spec, tf.TensorSpec))
+                operands.append(Operand(signatures.with_length(spec, batch.total), counts, is_cut))
+            else:
+                operands.append(
+                    Operand(spec, signatures.even(spec, len(counts)) if batch.zipped else ())
+                )
+        return operands
+
+    def _partition(self, chosen: _Trace, call: signatures.Call) -> Partitioned:
         def attempt(ops: traced.Function) -> Partitioned | None:
-            mesh = mesh_of(self._group)
+            mesh = mesh_of(self._group, chosen.grid)
             team = functools.partial(_team_of, self._group)
             made = Partitioned(
                 ops, call.signature, mesh, call.varying, compiled=self._compiled, team=team
@@ -288,7 +313,9 @@ class Program:
             fits = mesh.workers == 1 or traces.communicate_alike(self._name, made.summary)
             return made if fits else None
 
-        for version in itertools.chain([ops], traces.without_logging(self._name, ops)):
+        for version in itertools.chain(
+            [chosen.ops], traces.without_logging(self._name, chosen.ops)
+        ):
             if made := attempt(version):
                 return made
         raise traces.differing(self._name)
@@ -343,8 +370,8 @@ def _foreign(
 
 
 def _sharded(variable: sharded.ShardedVariable) -> Argument:
-    cut = variable.shards.sharding
-    return Argument(tuple(variable.shape), by_device=True, sharding=cut, holds=variable.dtype)
+    cuts = variable.shards.layout.shardings
+    return Argument(tuple(variable.shape), by_device=True, shardings=cuts, holds=variable.dtype)
 
 
 def _cut_on_its_gpu(tensor: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:

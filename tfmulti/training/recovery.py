@@ -1,21 +1,27 @@
 """Keep a group's collectives and variables usable after a step has failed."""
 
 import contextlib
+import functools
+import itertools
 import weakref
 from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tfmulti.compat.strategy import group_key
+from tfmulti.compat.strategy import group_key, key_of_line
 from tfmulti.devices import mirroring
+from tfmulti.devices.grid import Axis, Grid
 from tfmulti.devices.group import Group
 from tfmulti.devices.rescue import rescuing
 from tfmulti.multiworker import peers
 
+_everyone = functools.cache(Axis.of_all)
+
 _INSTANCE = 2**31 - 1  # the key of the empty all-reduce, above those of a step's
 
-# For each strategy, the key under which all of its devices have met.
-_joined: weakref.WeakKeyDictionary[tf.distribute.Strategy, int] = weakref.WeakKeyDictionary()
+# For each strategy, the keys under which its devices have met, each with the axis of a mesh.
+_joined: weakref.WeakKeyDictionary[tf.distribute.Strategy, set[tuple[int, Axis]]]
+_joined = weakref.WeakKeyDictionary()
 
 
 def collectives_key(group: Group) -> int:
@@ -29,28 +35,31 @@ def collectives_key(group: Group) -> int:
 
 
 @contextlib.contextmanager
-def stepping(group: Group, *, communicates: bool) -> Iterator[None]:
+def stepping(group: Group, grid: Grid | None, *, communicates: bool) -> Iterator[None]:
     """Around a step on several devices. If it fails, the next one can still run."""
     mirroring.finish_equalizing()
-    if communicates and _joined.get(group.strategy) != (key := collectives_key(group)):
-        _join(group, key)
-        _joined[group.strategy] = key
+    if communicates:
+        key, joined = collectives_key(group), _joined.setdefault(group.strategy, set())
+        for axis in (_everyone(group.replicas), *(grid.axes if grid else ())):
+            if (key, axis) not in joined:
+                _join(group, key, axis)
+                joined.add((key, axis))
     with rescuing():
         yield
 
 
-def _join(group: Group, key: int) -> None:
-    """Let all devices meet in an all-reduce that needs no memory, and so cannot fail.
+def _join(group: Group, key: int, axis: Axis) -> None:
+    """Let each line meet in an all-reduce that needs no memory, and so cannot fail.
 
     TensorFlow cancels a key for good if a step fails when only some of them have used it.
     """
 
-    def meet(device: str) -> tf.Tensor:
+    def meet(number: int, device: str) -> tf.Tensor:
         with tf.device(device):
             return tf.raw_ops.CollectiveReduceV2(
                 input=tf.zeros([0]),
-                group_size=group.replicas,
-                group_key=key,
+                group_size=axis.size,
+                group_key=key if axis.has_all else key_of_line(key, axis.line(number)),
                 instance_key=_INSTANCE,
                 ordering_token=[],
                 merge_op="Add",
@@ -59,4 +68,5 @@ def _join(group: Group, key: int) -> None:
             )
 
     # A `tf.function` would make each device wait for the one before it to finish.
-    tf.compat.v1.wrap_function(lambda: list(map(meet, group.devices)), [])()
+    numbers = itertools.count(group.worker * len(group.devices))
+    tf.compat.v1.wrap_function(lambda: list(map(meet, numbers, group.devices)), [])()

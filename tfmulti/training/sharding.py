@@ -13,15 +13,17 @@ from tfmulti.compat.state import sharded, variables
 from tfmulti.compat.state.sharded import ShardedVariable
 from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices import shards
+from tfmulti.devices.grid import Grid
 from tfmulti.devices.group import HOST, Group
+from tfmulti.errors import Error
 from tfmulti.multiworker import remote_shards
 
 _OPTIONS = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
 
 
 def connect(group: Group) -> None:
-    """Let the group's strategy shard what the `shard` setting covers."""
-    if group.replicas > 1 and group.settings.shard != "none":
+    """Let the group's strategy shard what the `shard` setting or a layout covers."""
+    if group.replicas > 1:
         sharded.intercept(group.strategy, functools.partial(_create, group))
         _connect_keras()
 
@@ -40,12 +42,12 @@ def _create(group: Group, usual: Callable[..., tf.Variable], **options: object) 
     with plain_init_scope(), tf.device(HOST):
         given = value() if callable(value) else value
         whole = tf.Variable(given, **{key: options[key] for key in _OPTIONS if key in options})
-        if (sharding := shards.wanted(group, whole)) is None:
+        if (layout := shards.wanted(group, whole)) is None:
             made = None
         elif group.workers > 1:
-            made = remote_shards.server().create(group, sharding, whole.value())
+            made = remote_shards.server().create(group, layout, whole.value())
         else:
-            made = shards.Shards(group, sharding, shards.cut(whole.value(), sharding), None)
+            made = shards.Shards(group, layout, layout.cut(whole.value()), None)
     if made is None:
         return usual(**{**options, "initial_value": given})
     return ShardedVariable.take_over(whole, made, group.strategy)
@@ -56,6 +58,18 @@ def _assign(original: Original[T], variable: keras.Variable, value: object) -> T
     on_host = variables.is_sharded(variable) and tf.executing_eagerly()
     with tf.device(HOST) if on_host else contextlib.nullcontext():
         return original(variable, value)
+
+
+def grid_of(name: str, held: Sequence[ShardedVariable]) -> Grid | None:
+    """The mesh on which a step's variables lie, or None if all devices share the batch."""
+    grids: dict[Grid, ShardedVariable] = {v.shards.layout.grid: v for v in held}
+    if len(grids) > 1:
+        first, second, *_ = (variable.name.partition(":")[0] for variable in grids.values())
+        raise Error(
+            f"{name} uses weights that lie on different meshes, such as {first} and {second}. "
+            "Build all of them under one keras.distribution."
+        )
+    return next((grid for grid in grids if not grid.is_flat), None)
 
 
 @contextlib.contextmanager

@@ -142,6 +142,8 @@ def replicas(count: int) -> int:
         return count
     frame = inspect.currentframe()
     while frame and _module(frame).startswith(("tfmulti.", "tensorflow.python.distr")):
+        if frame.f_code.co_name == "__init__":  # a new strategy reads it for a gauge
+            return count
         frame = frame.f_back
     if frame is None or _module(frame).startswith(("keras.", "tensorflow.", "tf_keras.")):
         return count

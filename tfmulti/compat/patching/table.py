@@ -13,7 +13,6 @@ class When(enum.Enum):
 
     SCOPE = "Any scope"
     DEVICES = "Several devices"
-    SHARD = "Sharding"
     WORKERS = "Several workers"
     INIT = "`init`"
     LAUNCH = "`tfmulti launch`"
@@ -69,6 +68,7 @@ OWNERS = {
     # Not `keras.Variable`, which in some releases is a subclass that Keras itself does not use.
     "Variable": "keras.src.backend.tensorflow:Variable",
     "base_trainer": _BASE,
+    "distribution_lib": "keras.src.backend.tensorflow.distribution_lib",
     "experimental.MultiWorkerMirroredStrategy": (
         "tensorflow:distribute.experimental.MultiWorkerMirroredStrategy"
     ),
@@ -131,6 +131,12 @@ PATCHES = (
         ("BaseTrainer", "_resolve_auto_jit_compile", "XLA is chosen as for one GPU."),
         ("base_trainer", "_uses_multi_replica_tf_distribute", "Keras would turn XLA off."),
         ("tf.compat.v1", "reset_default_graph", "`clear_session` would drop the open scope."),
+        (
+            "distribution_lib",
+            "list_devices get_device_count initialize distribute_tensor",
+            "`keras.distribution` shows the scope's devices, and has what it has on JAX.",
+        ),
+        ("Variable", "_initialize", "A weight lies as its layout in `keras.distribution` says."),
         ("saving_lib", "save_model save_weights_only", "A file is written whole or not at all."),
         ("legacy_h5_format", "save_model_to_hdf5", "A file is written whole or not at all."),
         ("Model", "export", "A folder is written whole or not at all."),
@@ -170,10 +176,7 @@ PATCHES = (
             "Logs stay on the GPUs unless a callback reads them.",
         ),
         ("CallbackList", "on_epoch_end", "Copies that rounding has moved apart are made equal."),
-    ),
-    *_patches(
-        When.SHARD,
-        ("BaseVariable", "assign", "Keras would put the whole of a loaded value on one GPU."),
+        ("BaseVariable", "assign", "Keras would put the whole of a sharded value on one GPU."),
     ),
     *_patches(
         When.WORKERS,

@@ -198,7 +198,9 @@ def owner(handle: tf.Tensor) -> ShardedVariable | None:
 def intercept(strategy: tf.distribute.Strategy, create: Callable[..., tf.Variable]) -> None:
     """Send the strategy's new variables to `create(usual, **options)`, if none did before."""
     extended = strategy.extended
-    usual = vars(extended).setdefault("_tfmulti_unsharded", extended._create_variable)
+    if "_tfmulti_unsharded" in vars(extended):
+        return
+    usual = extended._tfmulti_unsharded = extended._create_variable
 
     def creator(next_creator: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         return create(lambda **changed: usual(next_creator, **changed), **options)

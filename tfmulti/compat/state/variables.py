@@ -51,6 +51,11 @@ def is_sharded(variable: Variable) -> bool:
     return isinstance(storage(variable), ShardedVariable)
 
 
+def own_layout(variable: keras.Variable) -> keras.distribution.TensorLayout | None:
+    """The layout that it was given as an argument, which older releases of Keras do not take."""
+    return getattr(variable, "_layout", None)
+
+
 def copies(variable: Variable) -> Sequence[tf.Variable]:
     """A variable's copies on this machine: itself, unless it is mirrored."""
     stored = storage(variable)

@@ -7,14 +7,23 @@ collective with the step's other sums.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
+from tfmulti.compat.strategy import key_of_line
 from tfmulti.partition.layouts import Split
-from tfmulti.partition.nodes import ALL_REDUCE, REDUCE_SCATTER, Builder, Node, Tensor, Transfer
+from tfmulti.partition.nodes import (
+    ALL_REDUCE,
+    FROM_CHIEF,
+    REDUCE_SCATTER,
+    Builder,
+    Node,
+    Tensor,
+    Transfer,
+)
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.shapes.sizes import Shape
@@ -37,7 +46,7 @@ Margins = Callable[[int], Tensor]
 def all_reduce(
     builder: Builder, tensor: Tensor, transfer: Transfer, margins: Margins | None = None
 ) -> Tensor:
-    """The sum over the devices of all workers."""
+    """The sum over each line of devices, of all workers."""
     if tensor.dtype.is_complex:
         parts = (builder.op(p, tensor, Tout=tensor.dtype.real_dtype) for p in ("Real", "Imag"))
         sums = (all_reduce(builder, part, transfer, margins) for part in parts)
@@ -47,6 +56,7 @@ def all_reduce(
     sent = carried(builder, tensor)
     sent = builder.op("Pad", sent, margins(0)) if margins else sent
     node = sent.node.block.add(ALL_REDUCE, [sent], [sent.dtype], transfer=transfer)
+    node.axis = builder.mesh.axis
     return builder.cast(Tensor(node), tensor.dtype)
 
 
@@ -77,7 +87,17 @@ def stack(builder: Builder, tensor: Tensor, shape: Shape, op: Op | None) -> Tens
 
     row = builder.op("ExpandDims", carried(builder, tensor), builder.constant(0))
     transfer = Transfer("all-reduce", (count, *shape), tensor.dtype, op)
+    if builder.mesh.is_outer:
+        return builder.cast(_among_zeros(builder, row, 0, transfer), tensor.dtype)
     return builder.cast(all_reduce(builder, row, transfer, margins), tensor.dtype)
+
+
+def _among_zeros(builder: Builder, tensor: Tensor, axis: int, transfer: Transfer) -> Tensor:
+    """Join equal slices without `Pad`, whose shape the next axis's rules could not work out."""
+    zero, places = builder.constant(0, tensor.dtype), range(builder.mesh.count)
+    owners = (builder.by_device(place.__eq__, tf.bool) for place in places)
+    parts = [builder.op("SelectV2", is_own, tensor, zero) for is_own in owners]
+    return all_reduce(builder, builder.op("ConcatV2", parts, builder.constant(axis)), transfer)
 
 
 def all_gather(
@@ -86,14 +106,17 @@ def all_gather(
     """The devices' slices along the split axis, one after another."""
     mesh, axis = builder.mesh, builder.constant(split.axis)
     is_number = tensor.dtype.is_numeric or tensor.dtype.is_bool
+    if mesh.is_outer:
+        return _among_zeros(builder, tensor, split.axis, transfer)
     # Copies between all pairs of GPUs would cost the host more than a place in a gradients' bucket.
-    joins_a_bucket = transfer.kind == "sparse gradient" and mesh.all_reduce != "one_device"
-    is_compiled = bool(mesh.xla_order) and is_number and transfer.kind != "result"
-    if mesh.workers == 1 and not (joins_a_bucket or is_compiled):
-        joined = builder.op("ConcatV2", [tensor], axis, N=len(mesh.devices))
+    is_frequent = transfer.kind == "sparse gradient" or (mesh.in_place and is_number)
+    joins_a_bucket = is_frequent and mesh.all_reduce != "one_device"
+    is_summed = (joins_a_bucket or mesh.xla_order) and is_number and transfer.kind != "result"
+    if mesh.workers == 1 and not is_summed:
+        joined = builder.op("ConcatV2", [tensor], axis, N=mesh.count)
         joined.node.across, joined.node.transfer = True, transfer
         joined.node.on_host = transfer.kind == "result" or not is_number
-        joined.node.once = joined.node.on_host or not mesh.separate
+        joined.node.once = joined.node.on_host or (mesh.axis.has_all and not mesh.separate)
         return joined
     if not is_number:
         return builder.op("ConcatV2", _serialized(builder, tensor, transfer), axis)
@@ -112,11 +135,15 @@ def all_gather(
 
 def from_chief(builder: Builder, tensor: Tensor, transfer: Transfer) -> Tensor:
     """The first worker's value of a tensor that each worker has made for itself."""
+    if builder.mesh.is_outer:
+        block = tensor.node.block
+        return Tensor(block.add(FROM_CHIEF, [tensor], [tensor.dtype], transfer=transfer))
     is_fixed = transfer.shape is not None and isinstance(sizes.product(transfer.shape), int)
-    if not is_fixed or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
-        return _serialized(builder, tensor, transfer)[0]
-    own = builder.on_first_device(carried(builder, tensor))
-    return builder.cast(all_reduce(builder, own, transfer), tensor.dtype)
+    with builder.along(builder.mesh.everyone):
+        if not is_fixed or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
+            return _serialized(builder, tensor, transfer)[0]
+        own = builder.on_first_device(carried(builder, tensor))
+        return builder.cast(all_reduce(builder, own, transfer), tensor.dtype)
 
 
 def carried(builder: Builder, tensor: Tensor) -> Tensor:
@@ -159,13 +186,17 @@ def issue(
     # shape and dtype. So those make the key, and the workers need not agree on anything else.
     key = op("FloorMod", constant(size) if isinstance(size, int) else size, constant(_KEYS))
     key = op("AddV2", key, constant(_KEYS * _KINDS.index((op_type, sent.dtype))))
+    group = constant(mesh.group_key)
+    if not mesh.axis.has_all:
+        lines = map(mesh.axis.line, mesh.own)
+        group = builder.for_each_device([key_of_line(mesh.group_key, n) for n in lines], tf.int32)
     node = op(
         op_type,
-        *(sent, constant(mesh.count), constant(mesh.group_key), key, []),
+        *(sent, constant(mesh.count), group, key, []),
         communication_hint=mesh.all_reduce,
         **({} if op_type == GATHERS else {"merge_op": "Add", "final_op": "Id"}),
     ).node
-    node.after = [after] if after else []
+    node.after, node.axis = [after] if after else [], mesh.axis
     node.length = size if isinstance(size, int) else None
     node.block.effects.append(node)
     return node
@@ -185,14 +216,19 @@ def lower(builder: Builder, sums: Sequence[Node], after: Node | None) -> Node:
     block = sums[0].block
     if builder.mesh.all_reduce == "one_device":
         for node in sums:
-            attrs = {"N": len(builder.mesh.devices), "T": node.dtypes[0]}
+            assert node.axis
+            attrs = {"N": node.axis.size, "T": node.dtypes[0]}
             node.attrs = {k: functions.to_attr("AddN", k, v) for k, v in attrs.items()}
-            node.type, node.across, node.once = "AddN", True, True
+            node.type, node.across, node.once = "AddN", True, node.axis.has_all
             block.nodes.append(node)
         sums[0].leads = True
         return sums[-1]
-    for dtype in _CARRIERS:
-        if alike := [node for node in sums if node.dtypes == [dtype]]:
+    buckets: dict[Hashable, list[Node]] = {}
+    for node in sorted(sums, key=lambda node: _CARRIERS.index(node.dtypes[0])):
+        assert node.transfer
+        buckets.setdefault((node.dtypes[0], node.axis, node.transfer.of_slices), []).append(node)
+    for alike in buckets.values():
+        with builder.along(alike[0].axis):
             after = _collective(builder, alike, after)
     assert after
     return after

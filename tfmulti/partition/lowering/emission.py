@@ -85,7 +85,8 @@ class _Writer:
         place = self.mesh.host if node.on_host else self._place(device) if node.placed else ""
         slots, attrs = [(tensor, device) for tensor in node.inputs], dict(node.attrs)
         if node.across:
-            slots[:1] = [(node.inputs[0], each) for each in self.devices]
+            line = (node.axis or self.mesh.axis).line(device)
+            slots[:1] = [(node.inputs[0], each) for each in line]
         if node.bodies:
             slots, attrs = self._control_flow(node, device)
             place = "" if node.spans else place

@@ -13,7 +13,7 @@ from tfmulti.aliases import Array
 from tfmulti.compat.graph import functions
 from tfmulti.partition.lowering.scheduling import prune
 from tfmulti.partition.lowering.stretches import STRETCH
-from tfmulti.partition.nodes import Block, Builder, Node, Tensor
+from tfmulti.partition.nodes import DEVICE_NUMBER, Block, Builder, Node, Tensor
 from tfmulti.partition.traced import SHAPE_READERS
 
 _ARITHMETIC = """
@@ -29,10 +29,9 @@ def share(builder: Builder, step: Block) -> None:
     """Rewrite all stretches. A constant that decides a shape stays, and its functions differ."""
     calls = [node for node in step.walk() if node.type == STRETCH and not node.once]
     attrs = {"T": functions.to_attr("Identity", "T", tf.int64)}
-    first = builder.mesh.numbers[0]
     # As int64, since an int32 would lie on the host and be sent in every step.
-    own = builder.by_device(lambda number: number - first, tf.int64)
-    number = Node("Identity", step, [own], [tf.int64], attrs, name="device_number")
+    own = builder.for_each_device(range(len(builder.mesh.devices)), tf.int64)
+    number = Node("Identity", step, [own], [tf.int64], attrs, name=DEVICE_NUMBER)
     step.nodes.insert(0, number)
     for call in calls:
         _Rewriter(builder, Tensor(number), call.bodies[0]).run()

@@ -8,7 +8,8 @@ import collections
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
-from tfmulti.partition.lowering import tensor_lists
+from tfmulti.partition import work
+from tfmulti.partition.lowering import loop_variables, tensor_lists
 from tfmulti.partition.lowering.collectives import COLLECTIVES, GATHERS
 from tfmulti.partition.lowering.recomputation import Place, recompute
 from tfmulti.partition.lowering.scheduling import prune
@@ -39,7 +40,9 @@ def compile_stretches(block: Block, *, everything: bool, collectives: bool = Fal
 
 def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozenset[str]) -> None:
     chosen = {node for node in block.nodes if _is_compiled(node, unsized, everything, borders)}
-    last = _first_devices_own(block) if everything else set()
+    if everything and block.repeats:
+        chosen -= {node for node in loop_variables.need_constants(block) if not node.compiled}
+    last = _first_devices_own(block) if everything and not block.depth else set()
     chosen |= set(filter(_uses_own_variable, last)) - unsized
     if with_lists := tensor_lists.users(block):
         fits = everything and with_lists <= chosen and tensor_lists.have_fixed_shapes(block)
@@ -47,7 +50,8 @@ def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozen
             chosen -= with_lists
     for node in block.nodes:
         for body in node.bodies if node not in chosen else ():
-            _compile(body, unsized, False, COLLECTIVES)
+            is_pass = everything and _is_long_loop(node) and body is node.bodies[1]
+            _compile(body, unsized, is_pass, COLLECTIVES)
     if not chosen:
         return
     groups = collections.defaultdict(list)
@@ -69,6 +73,15 @@ def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozen
         for node in body.nodes:
             node.block, calls[node] = body, call
     _connect(block, calls)
+
+
+def _is_long_loop(node: Node) -> bool:
+    """Whether the devices run a loop together that has products and no lists, as `generate` has."""
+    if node.type != "While" or not node.spans or node.block.depth:
+        return False
+    inside = list(node.bodies[1].walk())
+    has_lists = any(tf.variant in each.dtypes for each in inside)
+    return not has_lists and any(work.is_heavy(each.type) for each in inside)
 
 
 def _sized_by_data(block: Block) -> set[Node]:

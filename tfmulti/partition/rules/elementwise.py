@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
-from tfmulti.partition.rules import lists
+from tfmulti.partition.rules import classes, lists
 from tfmulti.partition.rules.base import Axes, Local, Rule, rule, trailing
 
 ELEMENTWISE = """
@@ -73,7 +73,10 @@ def last_axes(site: Site) -> Rule:
     whole = trailing(3, "last")
     if site.op.type == "SoftmaxCrossEntropyWithLogits" and _broadcasts(site):
         whole += trailing(1)  # TensorFlow then infers a wrong shape, and optimizes by that
-    return Axes(site, inputs, outputs, whole=whole, broadcasts=True)
+    usual = Axes(site, inputs, outputs, whole=whole, broadcasts=True)
+    if site.op.type in classes.SOFTMAXES:
+        return classes.OverClasses(site, usual, site.rank(0) - 1)
+    return usual
 
 
 def _broadcasts(site: Site) -> bool:

@@ -54,9 +54,36 @@ def by_example(site: Site) -> Rule:
     elif form.shape is not None and len(site.entries(form.shape)) == len(shape):
         shape = site.entries(form.shape)
         entries = {} if form.sums else {form.shape: "b"}
+    if channels := _with_channels(site, shape):
+        return channels
     inputs = dict.fromkeys(form.batched, "b")
     outputs = ["" if form.sums else "b"]
     return Axes(site, inputs, outputs, entries, otherwise=PARTIAL, given={0: shape})
+
+
+def _with_channels(site: Site, shape: PartlyKnown) -> Rule | None:
+    """A convolution with no groups can also be split by its input's or its output's channels."""
+    op = site.op
+    if not op.type.startswith("Conv") or op.attr("groups", 1) != 1:
+        return None
+    window: list[str | None] = [None] * (len(shape or ()) - 2)
+    is_first = op.attr("data_format").startswith(("NC", "CHANNELS_FIRST"))
+    x, y = (["b", name, *window] if is_first else ["b", *window, name] for name in "io")
+    kernel = [*window, "i", "o"]
+    if "BackpropInput" in op.type:
+        inputs, entries, output = {1: kernel, 2: y}, {0: x}, x
+    elif "BackpropFilter" in op.type:
+        inputs, entries, output = {0: x, 2: y}, {1: kernel}, kernel
+    else:
+        inputs, entries, output = {0: x, 1: kernel}, {}, y
+    given = [(labels, site.shape(index)) for index, labels in inputs.items()]
+    spelled = [(labels, site.entries(index)) for index, labels in entries.items()]
+    if any(len(labels) != len(has) for labels, has in (*given, *spelled)):
+        return None
+    taken = {has[labels.index("i")] for labels, has in (*given, *spelled) if "i" in labels}
+    if len(taken) > 1 or None in taken:
+        return None
+    return Axes(site, inputs, [output], entries, otherwise=PARTIAL, given={0: shape})
 
 
 def _refuse_windows_over_examples(site: Site) -> None:

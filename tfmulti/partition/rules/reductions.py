@@ -10,6 +10,7 @@ from tfmulti.partition.layouts import PARTIAL, REPLICATED, NoRuleError, Site, Sp
 from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import Axes, Local, Rule, rule
+from tfmulti.partition.rules.classes import OverClasses
 from tfmulti.partition.shapes import sizes
 
 
@@ -130,7 +131,9 @@ def _central_moment(moment: _Moment, local: Local) -> list[Tensor]:
 @rule("ArgMax ArgMin")
 def position(site: Site) -> Rule:
     axes = list(range(site.rank(0)))
-    return Axes(site, {0: axes}, [[a for a in axes if a not in site.axes(1, len(axes))]])
+    [searched] = site.axes(1, len(axes))
+    usual = Axes(site, {0: axes}, [[axis for axis in axes if axis != searched]])
+    return OverClasses(site, usual, searched)
 
 
 @rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll")

@@ -91,12 +91,9 @@ class ShapeTensors:
     def pack(self, scalars: tuple[Tensor, ...]) -> Tensor:
         if not all(scalar.node.values for scalar in scalars):
             return self.op("Pack", scalars)
-        first = self._builder.mesh.numbers[0]
-
-        def entries(number: int) -> list[Array]:
-            return [s.node.values[(number - first) % len(s.node.values)] for s in scalars]
-
-        return self._builder.by_device(entries, scalars[0].dtype)
+        devices = range(len(self._builder.mesh.devices))
+        rows = [[s.node.values[device % len(s.node.values)] for s in scalars] for device in devices]
+        return self._builder.for_each_device(rows, scalars[0].dtype)
 
     def op(self, op_type: str, *inputs: Tensor | tuple[Tensor, ...], **attrs: Hashable) -> Tensor:
         """`Builder.op` for arithmetic on sizes. A GPU's int32 kernels work on the host anyway."""

@@ -21,6 +21,7 @@ from tfmulti.partition.nodes import (
     Block,
     Builder,
     Cut,
+    Mesh,
     Node,
     Tensor,
     Transfer,
@@ -28,8 +29,10 @@ from tfmulti.partition.nodes import (
 from tfmulti.partition.traced import Op
 
 
-def cut_of(value: Value, layout: Layout) -> Cut | None:
-    """How `layout` cuts the value, if a bucket can carry it."""
+def cut_of(mesh: Mesh, value: Value, layout: Layout) -> Cut | None:
+    """How `layout` cuts the value, if a bucket of weights or their gradients can carry it."""
+    if mesh.in_place:
+        return None
     if not (isinstance(layout, Split) and is_sharded(layout) and value.dtype.is_floating):
         return None
     shape = [size for size in value.shape or () if isinstance(size, int)]
@@ -65,8 +68,8 @@ class Ranks(NamedTuple):
 
 def find_ranks(builder: Builder, block: Block) -> Ranks:
     """Append the all-gather that tells them, in which each device sends its one-hot number."""
-    count, order = builder.mesh.count, builder.mesh.xla_order
-    if order:
+    count = builder.mesh.count
+    if order := [builder.mesh.numbers[device] for device in builder.mesh.xla_order]:
         return Ranks(None, builder.constant(order), builder.constant(np.argsort(order)))
     own = builder.by_device(lambda number: np.arange(count) == number, tf.float32)
     attrs = {"T": functions.to_attr("Identity", "T", tf.float32)}
@@ -113,16 +116,16 @@ class Bucket:
             (self._unpack_wholes if self._gathers else self._unpack_shards)(nodes, arrived)
 
     def _by_copies(self, after: Sequence[Node]) -> Node:
-        builder, devices = self._builder, len(self._builder.mesh.devices)
+        builder, mesh = self._builder, self._builder.mesh
         for node in self.nodes:
             cut = _cut(node)
             if self._gathers:
-                made = builder.op("ConcatV2", node.inputs, builder.constant(cut.axis), N=devices)
+                made = builder.op("ConcatV2", node.inputs, builder.constant(cut.axis), N=mesh.count)
                 joined = made.node
-                joined.once = not builder.mesh.separate
+                joined.once = mesh.axis.has_all and not mesh.separate
             else:
-                joined = builder.op("AddN", node.inputs, N=devices).node
-                joined.once = True
+                joined = builder.op("AddN", node.inputs, N=mesh.count).node
+                joined.once = mesh.axis.has_all
                 made = self._own_part(Tensor(joined), cut)
             joined.across, joined.after = True, list(after)
             _become(node, made)

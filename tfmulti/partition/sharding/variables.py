@@ -50,6 +50,8 @@ def outputs(propagation: "Propagation", site: Site) -> list[Value]:
 
 def before_loop(propagation: "Propagation", site: Site) -> None:
     """Gather once, for all passes, the variables that a loop only reads."""
+    if propagation.builder.mesh.in_place:
+        return
     for index, variable in enumerate(site.inputs):
         if not _is_handle(variable) or variable.snapshot:
             continue
@@ -58,13 +60,15 @@ def before_loop(propagation: "Propagation", site: Site) -> None:
             site.inputs[index] = dataclasses.replace(variable, snapshot=whole)
 
 
-def is_large_look_up(site: Site) -> bool:
-    """Whether a gather takes less from a sharded table than the table holds."""
+def is_look_up(site: Site, *, in_place: bool) -> bool:
+    """Whether a gather should take its rows from a sharded table where that lies."""
     if site.op.type != "GatherV2" or not is_sharded(site.inputs[0].layout):
         return False
     table, rows, axis = site.inputs
     if site.op.attr("batch_dims") or axis.known is None or axis.known.item() != 0:
         return False
+    if in_place and table.is_weight:
+        return True
     return rows.shape is not None and sizes.elements(rows.shape) < sizes.elements(table.shape[:1])  # type: ignore[index]
 
 
@@ -105,7 +109,7 @@ def _read(propagation: "Propagation", site: Site, variable: Value) -> Value:
     attrs = {"dtype": functions.to_attr(READ, "dtype", variable.holds)}
     fields = propagation.fields(site) | ({} if site.op.type == READ else {"name": ""})
     node = site.block.add(READ, [variable.tensor], [variable.holds], attrs=attrs, **fields)
-    return propagation.value(Tensor(node), variable.shape, layout=variable.layout)
+    return propagation.value(Tensor(node), variable.shape, layout=variable.layout, is_weight=True)
 
 
 def _elementwise(site: Site) -> list[Layout] | None:

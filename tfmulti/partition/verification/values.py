@@ -4,14 +4,28 @@ This works out which tensors differ between the devices from the nodes alone, an
 the layouts that propagation has declared. Sizes are taken on trust.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from tfmulti.aliases import Array
+from tfmulti.devices.grid import Axis
 from tfmulti.partition import effects
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.lowering.collectives import GATHERS, SCATTERS, SUMS
-from tfmulti.partition.nodes import BARRIER, Block, Node, Tensor, Unsplit
+from tfmulti.partition.nodes import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    BARRIER,
+    DEVICE_NUMBER,
+    REDUCE_SCATTER,
+    Block,
+    Mesh,
+    Node,
+    Tensor,
+    Unsplit,
+)
 from tfmulti.partition.traced import SHAPE_READERS
 from tfmulti.partition.verification.fault import FaultError
 
@@ -22,22 +36,35 @@ _LINEAR = """
     Squeeze StridedSlice StridedSliceGrad Sum Transpose Unpack XlaDynamicSlice
     XlaDynamicUpdateSlice
 """
+_SUMMING = (ALL_REDUCE, REDUCE_SCATTER, SUMS, SCATTERS)
 # The ops that may take a term of a sum. An assertion only prints it.
-_FOR_TERMS = _ADDITIONS.union(_LINEAR.split(), SHAPE_READERS, (SUMS, SCATTERS, "Assert"))
+_FOR_TERMS = _ADDITIONS.union(_LINEAR.split(), SHAPE_READERS, _SUMMING, ["Assert"])
 # Some outputs of these hold nothing, such as the second state of a GRU.
 _WITH_PLACEHOLDERS = ("CudnnRNN", "SelfAdjointEig", "Svd")
 
 
-def check(step: Block) -> None:
-    """Raise `FaultError` unless the layouts hold."""
-    checker = _Checker()
-    checker.block(step)
-    checker.require_equal(step.results, "the step's result")
+def check(step: Block, mesh: Mesh) -> None:
+    """Raise `FaultError` unless the layouts hold along the axis that they were made for."""
+    _Checker(mesh, mesh.axis).run(step)
+
+
+def check_along(step: Block, mesh: Mesh, axis: Axis, sharded: Collection[int]) -> None:
+    """Raise `FaultError` if a later axis's plan mistakes what differs along this one.
+
+    `sharded` has the places of the arguments that do. The step is not yet scheduled.
+    """
+    _EarlierAxis(mesh, axis, (Tensor(step.arguments[place]) for place in sharded)).run(step)
 
 
 class _Checker:
-    def __init__(self) -> None:
-        self._differing: set[Tensor] = set()
+    def __init__(self, mesh: Mesh, axis: Axis, differing: Iterable[Tensor] = ()) -> None:
+        self._mesh, self._axis, self._differing = mesh, axis, set(differing)
+        lines = list(map(axis.line, mesh.own))
+        self._leaders = list(map(lines.index, lines))  # the first of this worker's in each line
+
+    def run(self, step: Block) -> None:
+        self.block(step)
+        self.require_equal(step.results, "the step's result")
 
     def block(self, block: Block) -> None:
         self._differing.update(Tensor(node) for node in block.arguments if _is_divided(node))
@@ -52,9 +79,10 @@ class _Checker:
             raise FaultError(f"{name} is taken for whole, but differs between the devices")
 
     def _differs(self, tensor: Tensor) -> bool:
-        values = tensor.node.values
+        values = tensor.node.values or _looked_up(tensor.node)
         if len(values) > 1:
-            return any(not np.array_equal(value, values[0]) for value in values[1:])
+            pairs = zip(values, self._leaders, strict=True)
+            return any(not np.array_equal(value, values[leader]) for value, leader in pairs)
         return tensor in self._differing
 
     def _op(self, node: Node) -> list[bool]:
@@ -65,10 +93,15 @@ class _Checker:
         if not is_linear and Unsplit.PARTIAL in map(_layout, node.inputs):
             raise FaultError(f"{name} is not linear, but takes a partial sum")
         is_shard = bool(node.inputs) and self._differs(node.inputs[0])
-        if (effect is Effect.WRITE and not is_shard) or (node.once and not node.across):
+        meets = node.across or node.type in (ALL_REDUCE, ALL_GATHER, SUMS, GATHERS)
+        axis = node.axis or self._mesh.axis
+        joins = meets and (axis == self._axis or axis.has_all)
+        if (effect is Effect.WRITE and not (is_shard or meets)) or (node.once and not joins):
             self.require_equal(node.inputs, f"the input of {name}")
-        if node.across or node.type in (SUMS, GATHERS) or node.type in _SIZES:
+        if joins or node.type in _SIZES:
             return [False] * len(node.dtypes)
+        if meets:
+            return [is_shard]
         draws = effect is Effect.DRAW and not (node.once or node.type.startswith("CudnnRNN"))
         differs = draws or node.type == SCATTERS or any(map(self._differs, node.inputs))
         if node.type.startswith(_WITH_PLACEHOLDERS):
@@ -91,6 +124,38 @@ class _Checker:
             elif argument.layouts[0] is Unsplit.PARTIAL and not _is_accumulator(node, index):
                 raise FaultError(f"the loop {node.name} feeds a partial sum back")
         return [_is_divided(argument) for argument in body.arguments]
+
+
+class _EarlierAxis(_Checker):
+    """No layout is declared for this axis, so a loop is followed until no more values differ."""
+
+    def block(self, block: Block) -> None:
+        for node in block.nodes:
+            differs = self._control_flow(node) if node.bodies else self._op(node)
+            self._differing.update(t for t, d in zip(node.outputs, differs, strict=True) if d)
+
+    def _control_flow(self, node: Node) -> list[bool]:
+        if node.type != "While":
+            return super()._control_flow(node)
+        test, body = node.bodies
+        before, differs = None, list(map(self._differs, node.inputs))
+        while differs != before:
+            for block in node.bodies:
+                given = itertools.compress(block.arguments, differs)
+                self._differing.update(map(Tensor, given))
+                self.block(block)
+            results = zip(differs, body.results, strict=True)
+            before, differs = differs, [was or self._differs(now) for was, now in results]
+        self.require_equal(test.results, f"the condition of {node.name}")
+        return differs
+
+
+def _looked_up(node: Node) -> Sequence[Array]:
+    """Each device's row, if it takes one from a constant table by the device's number."""
+    if node.type != "GatherV2" or node.inputs[1].node.name != DEVICE_NUMBER:
+        return ()
+    [table], numbers = node.inputs[0].node.values, node.inputs[1].node.inputs[0].node.values
+    return [table[number] for number in numbers]
 
 
 def _layout(tensor: Tensor) -> Unsplit | None:

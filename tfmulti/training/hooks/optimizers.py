@@ -11,7 +11,7 @@ from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync, variables
 from tfmulti.compat.strategy import no_strategy, plain_init_scope
 from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring, shards
+from tfmulti.devices import keras_layouts, mirroring, shards
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.log import logger
@@ -75,7 +75,12 @@ def add_slot(
         if group and variables.is_sharded(reference_variable):
             # Keras would ask the strategy to put the slot beside copies that the weight lacks.
             strategy, making = tf.distribute.get_strategy(), trace.creating(group)
-        with making, variables.bound(optimizer, strategy), shards.optimizer_state():
+        with (
+            making,
+            variables.bound(optimizer, strategy),
+            shards.optimizer_state(),
+            keras_layouts.like(reference_variable),
+        ):
             return original(optimizer, reference_variable, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 Key: TypeAlias = tuple[object, str]
 GLOBAL, FIELD, RESULT = "global", "attribute or dict key", "result of a function"
 
-_Function: TypeAlias = ast.FunctionDef | ast.Lambda
+_Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Line(NamedTuple):
@@ -98,7 +98,7 @@ class Module:
             case ast.ClassDef():
                 fields = (each.target for each in node.body if isinstance(each, ast.AnnAssign))
                 self.signatures.append((node.name, [(FIELD, ast.unparse(f)) for f in fields]))
-            case ast.FunctionDef() | ast.Lambda():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
                 self._define(node, place, owner)
                 place = dataclasses.replace(place, functions=(node, *place.functions))
         for child in ast.iter_child_nodes(node):
@@ -122,7 +122,7 @@ class Module:
             *zip(given.kwonlyargs, given.kw_defaults, strict=True),
         ]
         self.assignments += [Assignment((function, p.arg), v, place) for p, v in defaults if v]
-        if isinstance(function, ast.FunctionDef):
+        if not isinstance(function, ast.Lambda):
             names = [each.arg for each in (*positional, *given.kwonlyargs)]
             keys: list[Key] = [(function, name) for name in names if name not in ("self", "cls")]
             self.signatures.append((function.name, keys))
