@@ -16,13 +16,14 @@ def main():
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--xla", action="store_true")
     parser.add_argument("--shard", default="none")
+    parser.add_argument("--model_axis", type=int, default=1, help="its size, in a mesh")
     given = parser.parse_args()
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TFMULTI_REHEARSE=str(given.rehearse))
     from tests.fuzz.problems import UNFIT, Problem, Setting
     from tfmulti.partition import partitioner
 
     partitioner.STRICT = True
-    setting = Setting(given.devices, given.xla, given.shard)
+    setting = Setting(given.devices, given.xla, given.shard, given.model_axis)
     with setting.scope():
         logging.disable(logging.WARNING)
     gc.freeze()  # or every collection walks all of TensorFlow's modules

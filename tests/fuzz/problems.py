@@ -11,6 +11,7 @@ import tensorflow as tf
 import tfmulti
 from tests.fuzz.language import NAMES, F, Line
 from tfmulti.devices import shards
+from tfmulti.devices.grid import Grid
 
 UNFIT = "One device cannot run it, or tf.function differs there from eager execution."
 # On one device too, XLA refuses the first, and may abort the process for the second.
@@ -22,6 +23,7 @@ class Setting:
     devices: int = 3
     xla: bool = False
     shard: str = "none"
+    model_axis: int = 1  # how many of the devices share a slice of the batch, in a mesh
 
     def scope(self):
         return tfmulti.scope("cpu", virtual_devices=self.devices, shard=self.shard)
@@ -37,6 +39,7 @@ class Problem:
         # Other sizes often equal the batch's, so that an axis can be taken for it.
         b = draw.choice([setting.devices, 4, 4, 5, 6, 6])
         t, d = (draw.choice([1, 2, 3, b, b, 2 * b]) for _ in range(2))
+        d = setting.model_axis * draw.choice([1, 2, 3]) if setting.model_axis > 1 else d
         later = (draw.choice([2, setting.devices, 6, 7, d]), draw.choice([t, t, 3, 6]))
         self.calls = [
             [tf.constant(normal(size=shape)) for shape in ((size, steps, d), (size, d), (size,))]
@@ -45,12 +48,17 @@ class Problem:
         rows = draw.choice([max(b, 3), 9])
         shapes = {"w0": (d, draw.choice([d, 3, b])), "w1": (rows, d), "s0": (), "s1": (rows, d)}
         self.initial = {name: normal(size=shape) for name, shape in shapes.items()}
+        self.layouts = {name: self._layout(shapes[name]) for name in ("w0", "w1", "s1")}
         self.order = draw.choice([0, 1, 1, 1, 1, 2])
         self.lines = self._valid_lines(draw.randint(4, 9))
 
     def __str__(self):
         shapes = [tuple(call[0].shape) for call in self.calls[:2]]
         head = f"Seed {self.seed}, {self.setting}, x of {shapes}, gradients of order {self.order}"
+        for name, layout in self.layouts.items():
+            head += (
+                f", {name} {[(s.axis, s.along.name) for s in layout.shardings]}" if layout else ""
+            )
         return "\n".join([head, *(f"    {name} = {line}" for name, line in self.lines.items())])
 
     def fault(self):
@@ -89,11 +97,30 @@ class Problem:
                 if self.fault() in (None, UNFIT):
                     self.lines = lines
 
+    def _layout(self, shape):
+        """Each axis of the mesh divides a random axis of the variable, if it can."""
+        devices, columns = self.setting.devices, self.setting.model_axis
+        if columns == 1:
+            return None
+        grid = Grid.of(np.arange(devices).reshape(-1, columns), ["batch", "model"], "batch")
+        free, shardings = self._draw.sample(range(len(shape)), len(shape)), []
+        for along in grid.axes:
+            fitting = [axis for axis in free if shape[axis] % along.size == 0]
+            if fitting and self._draw.random() < (0.4 if along == grid.batch else 0.9):
+                free.remove(axis := fitting[0])
+                counts = (shape[axis] // along.size,) * along.size
+                shardings.append(shards.Sharding(axis, counts, along))
+        return shards.VariableLayout(grid, tuple(shardings))
+
     def _state(self):
-        made = {name: tf.Variable(value, dtype=F) for name, value in self.initial.items()}
+        def variable(value, like):
+            with shards.laid_out(self.layouts.get(like)):
+                return tf.Variable(value, dtype=F)
+
+        made = {name: variable(value, name) for name, value in self.initial.items()}
         with shards.optimizer_state():
-            made["momentum"] = tf.Variable(np.zeros_like(self.initial["w0"]))
-            made["s1"] = tf.Variable(self.initial["s1"])
+            made["momentum"] = variable(np.zeros_like(self.initial["w0"]), "w0")
+            made["s1"] = variable(self.initial["s1"], "s1")
         return made | {"rng": tf.random.Generator.from_seed(self.seed)}
 
     def _valid_lines(self, count):
@@ -168,8 +195,18 @@ class Problem:
             for place, result in enumerate(run(*call)):
                 found[f"result {place} of call {number}"] = [result.numpy()]
         for name, variable in (state | {"rng": state["rng"].state}).items():
-            found[name] = [copy.numpy() for copy in getattr(variable, "values", None) or [variable]]
+            found[name] = [copy.numpy() for copy in _copies(variable)]
         return found
+
+
+def _copies(variable):
+    """A sharded variable whose shards' copies differ gets a second one, which matches nothing."""
+    if not hasattr(variable, "shards"):
+        return getattr(variable, "values", None) or [variable]
+    layout, own = variable.shards.layout, variable.shards.own()
+    first = layout.cut(variable.whole())
+    is_copied = all(np.array_equal(*pair, equal_nan=True) for pair in zip(own, first, strict=True))
+    return [variable] if is_copied else [variable, tf.zeros(0)]
 
 
 def _eager(function):

@@ -8,6 +8,7 @@ SETTINGS = {
     "xla": ("rehearsal", Setting(2, xla=True)),
     "optimizer": ("cpu", Setting(shard="optimizer")),
     "weights": ("rehearsal", Setting(shard="weights")),
+    "mesh": ("rehearsal", Setting(4, model_axis=2)),
 }
 PROGRAMS = 6
 

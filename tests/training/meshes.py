@@ -6,13 +6,14 @@ import keras
 import numpy as np
 from keras import distribution, layers, ops
 
-from tests.training.kit import on
+import tfmulti
 
 VOCABULARY, LENGTH, WIDTH, HEADS = 24, 6, 16, 4
 ROWS = 16  # in batches of 5, the last of which has one row
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (ROWS, LENGTH + 1))
 TEXT = (TOKENS[:, :-1], TOKENS[:, 1:])
 
+PAIRS = {".*up./kernel": (None, "model"), ".*down./kernel": ("model", None)}
 MEGATRON = {
     ".*tokens/embeddings": ("model", None),
     ".*(query|key|value)/kernel": (None, "model", None),
@@ -41,7 +42,10 @@ def parallel(shape, layouts, names=("batch", "model"), devices=None):
 def mesh(shape, layouts=MEGATRON, names=("batch", "model"), **settings):
     @contextlib.contextmanager
     def scope():
-        with on(int(np.prod(shape)), **settings)(), parallel(shape, layouts, names).scope():
+        with (
+            tfmulti.scope("cpu", virtual_devices=int(np.prod(shape)), **settings),
+            parallel(shape, layouts, names).scope(),
+        ):
             yield
 
     return scope
@@ -78,3 +82,11 @@ def language_model(dropout=0.0):
 
 def from_logits():
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def pairs():
+    sizes = {"up0": 64, "down0": 16, "up1": 64, "down1": 16}
+    hidden = [layers.Dense(units, "tanh", name=name) for name, units in sizes.items()]
+    return keras.Sequential(
+        [keras.Input((4,)), layers.Dense(16), *hidden, layers.Dense(3, "softmax")]
+    )

@@ -34,6 +34,8 @@ def equalize(held: Iterable[Variable]) -> None:
     try:
         for variable in held:
             first, *others = variables.copies(variable)
+            if variables.is_sharded(first):
+                first.shards.equalize()
             if first.synchronization != tf.VariableSynchronization.ON_READ:
                 for copy in others:
                     copy.assign(first, read_value=False)

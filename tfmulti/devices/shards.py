@@ -149,6 +149,7 @@ class Shards:
         self, group: Group, layout: VariableLayout, own: Sequence[tf.Tensor], others: Others | None
     ) -> None:
         self.layout, self._others = layout, others
+        self._first = group.worker * len(group.devices)
         self.parts: list[tf.Variable] = []
         for device, part in zip(group.devices, own, strict=True):
             with plain_init_scope(), tf.device(device):
@@ -166,6 +167,14 @@ class Shards:
     def read(self) -> tf.Tensor:
         """The whole value, on the host."""
         return self.layout.join(self._others.read(self) if self._others else self.own())
+
+    def equalize(self) -> None:
+        """Give this worker's copies of each shard the value of the first."""
+        leaders: dict[tuple[int, ...], tf.Variable] = {}
+        for device, part in enumerate(self.parts, self._first):
+            places = tuple(each.along.place(device) for each in self.layout.shardings)
+            if (leader := leaders.setdefault(places, part)) is not part:
+                part.assign(leader, read_value=False)
 
     def write(self, whole: tf.Tensor) -> None:
         """Only where all shards are this worker's."""

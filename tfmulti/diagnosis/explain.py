@@ -151,5 +151,6 @@ def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     share = share if examples >= summary.batch_parts else 0.0
     sums = (summary.collectives, summary.reduced, summary.sparse)
     shards = (summary.scattered, summary.shards)
-    way = (summary.inside_xla, summary.why_outside, dict(summary.by_axis))
-    return Explanation(devices, examples, *sums, gathers, share, *shards, summary.fallback, *way)
+    way = (summary.inside_xla, summary.why_outside)
+    found = Explanation(devices, examples, *sums, gathers, share, *shards, summary.fallback, *way)
+    return dataclasses.replace(found, axis_bytes=dict(summary.by_axis))

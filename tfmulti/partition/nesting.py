@@ -1,8 +1,8 @@
 """Partition a step along several axes of a mesh, one after another.
 
 What a device runs after the first is itself a function for one device, with the whole batch and
-smaller weights. So it is read back as one. Only two kinds of op in it are new: the sums over the
-earlier axis, and the constants that differ along it.
+smaller weights. So it is read back as one. Few of its ops are new: the sums over the earlier axis,
+the constants that differ along it, and each device's whole copy of a sharded variable.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.traced import Function, Op, Output, StaticShape
 
 _DIFFERING = "DeviceConstant"
+_SCRATCH = "VarHandleOp"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -43,6 +44,9 @@ def output(builder: Builder, convert: Converter, site: Site) -> Value:
     node = site.op.node
     if node.values:
         return Value(builder.for_each_device(node.values, node.dtypes[0]), node.values[0].shape)
+    if node.type == _SCRATCH:
+        handle = site.block.add(node.type, [], node.dtypes, attrs=node.attrs)
+        return Value(Tensor(handle), node.wholes[0][0], holds=site.op.attr("dtype"))
     [value] = site.inputs
     assert node.transfer
     if value.layout is PARTIAL or node.type == FROM_CHIEF:
@@ -103,8 +107,8 @@ class _Reader:
         return traced.assembled(arguments, list(ops.values()), results, effects)
 
     def _op(self, node: Node, inputs: list[Output]) -> Op:
-        if node.type in (ALL_REDUCE, FROM_CHIEF):
-            return Inherited(node.type, node.type, inputs, node.dtypes, node=node)
+        if node.type in (ALL_REDUCE, FROM_CHIEF) or (node.type == _SCRATCH and not node.once):
+            return Inherited(node.type, node.type, inputs, node.dtypes, node.attrs, node=node)
         assert not (node.transfer or node.across or node.varying), node.type
         return Op(
             node.type,

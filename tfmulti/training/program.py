@@ -193,7 +193,7 @@ class Program:
                 results = call.partitioned([*tensors, *call.trace.captures(), *call.numbers])
         except BaseException as error:  # some devices may have got further than others
             stuck.check(self._group)
-            mirroring.equalize(call.trace.mirrored)
+            mirroring.equalize([*call.trace.mirrored, *held])
             if located := op_sources.with_origin(error, call.trace.ops):
                 raise located from None
             raise

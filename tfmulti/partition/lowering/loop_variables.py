@@ -12,9 +12,26 @@ from tfmulti.partition.nodes import Block, Node, Tensor, captures
 from tfmulti.partition.traced import SHAPE_READERS
 
 _INDICES = (tf.int32, tf.int64)
+_SHAPE = 8  # entries; the start of a slice has fewer
 
 
-def need_constants(body: Block) -> set[Node]:
+def left_out(body: Block) -> set[Node]:
+    """The nodes of a loop's body that run outside XLA, unless they must run inside."""
+    return {node for node in _counters(body) | _need_constants(body) if not node.compiled}
+
+
+def _counters(body: Block) -> set[Node]:
+    """Arithmetic on the loop's counters stays on the host, which would else wait for it."""
+    found = set(body.arguments)
+    for node in body.nodes:
+        given = [tensor for tensor in node.inputs if tensor.node.type != "Const"]
+        is_small = node.dtypes == [tf.int32] and (node.elements or _SHAPE) < _SHAPE
+        if is_small and given and all(t.node in found and t.node.elements == 1 for t in given):
+            found.add(node)
+    return found
+
+
+def _need_constants(body: Block) -> set[Node]:
     """The nodes that take a value which changes between passes or calls, and that XLA must know."""
     fixed: set[Node] = set()
 

@@ -41,7 +41,7 @@ def compile_stretches(block: Block, *, everything: bool, collectives: bool = Fal
 def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozenset[str]) -> None:
     chosen = {node for node in block.nodes if _is_compiled(node, unsized, everything, borders)}
     if everything and block.repeats:
-        chosen -= {node for node in loop_variables.need_constants(block) if not node.compiled}
+        chosen -= loop_variables.left_out(block)
     last = _first_devices_own(block) if everything and not block.depth else set()
     chosen |= set(filter(_uses_own_variable, last)) - unsized
     if with_lists := tensor_lists.users(block):
