@@ -22,6 +22,7 @@ from tfmulti.partition.lowering import (
     identical,
     inside_xla,
     launching,
+    loop_variables,
     read_backs,
     scheduling,
     stretches,
@@ -302,6 +303,8 @@ class _Attempt:
         summary = Summary(batch_parts=mesh.count if self._has_batch else 1).count(block, mesh.axis)
         if mesh.separate and not self._compiled:
             read_backs.avoid(builder, block)
+        if self._compiled:
+            loop_variables.slice_dynamically(builder, block)
         if mesh.xla_order:
             inside_xla.name_the_group(builder, block)
         stretches.compile_stretches(

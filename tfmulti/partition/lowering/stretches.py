@@ -8,7 +8,6 @@ import collections
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
-from tfmulti.partition import work
 from tfmulti.partition.lowering import loop_variables, tensor_lists
 from tfmulti.partition.lowering.collectives import COLLECTIVES, GATHERS
 from tfmulti.partition.lowering.recomputation import Place, recompute
@@ -50,7 +49,9 @@ def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozen
             chosen -= with_lists
     for node in block.nodes:
         for body in node.bodies if node not in chosen else ():
-            is_pass = everything and _is_long_loop(node) and body is node.bodies[1]
+            is_pass = (
+                everything and loop_variables.is_compiled_in_parts(node) and body is node.bodies[1]
+            )
             _compile(body, unsized, is_pass, COLLECTIVES)
     if not chosen:
         return
@@ -73,15 +74,6 @@ def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozen
         for node in body.nodes:
             node.block, calls[node] = body, call
     _connect(block, calls)
-
-
-def _is_long_loop(node: Node) -> bool:
-    """Whether the devices run a loop together that has products and no lists, as `generate` has."""
-    if node.type != "While" or not node.spans or node.block.depth:
-        return False
-    inside = list(node.bodies[1].walk())
-    has_lists = any(tf.variant in each.dtypes for each in inside)
-    return not has_lists and any(work.is_heavy(each.type) for each in inside)
 
 
 def _sized_by_data(block: Block) -> set[Node]:
