@@ -12,9 +12,9 @@ from tests.training.kit import assert_same
 
 @pytest.mark.slow
 def test_an_unedited_script_matches_one_device(tmp_path):
-    launch = [*TFMULTI, "launch", "--workers=2", "--devices=cpu", "--virtual_devices=2", "--"]
+    launch = [*TFMULTI, "launch", "--workers=2", "--init", "--devices=cpu", "--virtual_devices=2"]
     done = subprocess.run(
-        [*launch, "-m", "tests.multiworker.meshes"],
+        [*launch, "--", "-m", "tests.multiworker.meshes"],
         env=kit.environment(),
         cwd=tmp_path,
         capture_output=True,
