@@ -1,5 +1,6 @@
 """One program for all GPUs: compiled once, checked first, and never waited for in vain."""
 
+import dataclasses
 import os
 from unittest import mock
 
@@ -16,6 +17,8 @@ from tests.null_driver import A100, GIB, Gpu, record
 from tests.training.kit import LABELS, TOKENS, X, built, embedded, mlp, net
 from tfmulti.devices import shards
 from tfmulti.devices.xla import compile_cache, team, value_check
+from tfmulti.diagnosis.child import Outcome
+from tfmulti.diagnosis.self_test import checks, networks, reporting
 
 
 def inside(gpus=2, **settings):
@@ -152,6 +155,32 @@ def test_after_a_failed_check_the_step_runs_in_stretches():
         )
 
 
+def test_the_self_test_times_both_ways(monkeypatch):
+    """Nothing computes here, so no check could pass. The replay tests run those inside XLA."""
+    told, ways, usual = {}, [], checks._examples_a_second
+    subject = dataclasses.replace(networks.COMPARED["CNN with batch norm"], width=1)
+
+    def timed(model, *rest):
+        speed = usual(model, *rest)
+        is_ours = len(ways) in (1, 2)
+        ways.append(checks._why_it_ran_outside(model) if is_ours else None)
+        return speed
+
+    monkeypatch.setattr(checks, "tell", told.update)
+    monkeypatch.setattr(checks, "_examples_a_second", timed)
+    monkeypatch.setattr(checks, "_SECONDS", 0)
+    monkeypatch.setattr(networks, "timed", lambda on_gpus: {"CNN": subject})
+    for check in ("_collective", "_compared"):
+        monkeypatch.setattr(checks, check, lambda *_, **__: (True, ""))
+    checks.main({"devices": [0, 1], "xla_collectives": True})
+    report = reporting.judge(Outcome(told, "", ""))
+    assert (report.ok, report.why_outside_xla) == (True, "")
+    assert [each["check"] for each in report.checks[-2:]] == list(networks.INSIDE_XLA)
+    assert list(report.speeds["CNN"]) == ["one", "tfmulti", "outside_xla", "stock"]
+    assert ways[1:3] == ["", "xla_collectives is False"]
+    assert "xla_collectives=False" in str(report)
+
+
 NORMALIZED = """
     def normalized(width=6):
         return net(keras.layers.Dense(width), keras.layers.BatchNormalization())
@@ -173,7 +202,7 @@ def test_auto_passes_its_check_and_the_log_is_clean_with_a_dgx_1s_links(machine,
         model = built(lambda: tfmulti.scope(**options), normalized)
         model.train_on_batch(np.zeros((24, 4)), np.zeros(24))
         print(ran_inside(model))
-    print(*teams._team(tuple(f"/device:GPU:{i}" for i in range(8))).order)
+    print(*teams._team(tuple(f"/device:GPU:{i}" for i in range(8)), True).order)
     """
     done = run(machine.folder, NORMALIZED + text)
     assert done.stdout.splitlines() == ["[True]", "[True]", "0 1 2 3 7 4 5 6"], done.stderr
@@ -191,14 +220,24 @@ def test_unlike_gpus_share_no_executable(machine):
     assert "cannot share an executable" in run(machine.folder, NORMALIZED + text).stdout
 
 
-def test_one_full_gpu_is_an_error_and_never_a_hang(machine):
+@pytest.mark.parametrize(
+    ("gpu", "shard"),
+    [
+        (1, "none"),
+        pytest.param(0, "none", marks=pytest.mark.thorough),
+        pytest.param(1, "weights", marks=pytest.mark.thorough),
+    ],
+)
+def test_one_full_gpu_is_an_error_and_never_a_hang(machine, gpu, shard):
     """At first the check for room finds it. Then the GPU fills up just after that check."""
     machine.set(*[A100(total=GIB)] * 2)
-    text = """
+    (machine.folder / "values").touch()
+    text = f"""
+    from tests.gpu_path.test_recovery import marked
     from tfmulti.devices.xla import team
 
     def fill():
-        with tf.device("GPU:1"):
+        with tf.device("GPU:{gpu}"):
             return [tf.raw_ops.Empty(shape=[5 << 20], dtype=tf.float32) for _ in range(22)]
 
     def fails(model):
@@ -208,10 +247,10 @@ def test_one_full_gpu_is_an_error_and_never_a_hang(machine):
             print(" ".join(str(error).split()))
 
     x, y = np.zeros((2 * 6000, 4), "float32"), np.zeros(2 * 6000)
-    first, second = (
-        built(lambda: tfmulti.scope(xla_collectives=True), lambda: normalized(8192)) for _ in "ab"
-    )
+    scope = lambda: tfmulti.scope(xla_collectives=True, shard="{shard}")
+    first, second = (built(scope, lambda: normalized(8192)) for _ in "ab")
     second.fit(x, y, batch_size=len(x), verbose=0)
+    _, values = marked(second.weights) if "{shard}" == "none" else (None, None)
     held = fill()
     fails(first)
     first.train_on_batch(x[:8], y[:8])
@@ -220,11 +259,20 @@ def test_one_full_gpu_is_an_error_and_never_a_hang(machine):
     team.Team.require_room = lambda *_: None
     fails(second)
     fails(second)
+    try:
+        second.save("{machine.folder}/last.keras")
+    except tf.errors.FailedPreconditionError as error:
+        print("lost when a GPU failed" in str(error))
+    else:
+        with tf.device("CPU:0"):
+            saved = keras.saving.load_model("{machine.folder}/last.keras", compile=False)
+        print(all(map(np.array_equal, saved.get_weights(), values)))
     """
-    early, ways, late, again = run(machine.folder, NORMALIZED + text).stdout.splitlines()
+    early, ways, late, again, saved = run(machine.folder, NORMALIZED + text).stdout.splitlines()
     assert early.startswith("A GPU ran out of memory in fit")
     assert ways == "[False, True]"
     assert "xla_collectives=False" in late
     assert again == late
+    assert ("model.save" in late, saved) == (shard == "none", "True")
     for file in machine.folder.glob("*.rank"):
         file.unlink()

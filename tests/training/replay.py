@@ -32,7 +32,7 @@ def _jax():
 class Replay:
     """Stands for a `Team`. As on a DGX-1, the ranks need not follow the devices' numbers."""
 
-    group_key = 1
+    group_key, compares_copies, doubt = 1, True, ""
 
     def __init__(self, devices, order):
         self.devices, self.order, self.runs = devices, order, 0
@@ -136,7 +136,12 @@ def replayed():
 
     def team_of(group):
         order = tuple(np.roll(range(len(group.devices)), 1).tolist())
-        return made.setdefault(group.devices, Replay(group.devices, order))
+        if group.settings.xla_collectives is False:
+            raise OutsideError("xla_collectives is False")
+        team = made.setdefault(group.devices, Replay(group.devices, order))
+        if team.doubt:
+            raise OutsideError(team.doubt)
+        return team
 
     with mock.patch.object(teams, "of", team_of):
         yield made.values()

@@ -30,8 +30,10 @@ from tests.training.kit import (
 from tests.training.test_xla import DRAWING
 from tfmulti.devices import shards
 from tfmulti.devices.xla.team import OutsideError
+from tfmulti.diagnosis.self_test import checks, networks
 from tfmulti.partition.lowering import identical, inside_xla, scheduling
 from tfmulti.partition.verification.fault import FaultError
+from tfmulti.runtime.scope import open_group
 
 pytest.importorskip("jax", reason="`make test-replay` installs it")
 pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
@@ -103,6 +105,68 @@ def test_a_program_that_cannot_start_leaves_the_step_to_the_stretches(method, ru
     with mock.patch.object(replay.Replay, method, side_effect=OutsideError("no")) as refusal:
         assert_same(run(on(2, xla=True)), run(plain))
     assert (refusal.call_count, runs()) == (1, 0)
+
+
+def spoiling(change):
+    """The next program that runs changes the last device's results."""
+    usual = replay._Program.run
+
+    def run(program, by_rank):
+        first, *others = usual(program, by_rank)  # the first rank is the last device
+        return [[change(each) if each.dtype.kind == "f" else each for each in first], *others]
+
+    return mock.patch.object(replay._Program, "run", run)
+
+
+@pytest.mark.parametrize(
+    ("shard", "change"),
+    [
+        ("weights", lambda x: x + np.float32(0.01)),
+        pytest.param("none", lambda x: x * np.nan, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_first_step_that_leaves_the_copies_apart_is_undone(shard, change, runs, caplog):
+    options = {"data": (X[:12], LABELS[:12]), "fit": {"batch_size": 6}, "metrics": ["accuracy"]}
+    options["build"] = lambda: net(
+        layers.Dense(4), layers.Dropout(0.3), layers.BatchNormalization()
+    )
+    options["optimizer"] = lambda: sgd(momentum=0.9)
+    with spoiling(change), every_variable_checked(2):
+        got = trained(on(2, xla=True, shard=shard), **options)
+    assert runs() == 1
+    assert_same(got, trained(on(1, xla=True), **options))
+    assert "That step is undone" in caplog.text
+    later = tfmulti.explain(built(on(2, xla=True), normalized), (X, LABELS), batch_size=6)
+    assert "differed after a step" in later.why_outside_xla
+
+
+def test_copies_may_differ_in_their_last_digit(runs):
+    model = built(on(2, xla=True), lambda: net(layers.BatchNormalization()))
+    with spoiling(lambda x: np.where(x == 0, x, np.nextafter(x, 9, dtype=x.dtype))):
+        model.fit(X[:12], LABELS[:12], batch_size=6, verbose=0)
+    assert runs() == 2
+
+
+def test_a_step_that_could_not_be_undone_runs_in_stretches(runs):
+    model = built(on(2, xla=True), lambda: net(layers.BatchNormalization()))
+    with mock.patch("tfmulti.hardware.limits.spare_memory", return_value=100):
+        model.train_on_batch(X[:6], LABELS[:6])
+    assert runs() == 0
+    assert "the host has no room" in checks._why_it_ran_outside(model)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "CNN with collectives inside XLA",
+        pytest.param("sharded weights with collectives inside XLA", marks=pytest.mark.thorough),
+    ],
+)
+def test_the_self_test_compares_steps_that_ran_inside_xla(name, runs):
+    asked = {"devices": "cpu", "virtual_devices": 2, "xla": True}
+    group, subject = open_group(**asked), networks.INSIDE_XLA[name]
+    ok, detail = checks._compared(group, asked, subject, inside_xla=True)
+    assert (ok, "outside" in detail, runs()) == (True, False, 3), detail
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -147,9 +148,13 @@ def all_variables() -> list[tf.Variable]:
     return list({id(h): each for h, each in handles if hasattr(h, "backing_device")}.values())
 
 
+def _whole(copy: tf.Variable) -> Any:
+    return getattr(copy.handle, "_distributed_container", lambda: None)()
+
+
 def equal_copies(variable: tf.Variable) -> list[tf.Variable]:
     """The copies on other devices that are kept equal to this one."""
-    whole = getattr(variable.handle, "_distributed_container", lambda: None)()
+    whole = _whole(variable)
     if not isinstance(whole, _Mirrored) or getattr(whole, "is_behind", False):
         return []
     return [copy for copy in whole._values if copy.handle is not variable.handle]
@@ -179,3 +184,23 @@ def _address(tensor: tf.Tensor) -> int:
 def never_free(tensor: tf.Tensor) -> None:
     """Keep TensorFlow from giving this tensor's memory back, even when Python ends."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
+
+
+def abandon(variables: Sequence[tf.Variable]) -> bool:
+    """Never touch these copies or shards again. Returns whether all have a copy that is left.
+
+    A mirrored variable goes on without them. Reading one of the others raises an error.
+    """
+    given, is_whole = set(map(id, variables)), True
+    for variable in variables:
+        whole = _whole(variable)
+        copies = whole._values if isinstance(whole, _Mirrored) else ()
+        if left := tuple(copy for copy in copies if id(copy) not in given):
+            whole._values = left
+            continue
+        is_whole, name = False, f"{variable.name} (lost when a GPU failed, at {id(variable):#x})"
+        with tf.device("/device:CPU:0"):
+            variable._handle = tf.raw_ops.VarHandleOp(
+                dtype=variable.dtype, shape=variable.shape, shared_name=name
+            )
+    return is_whole

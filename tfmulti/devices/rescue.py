@@ -41,7 +41,7 @@ def rescuing() -> Iterator[None]:
     except tf.errors.OpError as error:
         failures = allocator.take_failures(began) if tf.executing_eagerly() else {}
         # A GPU that waits inside XLA holds its variables' locks for ever.
-        failures = {d: maps for d, maps in failures.items() if not team.failure_on([d])}
+        failures = {d: maps for d, maps in failures.items() if not team.failed_on([d])}
         if failures and (lost := _restore(_find_freed(failures))):
             text = (
                 "A GPU ran out of memory, and XLA has dropped the values of variables such as "
@@ -50,6 +50,23 @@ def rescuing() -> Iterator[None]:
             )
             raise LostValuesError(None, None, text) from error
         raise
+
+
+def from_stuck(failed: team.Team, *, is_full: bool) -> None:
+    """Let no read of a stuck call's variables wait for the locks that its waiting GPUs hold.
+
+    A GPU that `is_full` has left the call, so its copy becomes the only one. After another error no
+    copy is known to be whole, and a variable without one raises when it is read.
+    """
+    failures = allocator.take_failures(failed.began)
+    failures = {d: maps for d, maps in failures.items() if is_full and d not in failed.waiting}
+    freed = _find_freed(failures) if failures else []
+    lost = [each.buffer.variable for each in freed if each.value is None]
+    lost += _restore([each for each in freed if each.value is not None])
+    pairs = zip(failed.devices, failed.held, strict=True)
+    handles = {id(each) for device, held in pairs if device not in failures for each in held}
+    lost += [each for each in allocator.all_variables() if id(each.handle) in handles]
+    failed.is_rescued = allocator.abandon(lost)
 
 
 def _find_freed(failures: Mapping[str, Sequence[MemoryMap]]) -> list[_Freed]:

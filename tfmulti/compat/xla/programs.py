@@ -53,7 +53,7 @@ def compile_only(name: str, arguments: Sequence[tf.Tensor], results: int) -> Non
     TensorFlow compiles, and notices that the call is cancelled when it looks for the other GPUs.
     """
     # A call that fails frees the buffers that it would have updated, unless they have other users.
-    held = [_buffer(each) for each in arguments if each.dtype == tf.resource]
+    held = [buffer_of(each) for each in arguments if each.dtype == tf.resource]
     manager = _CancellationManager()
     manager.start_cancel()
     with native.without_warnings(), contextlib.suppress(tf.errors.CancelledError):
@@ -63,7 +63,7 @@ def compile_only(name: str, arguments: Sequence[tf.Tensor], results: int) -> Non
     held.clear()
 
 
-def _buffer(handle: tf.Tensor) -> tf.Tensor:
+def buffer_of(handle: tf.Tensor) -> tf.Tensor:
     """A variable's own buffer, and not a copy."""
     dtypes = [each.dtype for each in _handle_data(handle).shape_and_type]
     if not dtypes or dtypes[0] == tf.int32:  # which a read would copy to the host

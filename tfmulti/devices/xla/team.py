@@ -9,6 +9,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeAlias
@@ -33,7 +34,7 @@ _failed: list["Team"] = []  # and so kept: to free what a failed call has held c
 
 
 class OutsideError(Exception):
-    """The collectives must stay outside XLA, and nothing has run. The message says why."""
+    """The collectives must stay outside XLA, and nothing has changed. The message says why."""
 
 
 class StuckError(Exception):
@@ -43,10 +44,16 @@ class StuckError(Exception):
 class Team:
     """Some GPUs of this process. Only one thread at a time may use teams."""
 
-    def __init__(self, devices: Sequence[str]) -> None:
+    def __init__(self, devices: Sequence[str], *, compares_copies: bool = False) -> None:
         self.devices = tuple(devices)
         self.group_key = next(_numbers)
+        self.compares_copies = compares_copies
+        self.doubt = ""  # why its results are no longer trusted
         self.failure: BaseException | None = None
+        self.began = 0.0  # the time of the last call
+        self.held: Arguments = ()  # by a call that has failed
+        self.waiting: list[str] = []  # the GPUs that are still in that call
+        self.is_rescued: bool | None = None  # whether its variables could all be saved, once tried
         self._queues: list[queue.SimpleQueue[_Job]] = [queue.SimpleQueue() for _ in devices]
         for number in range(len(devices)):
             name = f"tfmulti-xla-{number}"
@@ -93,11 +100,12 @@ class Team:
 
     def run(self, name: str, arguments: Arguments, results: int) -> list[list[tf.Tensor]]:
         """Each GPU's results. If any is left in its call, the team has a `failure`."""
+        self.began = time.time()
         try:
             return self._on_each(lambda number: programs.call(name, arguments[number], results))
         finally:
             if self.failure:
-                self._held = arguments
+                self.held = arguments
                 _failed.append(self)
 
     def _on_each(self, work: _Work) -> list[list[tf.Tensor]]:
@@ -120,6 +128,7 @@ class Team:
         error = next(filter(None, (call.exception() for call in calls if call.done())), None)
         if error and futures.wait(calls, _GRACE).not_done:
             self.failure = error
+            self.waiting = [d for d, c in zip(self.devices, calls, strict=True) if not c.done()]
             raise StuckError(first_line(error))
         if not any(call.running() for call in calls):
             self.failure = None
@@ -186,9 +195,9 @@ class Team:
         )
 
 
-def failure_on(devices: Sequence[str]) -> BaseException | None:
-    """The error that has left one of these devices in the middle of a program, if any."""
-    return next((t.failure for t in _failed if not set(t.devices).isdisjoint(devices)), None)
+def failed_on(devices: Sequence[str]) -> Team | None:
+    """The team that has left one of these devices in the middle of a program, if any."""
+    return next((team for team in _failed if not set(team.devices).isdisjoint(devices)), None)
 
 
 def first_line(error: BaseException) -> str:

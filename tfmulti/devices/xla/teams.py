@@ -16,11 +16,14 @@ def of(group: Group) -> Team:
     """The group's team. `OutsideError` says why it has none."""
     if obstacle := _obstacle(group):
         raise OutsideError(obstacle)
-    if group.settings.xla_collectives == "auto" and (fault := _fault(group.uuids)):
+    is_checked = group.settings.xla_collectives == "auto"
+    if is_checked and (fault := _fault(group.uuids)):
         raise OutsideError(f"they failed a check on these GPUs: {fault}")
-    team = _team(group.devices)
+    team = _team(group.devices, is_checked)
     if isinstance(team, str):
         raise OutsideError(team)
+    if team.doubt:
+        raise OutsideError(team.doubt)
     return team
 
 
@@ -54,9 +57,9 @@ def _fault(uuids: tuple[str, ...]) -> str:
 
 
 @functools.cache
-def _team(devices: tuple[str, ...]) -> Team | str:
+def _team(devices: tuple[str, ...], compares_copies: bool) -> Team | str:
     try:
         with plain_init_scope():
-            return Team(devices)
+            return Team(devices, compares_copies=compares_copies)
     except OutsideError as error:
         return str(error)

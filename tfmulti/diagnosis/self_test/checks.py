@@ -65,6 +65,8 @@ def main(asked: Facts) -> None:
             ok, detail = False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         results.append({"check": name, "ok": ok, "detail": detail})
         tell(checks=results)
+    why_outside = _why_outside_xla(group)  # a step's copies may have come apart since
+    tell(why_outside_xla=why_outside)
     if all(each["ok"] for each in results):  # the speed of a wrong result means nothing
         _time_all(group, shared=placed.shared, both_ways=not why_outside)
     return tell(stage=None)
@@ -117,13 +119,20 @@ def _compared(group: Group, asked: Facts, subject: Subject, *, inside_xla: bool 
     # A fault that all devices share would leave them equal.
     if all(map(np.array_equal, starts[0], models[0].get_weights())):
         return False, "training on one device changed no weight"
-    if not _predicts_as_the_cpu(models[1], subject, size):
+    on_all = models[-1]  # `check` builds those for one device first
+    if not _predicts_as_the_cpu(on_all, subject, size):
         return False, "its predictions differ from the CPU's"
     detail = f"weights differ from one device's by {report.largest_difference:.1e} at most"
-    if inside_xla:
-        plan = tfmulti.explain(models[1], subject.examples(size), batch_size=size)
-        detail += "" if plan.inside_xla else f" (outside XLA, because {plan.why_outside_xla})"
-    return report.matches, detail + ("" if report else f", first in {report.first_layer}")
+    detail += "" if report else f", first in {report.first_layer}"
+    if inside_xla and (reason := _why_it_ran_outside(on_all)):
+        detail += f" (outside XLA, because {reason})"
+    return report.matches, detail
+
+
+def _why_it_ran_outside(model: keras.Model) -> str:
+    """`explain` only plans a step. Compiling it or running it may show more."""
+    summaries = (each.summary for each in model.train_function.program.partitioned)
+    return next((each.why_outside for each in summaries if not each.inside_xla), "")
 
 
 def _predicts_as_the_cpu(model: keras.Model, subject: Subject, size: int) -> bool:

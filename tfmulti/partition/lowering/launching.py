@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfmulti.compat.graph import functions
 from tfmulti.compat.graph.functions import Definition
-from tfmulti.devices.xla import compile_cache
+from tfmulti.devices.xla import compile_cache, copy_check
 from tfmulti.devices.xla.team import Team
 from tfmulti.partition import effects
 from tfmulti.partition.effects import Effect
@@ -97,6 +97,8 @@ class AsOneProgram:
         self._after = part("after", {node.name for node in late}, results)
         self._inputs = [[places[edge] for edge in each] for each in inputs]
         self._data = [places[edge] for edge in inputs[0] if types[edge] != tf.resource]
+        program = next(each for each in library if each.signature.name == self._name)
+        self._unchecked = _written(program)  # the arguments, until a call has passed the check
         self._room: dict[Hashable, int] = {}  # by the shapes of the data
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -109,9 +111,12 @@ class AsOneProgram:
             # Either the call copies its data to the GPU, or the feed sends the next batch.
             data = (values[place] for place in self._data)
             self._room[shapes] = needed + sum(math.prod(t.shape) * t.dtype.size for t in data)
-        self._team.require_room(self._room[shapes])
-        for outputs in self._team.run(self._name, arguments, self._outputs):
-            values += outputs
+        written = [[each[index] for each in arguments] for index in self._unchecked]
+        with copy_check.comparing(self._team, written):
+            self._team.require_room(self._room[shapes])
+            for outputs in self._team.run(self._name, arguments, self._outputs):
+                values += outputs
+        self._unchecked = []
         return self._after(values)
 
 
@@ -164,6 +169,14 @@ def _types(step: Definition) -> dict[str, tf.DType]:
     for node in step.node_def:
         types.update(zip(_outputs(node), functions.outputs(node.op, node.attr)[1], strict=True))
     return types
+
+
+def _written(program: Definition) -> list[int]:
+    """The places among its arguments of the variables that it may write."""
+    nodes = (node for node in program.node_def if effects.of(node.op) is not Effect.READ)
+    used = {edge for node in nodes for edge in node.input}
+    arguments = enumerate(program.signature.input_arg)
+    return [i for i, each in arguments if each.type == tf.resource and each.name in used]
 
 
 def _fixed(step: Definition) -> set[str]:
