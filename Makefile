@@ -19,7 +19,7 @@ test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10 -m "not thorough and not slow"
 
 test-slow: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 2 --durations=10 -m "slow and not thorough"
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup --durations=10 -m "slow and not thorough"
 
 test-all: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10

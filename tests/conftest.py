@@ -40,6 +40,13 @@ def no_init():
         init.set_default(None)
 
 
+@pytest.fixture(autouse=True)
+def own_reads():
+    """One read of `num_replicas_in_sync` would have all later tests' steps checked for it."""
+    if scaling := sys.modules.get("tfmulti.training.replicas.scaling"):
+        scaling._reads = scaling._Reads()
+
+
 @pytest.fixture(params=["cpu", "rehearsal"])
 def path(request, monkeypatch):
     """Run a test on the CPU path, and again on the feed and collectives that GPUs get."""

@@ -1,4 +1,7 @@
+import itertools
+
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tfmulti
@@ -7,6 +10,15 @@ from tests.null_driver import record
 
 def on(gpus, **settings):
     return lambda: tfmulti.scope(devices=list(range(gpus)), **settings)
+
+
+def crossed(names, first, second):
+    """Parameters for each value of two settings. Their other pairs are `thorough`."""
+    pairs = itertools.product(enumerate(first), enumerate(second))
+    cases = [
+        pytest.param(a, b, marks=() if i == j else pytest.mark.thorough) for (i, a), (j, b) in pairs
+    ]
+    return pytest.mark.parametrize(names, cases)
 
 
 def repeated(*columns):

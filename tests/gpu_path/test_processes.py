@@ -72,6 +72,10 @@ def test_workers_with_cuts_of_a_gpu_do_without_nccl(machine):
 def test_find_batch_size_meets_a_full_gpu_and_fit_goes_on(machine):
     machine.set(*[A100(total=GIB)] * 2)
     text = """
+        from tfmulti.diagnosis import batch_size
+
+        search = batch_size.largest  # in strides of 256, since each size is compiled
+        batch_size.largest = lambda fits, most: 256 * search(lambda n: fits(256 * n), most // 256)
         wide = keras.layers.Dense(1 << 18, "tanh")
         model = built(tfmulti.scope, lambda: net(wide))
         size = tfmulti.find_batch_size(model, (X, LABELS))
@@ -125,13 +129,22 @@ def test_bench_measures_one_gpu_and_two(machine):
     assert record.take_collectives(machine.folder)
 
 
-@pytest.mark.parametrize("gpus", [pytest.param(1, marks=pytest.mark.thorough), 2])
-def test_the_self_test_fails_every_check(machine, gpus):
+@pytest.mark.parametrize(
+    ("gpus", "sums"),
+    [
+        (2, False),
+        pytest.param(1, False, marks=pytest.mark.thorough),
+        pytest.param(2, True, marks=pytest.mark.thorough),  # so XLA's collectives pass their check
+    ],
+)
+def test_the_self_test_fails_every_check(machine, gpus, sums):
     machine.set(*[A100()] * gpus)
+    if sums:
+        (machine.folder / "values").touch()
     done = command("test", "--json", timeout=900)
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["failure"]) == (1, False, "")
-    assert [check["ok"] for check in report["checks"]] == [False] * 9
+    assert [check["ok"] for check in report["checks"]] == [False] * (11 if sums else 9)
     assert (report["count"], report["all_reduce"]) == (2, ["ring", "nccl"][gpus - 1])
 
 

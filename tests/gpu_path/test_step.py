@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfmulti
-from tests.gpu_path.kit import each_step, on, peaks, repeated
+from tests.gpu_path.kit import crossed, each_step, on, peaks, repeated
 from tests.graphs import executed
 from tests.null_driver import record
 from tests.training.kit import LABELS, TOKENS, X, built, embedded, mlp, net
@@ -65,16 +65,14 @@ def test_changing_shapes_are_worked_out_on_the_host():
     assert reads(range(2, 12)) == reads(range(2, 6))
 
 
-@pytest.mark.parametrize("gpus", [2, 3])
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@crossed(("dtype", "gpus"), ["fp16", "bf16"], [3, 2])
 def test_half_precision_sums_in_float32(dtype, gpus, collectives):
     model = built(on(gpus, dtype=dtype), cnn)
     assert all(each_step(model, repeated(IMAGES, LABELS), gpus)["dnn"])
     assert {call.dtype for call in collectives()} == {"float32"}
 
 
-@pytest.mark.parametrize("gpus", [2, 3])
-@pytest.mark.parametrize("cell", [layers.LSTM, layers.GRU])
+@crossed(("cell", "gpus"), [layers.LSTM, layers.GRU], [2, 3])
 def test_rnns_use_cudnn_on_each_gpu(cell, gpus):
     model = built(on(gpus), lambda: embedded(layers.Bidirectional(cell(4))), keras.optimizers.Adam)
     calls = each_step(model, repeated(TOKENS.astype("int32"), LABELS), gpus)

@@ -11,7 +11,7 @@ from tests.multiworker.inputs import IDS, INPUTS, ONCE
 from tests.null_driver import TFMULTI
 from tests.training.kit import X
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("worker_data")]  # all share one job
 
 SETTINGS = ["auto", "same", "own"]
 GIVEN = [(name, setting) for name, (_, wanted) in INPUTS.items() for setting in wanted]

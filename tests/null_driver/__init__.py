@@ -77,6 +77,15 @@ class Driver:
             "TFMULTI_LOCK_DIR": str(self.folder / "claims"),
         }
 
+    @property
+    def reusing_kernels(self):
+        """`for_tensorflow`, where XLA compiles a kernel once for all machines of these libraries.
+
+        TF_JIT_CACHE_DIR would do so for TensorFlow's own, but a reader can find half a file there.
+        """
+        usual, kernels = self.for_tensorflow, self.libraries / "xla-kernels"
+        return usual | {"XLA_FLAGS": f"{usual['XLA_FLAGS']} --xla_gpu_kernel_cache_file={kernels}"}
+
     def set(self, *gpus, init_error=0):
         """Replace the GPUs. Processes that are running see the change."""
         self.uuids = [uuid_of(i, "GPU" if g.mig_of is None else "MIG") for i, g in enumerate(gpus)]

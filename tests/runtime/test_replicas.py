@@ -2,6 +2,7 @@
 
 import runpy
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,8 +43,10 @@ def fit(x, y):
 
 
 @pytest.fixture(autouse=True)
-def own_reads(monkeypatch):
-    monkeypatch.setattr(scaling, "_reads", scaling._Reads())
+def only_the_script(monkeypatch):
+    """The suite's own modules would count as the program's, and be analysed for every test."""
+    usual, suite = scaling._files, str(Path(__file__).parents[1])
+    monkeypatch.setattr(scaling, "_files", lambda: {f for f in usual() if not f.startswith(suite)})
 
 
 @pytest.fixture
