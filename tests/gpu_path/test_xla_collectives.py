@@ -13,12 +13,15 @@ from keras import layers
 import tfmulti
 from tests.gpu_path.kit import each_step, on, peaks, repeated
 from tests.gpu_path.test_processes import run
+from tests.gpu_path.test_recovery import assert_intact, marked
 from tests.null_driver import A100, GIB, Gpu, record
 from tests.training.kit import LABELS, TOKENS, X, built, embedded, mlp, net
+from tfmulti.compat.state import variables
 from tfmulti.devices import shards
-from tfmulti.devices.xla import compile_cache, team, value_check
+from tfmulti.devices.xla import compile_cache, team, teams, value_check
 from tfmulti.diagnosis.child import Outcome
 from tfmulti.diagnosis.self_test import checks, networks, reporting
+from tfmulti.partition.lowering import launching
 
 
 def inside(gpus=2, **settings):
@@ -153,6 +156,29 @@ def test_after_a_failed_check_the_step_runs_in_stretches():
         assert (
             "a sum was wrong" in tfmulti.explain(model, (X, LABELS), batch_size=8).why_outside_xla
         )
+
+
+def test_a_first_step_whose_copies_differ_is_undone_on_the_gpus(monkeypatch):
+    monkeypatch.setattr(teams, "_fault", lambda _: "")
+    model = built(on(2, xla_collectives="auto"), lambda: net(layers.BatchNormalization()))
+    state, values = marked(model.weights)
+    usual = team.Team.run
+
+    def spoiling(*arguments):
+        results = usual(*arguments)
+        for variable in state:
+            for number, copy in enumerate(variables.copies(variable)):
+                copy.assign(np.full(copy.shape, number, "float32"))
+        return results
+
+    monkeypatch.setattr(team.Team, "run", spoiling)
+    with (
+        mock.patch.object(launching.InStretches, "__call__", side_effect=NotImplementedError),
+        pytest.raises(NotImplementedError),  # since stretches would leave noise here
+    ):
+        model.train_on_batch(X[:8], LABELS[:8])
+    assert_intact(state, values)
+    assert "differed after a step" in checks._why_it_ran_outside(model)
 
 
 def test_the_self_test_times_both_ways(monkeypatch):

@@ -75,11 +75,10 @@ class _Before:
         allowed = 0.0
         if dtype.is_floating or dtype.is_complex:
             finite = np.isfinite(after) & np.isfinite(self._values[0])
-            allowed = 2 * self._spread + _ROUNDING * _distance(
-                after[finite], self._values[0][finite]
-            )
-            last_digit = float(tf.experimental.numpy.finfo(after.dtype).eps)
-            allowed += last_digit * float(np.abs(after[finite]).max(initial=0))
+            change = _distance(after[finite], self._values[0][finite])
+            largest = float(np.abs(after[finite]).max(initial=0))
+            last_digit = largest * float(tf.experimental.numpy.finfo(after.dtype).eps)
+            allowed = 2 * self._spread + _ROUNDING * change + last_digit
         return _spread(after, self._handles) > allowed
 
     def restore(self) -> None:
@@ -106,11 +105,11 @@ def _spread(first: Array, handles: Handles) -> float:
 
 
 def _distance(one: Array, other: Array) -> float:
-    """The largest difference. It is infinite where only one of them is NaN."""
+    """The largest difference. It is infinite for whole numbers, and where only one is NaN."""
     differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
     one, other = one[differs], other[differs]
-    if one.size and one.dtype.kind in "biu":
-        return 1.0
+    if one.dtype.kind in "biu":
+        return np.inf if one.size else 0.0
     gaps = np.nan_to_num(np.abs(one - other).astype("float64"), nan=np.inf, posinf=np.inf)
     return float(gaps.max(initial=0))
 
