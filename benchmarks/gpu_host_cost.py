@@ -180,7 +180,7 @@ def measure(runs: Sequence[Callable[..., Any]]) -> list[dict[str, float]]:
     """The processes take turns, since a step's CPU time doubles with what else the machine does."""
     firsts = [run("fit", 4)["cpu"] for run in runs]
     seconds = _SECONDS.value / ROUNDS
-    counts = [max(10, min(200, round(seconds / max(run("step", 10)["cpu"], 1e-3)))) for run in runs]
+    counts = [max(10, min(200, round(seconds * 20 / run("fit", 20)["cpu"]))) for run in runs]
     rounds = [
         [run("step", count) for run, count in zip(runs, counts, strict=True)] for _ in range(ROUNDS)
     ]

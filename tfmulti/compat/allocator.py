@@ -22,6 +22,7 @@ from tfmulti.compat.patching.hooks import find
 
 _Dump = find("tensorflow.core.protobuf.bfc_memory_map_pb2:MemoryDump")
 _Stored = find("tensorflow.python.ops.resource_variable_ops:BaseResourceVariable")
+_Assigned = find("tensorflow.python.ops.resource_variable_ops:_UnreadVariable")
 _Mirrored = find("tensorflow.python.distribute.values:MirroredVariable")
 
 _PREFIX = "TF_BFC_MEMORY_DUMP"  # the files' names go on with the allocator and the microsecond
@@ -144,7 +145,11 @@ def all_variables() -> list[tf.Variable]:
     """The variables of this process, with each copy and shard by itself."""
     gc.unfreeze()  # or it lists only the newer objects
     stored = (each for each in gc.get_objects() if issubclass(type(each), _Stored))
-    handles = ((vars(each).get("_handle"), each) for each in stored)
+    # A sharded variable reads its shards to give a handle. What `assign` returns shares a handle
+    # with its variable, which must come later to be the one that is listed.
+    plain = (each for each in stored if type(each).handle is _Stored.handle)
+    ordered = sorted(plain, key=lambda each: type(each) is not _Assigned)
+    handles = ((vars(each).get("_handle"), each) for each in ordered)
     return list({id(h): each for h, each in handles if hasattr(h, "backing_device")}.values())
 
 
