@@ -12,8 +12,9 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -21,6 +22,7 @@ from tfmulti.compat.patching.hooks import find
 
 _Dump = find("tensorflow.core.protobuf.bfc_memory_map_pb2:MemoryDump")
 _Stored = find("tensorflow.python.ops.resource_variable_ops:BaseResourceVariable")
+_Assigned = find("tensorflow.python.ops.resource_variable_ops:_UnreadVariable")
 _Mirrored = find("tensorflow.python.distribute.values:MirroredVariable")
 
 _PREFIX = "TF_BFC_MEMORY_DUMP"  # the files' names go on with the allocator and the microsecond
@@ -143,13 +145,21 @@ def all_variables() -> list[tf.Variable]:
     """The variables of this process, with each copy and shard by itself."""
     gc.unfreeze()  # or it lists only the newer objects
     stored = (each for each in gc.get_objects() if issubclass(type(each), _Stored))
-    handles = ((vars(each).get("_handle"), each) for each in stored)
+    # A sharded variable reads its shards to give a handle. What `assign` returns shares a handle
+    # with its variable, which must come later to be the one that is listed.
+    plain = (each for each in stored if type(each).handle is _Stored.handle)
+    ordered = sorted(plain, key=lambda each: type(each) is not _Assigned)
+    handles = ((vars(each).get("_handle"), each) for each in ordered)
     return list({id(h): each for h, each in handles if hasattr(h, "backing_device")}.values())
+
+
+def _whole(copy: tf.Variable) -> Any:
+    return getattr(copy.handle, "_distributed_container", lambda: None)()
 
 
 def equal_copies(variable: tf.Variable) -> list[tf.Variable]:
     """The copies on other devices that are kept equal to this one."""
-    whole = getattr(variable.handle, "_distributed_container", lambda: None)()
+    whole = _whole(variable)
     if not isinstance(whole, _Mirrored) or getattr(whole, "is_behind", False):
         return []
     return [copy for copy in whole._values if copy.handle is not variable.handle]
@@ -179,3 +189,23 @@ def _address(tensor: tf.Tensor) -> int:
 def never_free(tensor: tf.Tensor) -> None:
     """Keep TensorFlow from giving this tensor's memory back, even when Python ends."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
+
+
+def abandon(variables: Sequence[tf.Variable]) -> bool:
+    """Never touch these copies or shards again. Returns whether all have a copy that is left.
+
+    A mirrored variable goes on without them. Reading one of the others raises an error.
+    """
+    given, is_whole = set(map(id, variables)), True
+    for variable in variables:
+        whole = _whole(variable)
+        copies = whole._values if isinstance(whole, _Mirrored) else ()
+        if left := tuple(copy for copy in copies if id(copy) not in given):
+            whole._values = left
+            continue
+        is_whole, name = False, f"{variable.name} (lost when a GPU failed, at {id(variable):#x})"
+        with tf.device("/device:CPU:0"):
+            variable._handle = tf.raw_ops.VarHandleOp(
+                dtype=variable.dtype, shape=variable.shape, shared_name=name
+            )
+    return is_whole
