@@ -38,7 +38,6 @@ OTHERS = [
     "harmless_errors",
     "failed_save",
     "files",
-    "uninterrupted",
 ]
 HAS_TENSORBOARD = importlib.util.find_spec("tensorboard") is not None
 
@@ -163,9 +162,10 @@ def test_only_the_chief_shows_and_writes(two):
 
 
 @pytest.mark.slow
-def test_killed_workers_resume_to_the_weights_of_an_uninterrupted_run(two, tmp_path):
-    job = kit.job(tmp_path, 2, ["killed"], "--max_restarts=2")
-    for (epochs, weights), (_, want) in zip(job("killed"), two("uninterrupted"), strict=True):
+def test_killed_workers_resume_to_the_weights_of_an_uninterrupted_run(tmp_path_factory):
+    whole = kit.job(tmp_path_factory.mktemp("whole"), 2, ["uninterrupted"])
+    job = kit.job(tmp_path_factory.mktemp("killed"), 2, ["killed"], "--max_restarts=2")
+    for (epochs, weights), (_, want) in zip(job("killed"), whole("uninterrupted"), strict=True):
         assert epochs == [3, 4]
         np.testing.assert_array_equal(weights, want)
     assert job.process.returncode == 0
