@@ -26,8 +26,9 @@ class InStretches:
         """`slices` is equal for the devices whose slices of the batch have one size."""
         self._loaded = functions.Loaded(definitions)
         self._names = {each.signature.name for each in definitions}
-        first = _staggered(definitions[-1], slices)
-        self._first = None if first is None else functions.Loaded([first])
+        library = {each.signature.name: each for each in definitions}
+        first = _staggered(definitions[-1], library, slices)
+        self._first = functions.Loaded(first) if first else None
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if self._first is None:
@@ -38,24 +39,30 @@ class InStretches:
         return results
 
 
-def _staggered(step: Definition, slices: Mapping[str, Hashable]) -> Definition | None:
-    """The step with those waits, if it needs any."""
+def _staggered(
+    step: Definition, library: Mapping[str, Definition], slices: Mapping[str, Hashable]
+) -> list[Definition]:
+    """The step with those waits, after its loops' bodies with theirs. Empty if it needs none."""
     leaders: dict[Hashable, str] = {}
-    waits = {}
+    waits, bodies = {}, {}
     for index, node in enumerate(step.node_def):
         if node.op == STRETCH and "GPU" in node.device:
             kind = (compile_cache.model_of(node.device), slices[node.device])
             key = (node.name.partition("/")[2], node.attr["f"].func.name, kind)
             if leaders.setdefault(key, node.name) != node.name:
                 waits[index] = f"^{leaders[key]}"
-    if not waits:
-        return None
+        elif node.op == "While" and not node.device:  # the devices run it together
+            bodies[index] = _staggered(library[node.attr["body"].func.name], library, slices)
+    if not (waits or any(bodies.values())):
+        return []
     first = functions.FunctionDef()
     first.CopyFrom(step)
     first.signature.name += "_first"
     for index, edge in waits.items():
         first.node_def[index].input.append(edge)
-    return first
+    for index in filter(bodies.__getitem__, bodies):
+        first.node_def[index].attr["body"].func.name += "_first"
+    return [*(each for made in bodies.values() for each in made), first]
 
 
 class AsOneProgram:
