@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tfmulti.errors import Error as Error
 
 if TYPE_CHECKING:
+    from tfmulti.checkpoint.preempted import preempted as preempted
     from tfmulti.config.flags import define_flags as define_flags
     from tfmulti.data.maps.device_maps import map_on_device as map_on_device
     from tfmulti.data.maps.offload import offload as offload
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tfmulti.diagnosis.monitor.callback import Monitor as Monitor
     from tfmulti.hardware.clusters.cluster import is_chief as is_chief
     from tfmulti.model_parallel.split import split_model as split_model
+    from tfmulti.runtime.broadcast import broadcast as broadcast
     from tfmulti.runtime.init import init as init
     from tfmulti.runtime.mirror import mirror as mirror
     from tfmulti.runtime.mirror import multi_gpu_model as multi_gpu_model
@@ -37,6 +39,8 @@ _HOMES = {
     "scaled_learning_rate": "diagnosis.learning_rate",
     "define_flags": "config.flags",
     "is_chief": "hardware.clusters.cluster",
+    "broadcast": "runtime.broadcast",
+    "preempted": "checkpoint.preempted",
     "init": "runtime.init",
     "mirror": "runtime.mirror",
     "multi_gpu_model": "runtime.mirror",

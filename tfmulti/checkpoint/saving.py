@@ -21,10 +21,15 @@ from tfmulti.aliases import Logs, Original, T
 from tfmulti.checkpoint import local_copy
 from tfmulti.compat import saving as compat
 from tfmulti.devices import group as groups
+from tfmulti.errors import Error
 from tfmulti.hardware.clusters.cluster import is_chief
 from tfmulti.multiworker import peers
 
 _HERE, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+
+
+class SaveError(Error, OSError):
+    """The chief could not write. A script that catches `OSError` there also catches this."""
 
 
 @contextlib.contextmanager
@@ -158,7 +163,19 @@ def by_chief(
         raise
     finally:
         if group and group.workers > 1:
-            peers.program().watch.saved(failure)
+            _share_outcome(failure)
+
+
+def _share_outcome(failure: Exception | None) -> None:
+    """If the chief's disk has failed, the others raise that too."""
+    if is_chief():
+        outcome = [failure.errno, str(failure)] if isinstance(failure, OSError) else None
+        peers.notes().post("Model.save", "", outcome)
+    elif (note := peers.notes().follow("Model.save", "")) and note.value:
+        code, text = note.value
+        error = SaveError(f"The save failed on {peers.program().watch.names([0])}: {text}")
+        error.errno = code
+        raise error
 
 
 def checkpoint(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
@@ -25,6 +25,9 @@ class _Worker:
     loads: int = 0  # calls that may have changed weights on this worker alone
     # The callbacks of the `fit` calls that need a barrier after each batch.
     by_batch: weakref.WeakSet[CallbackList] = dataclasses.field(default_factory=weakref.WeakSet)
+    restores_seen: weakref.WeakKeyDictionary[object, int] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
 
 
 _worker = _Worker()
@@ -66,6 +69,14 @@ def equalize(purpose: str, held: Sequence[Variable]) -> None:
             [value] = others.share_tensors(purpose, [values[i]])
             for copy in variables.copies(variable):
                 copy.assign(value)
+
+
+def after_lone_restore(step: object, held: Callable[[], Sequence[Variable]]) -> None:
+    """Before a step: if only some workers have restored a checkpoint, take the chief's values."""
+    count = peers.program().watch.lone_restores
+    if count != _worker.restores_seen.get(step, 0):
+        _worker.restores_seen[step] = count
+        equalize("a step", held())
 
 
 def forget(original: Original[T], *args: object, **kwargs: object) -> T:

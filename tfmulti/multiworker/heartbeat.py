@@ -9,12 +9,14 @@ import concurrent.futures
 import contextlib
 import faulthandler
 import json
+import math
 import os
 import re
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -26,6 +28,7 @@ from tfmulti.multiworker.gate import Gate
 from tfmulti.multiworker.status import Failure, Status
 
 INTERVAL = 0.25  # seconds
+_POLL = 0.002  # seconds between two looks at the latest heartbeats
 _OVERDUE = 2.0  # seconds without a heartbeat, after which the peers' servers are asked
 _FAREWELL = 3.0  # seconds that a worker stays for the others to finish their last step
 _PATIENCE = 16  # heartbeats in which a slower worker may yet run into the same error by itself
@@ -41,10 +44,6 @@ _NCCL = (
 )
 
 
-class SaveError(Error, OSError):
-    """The chief could not write. A script that catches `OSError` there also catches this."""
-
-
 class Watch:
     """This worker's view of the others."""
 
@@ -53,6 +52,11 @@ class Watch:
     ) -> None:
         self.timeout = timeout
         self.all_here = False
+        self.on_message: Callable[[int, Any], None] = lambda sender, message: None
+        self.lone_restores = 0  # rises at a barrier before which only some workers have restored
+        self._outbox: list[object] = []
+        self._hurry = threading.Event()  # the next heartbeat is wanted at once
+        self._stays_at: int | None = None
         self._gate = gate
         self._addresses = addresses
         self._worker = worker
@@ -119,7 +123,7 @@ class Watch:
         """Around a call that all workers make. Its exception reaches those that wait inside it."""
         with self._changing:
             number = self._own.calls + 1
-            self._change(calls=number, unfinished=[*self._own.unfinished, number])
+            self.change(calls=number, unfinished=[*self._own.unfinished, number])
         failures = []
         try:
             yield
@@ -128,7 +132,7 @@ class Watch:
             raise
         finally:
             with self._changing:
-                self._change(
+                self.change(
                     unfinished=[each for each in self._own.unfinished if each != number],
                     failures=[*self._own.failures, *failures],
                 )
@@ -144,13 +148,13 @@ class Watch:
         token = object()
         with self._changing:
             if barrier:
-                self._change(barriers=self._own.barriers + 1, saves=0, in_step=bool(step))
+                self.change(barriers=self._own.barriers + 1, in_step=bool(step))
                 self._in_nccl = step == "nccl"
             self._waits[token] = time.monotonic()
         try:
             yield
         except tf.errors.OpError as error:
-            self._change(failed_steps=self.failed_steps + bool(step))
+            self.change(failed_steps=self.failed_steps + bool(step))
             self._verdict = self._verdict or _passed_on(error) or self._lost()
             if self._verdict:
                 raise Error(self._verdict) from None
@@ -164,36 +168,52 @@ class Watch:
             self._verdict = self._verdict or self._failed(*found)
             raise Error(self._verdict)
         # An error that all workers caught may have hit them at different places.
-        self._change(barriers=max(each.barriers for each in everyone))
-        self._change(failed_steps=max(each.failed_steps for each in everyone))
+        self.change(barriers=max(each.barriers for each in everyone))
+        self.change(failed_steps=max(each.failed_steps for each in everyone))
+        self.lone_restores += len({each.restores for each in everyone}) > 1
+        self.change(restores=0)
 
-    def saved(self, error: BaseException | None = None) -> None:
-        """Hold a worker until the chief has made this save, or has gone past it.
-
-        The chief waits for nobody, so a script may also save on the chief alone. It passes the
-        `error` that its save ended with, and if that came from the disk the others raise it too.
-        """
+    def send(self, message: object) -> None:
+        """Give `message`, which must be JSON, to every worker's `on_message` with a heartbeat."""
         with self._changing:
-            place = (self._own.barriers, self._own.saves + 1)
-            self._change(saves=place[1])
-            if isinstance(error, OSError):
-                self._change(unsaved=[*self._own.unsaved, (*place, error.errno, _summary(error))])
-        if not self._worker:  # after a verdict, the chief may still save what it has
-            return
+            self._outbox.append(message)
+        self._hurry.set()
+
+    def wait_until(self, is_met: Callable[[Sequence[Status]], bool]) -> None:
+        """Wait until the workers' heartbeats meet a condition, or have ended."""
         with self.waiting(barrier=False):
-            while self._heartbeats.is_alive() and not (self._verdict or self._heard[0].leaving):
-                if (self._heard[0].barriers, self._heard[0].saves) >= place:
-                    break
-                time.sleep(0.02)
+            self.stay_until(is_met, math.inf)
         if self._verdict:
             raise Error(self._verdict)
-        for barriers, saves, code, text in self._heard[0].unsaved:
-            if (barriers, saves) == place:
-                failure = SaveError(f"The save failed on {self.names([0])}: {text}")
-                failure.errno = code
-                raise failure
 
-    def _change(self, **fields: object) -> None:
+    def stay_until(self, is_met: Callable[[Sequence[Status]], bool], seconds: float) -> None:
+        """The same for at most so long, and with no error, whatever has become of the others."""
+        deadline = time.monotonic() + seconds
+        while self._heartbeats.is_alive() and not self._verdict and not is_met(self._heard):
+            now = time.monotonic()
+            if now > deadline or (not self._waits and self._is_overdue(now) and self._lost()):
+                return
+            self._hurry.set()
+            time.sleep(_POLL)
+
+    def leave_together(self) -> None:
+        """If the program ends before its next barrier, let it stay until the others' have."""
+        self._stays_at = self._own.barriers
+
+    def end_program(self) -> None:
+        """Tell the others that this worker's program has ended."""
+        if self._own.ended:
+            return
+        self.change(ended=True)
+        self._hurry.set()
+        if (barriers := self._own.barriers) == self._stays_at:
+            self.stay_until(lambda heard: all(s.is_past(barriers) for s in heard), self.timeout)
+
+    def _is_overdue(self, now: float) -> bool:
+        return now - self._heard_at > _OVERDUE
+
+    def change(self, **fields: object) -> None:
+        """Set fields of this worker's `Status`."""
         with self._changing:
             self._own = self._own._replace(**fields)  # type: ignore[arg-type]
 
@@ -203,8 +223,8 @@ class Watch:
         before, streak = "", 0
         try:
             while True:
-                sent = channel.exchange(json.dumps(self.status()).encode())
-                heard = [Status.from_json(json.loads(each)) for each in sent]
+                self._hurry.clear()
+                heard = self._exchange(channel)
                 self._heard, self._heard_at, self.all_here = heard, time.monotonic(), True
                 suspicion, is_certain = self._hopeless(heard)
                 before, streak = suspicion, streak + 1 if suspicion == before else 0
@@ -214,9 +234,22 @@ class Watch:
                 if max(b.leaving for b in heard) > any(b.waiting for b in heard):
                     return
                 self._forget(heard)
-                time.sleep(INTERVAL)
+                if suspicion:  # patience is counted in heartbeats
+                    time.sleep(INTERVAL)
+                else:
+                    self._hurry.wait(INTERVAL)
         except tf.errors.OpError as error:  # else whoever waits next finds out why
             self._verdict = self._verdict or _passed_on(error)
+
+    def _exchange(self, channel: transport.Channel) -> list[Status]:
+        """A worker's messages arrive before the status that it had after sending them."""
+        with self._changing:
+            own, self._outbox = [self.status(), self._outbox], []
+        everyone = [json.loads(each) for each in channel.exchange(json.dumps(own).encode())]
+        for sender, (_, messages) in enumerate(everyone):
+            for message in messages:
+                self.on_message(sender, message)
+        return [Status.from_json(state) for state, _ in everyone]
 
     def _hopeless(self, heard: Sequence[Status]) -> tuple[str, bool]:
         """Why the present waits seem unable to end, if they do, and whether that is certain."""
@@ -232,12 +265,10 @@ class Watch:
 
     def _forget(self, heard: Sequence[Status]) -> None:
         """Drop the errors that all workers are past."""
-        slowest = min((each.barriers, each.saves) for each in heard)
         with self._changing:
-            own = self._own
-            self._change(
-                failures=[f for f in own.failures if not all(b.has_left(f.call) for b in heard)],
-                unsaved=[each for each in own.unsaved if each[:2] >= slowest],
+            failures = self._own.failures
+            self.change(
+                failures=[f for f in failures if not all(b.has_left(f.call) for b in heard)]
             )
 
     def _failed(self, worker: int, failure: Failure) -> str:
@@ -324,8 +355,9 @@ class Watch:
         """Let the others finish with us, and have no thread inside TensorFlow when Python ends."""
         if process != os.getpid():
             return
+        self.end_program()
         for leaving in (1, 2):
-            self._change(leaving=leaving)
+            self.change(leaving=leaving)
             self._heartbeats.join(_FAREWELL)
         self._left.set()
         if self._heartbeats.is_alive():

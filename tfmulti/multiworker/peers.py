@@ -12,6 +12,7 @@ from tfmulti.hardware.clusters.cluster import Cluster
 from tfmulti.multiworker import transport
 from tfmulti.multiworker.gate import Gate
 from tfmulti.multiworker.heartbeat import Watch
+from tfmulti.multiworker.notes import Notes
 from tfmulti.multiworker.status import Status
 
 
@@ -39,7 +40,8 @@ class Peers:
                 f"The workers have taken different paths: {self.watch.names([0])} reached "
                 f"{purposes[0]}, and {self.watch.names([other])} reached {purposes[other]}. Every "
                 "worker must build the same models and make the same calls to train, evaluate and "
-                "predict. Keep those out of `if tfmulti.is_chief():`."
+                "predict, and to `preempted` and `broadcast`. Keep those out of "
+                "`if tfmulti.is_chief():`."
             )
         return list(values)
 
@@ -77,6 +79,7 @@ class _Connections:
     def __init__(self) -> None:
         self._by_channel: dict[int, Peers] = {}
         self._gate: Gate | None = None
+        self._notes: Notes
 
     @contextlib.contextmanager
     def guarding(self, cluster: Cluster) -> Iterator[list[str]]:
@@ -90,6 +93,7 @@ class _Connections:
         """Wait for the other workers, the first time. This worker's server must be up."""
         if not self._by_channel:
             watch = Watch(cluster.addresses, cluster.worker, timeout, self._gate)
+            self._notes = Notes(watch, cluster.worker, len(cluster.addresses))
             watch.start()
             channels = (transport.PROGRAM, transport.FEED)
             self._by_channel = {key: Peers(cluster, watch, key) for key in channels}
@@ -98,6 +102,13 @@ class _Connections:
     def _all_here(self) -> bool:
         """Whether every worker has reached this one."""
         return bool(self._by_channel) and self.program().watch.all_here
+
+    def is_connected(self) -> bool:
+        """Whether this process is one of several workers, and has met the others."""
+        return bool(self._by_channel)
+
+    def notes(self) -> Notes:
+        return self._notes
 
     def program(self) -> Peers:
         """The connection of the thread that runs the user's program."""
@@ -111,6 +122,7 @@ class _Connections:
 _connections = _Connections()
 guarding, connect = _connections.guarding, _connections.connect
 program, feed = _connections.program, _connections.feed
+is_connected, notes = _connections.is_connected, _connections.notes
 
 
 def waiting(group: Group) -> contextlib.AbstractContextManager[None]:

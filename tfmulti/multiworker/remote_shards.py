@@ -142,5 +142,6 @@ class Server:
     def _leave(self, process: int) -> None:
         """Stay for as long as another worker may still read."""
         if process == os.getpid():
+            self._peers.watch.end_program()
             self._leaving = 1
             self._thread.join()

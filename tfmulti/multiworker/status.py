@@ -22,18 +22,23 @@ class Status(NamedTuple):
     waiting: bool = False
     leaving: int = 0  # 1 once the others are done, 2 now
     barriers: int = 0
-    saves: int = 0  # since the last barrier
     in_step: bool = False  # whether the last barrier is a step, and not a message
     calls: int = 0  # begun so far
     unfinished: Sequence[int] = ()
     failures: Sequence[Failure] = ()  # of calls that some worker has yet to leave
-    unsaved: Sequence[tuple[int, int, int, str]] = ()  # barriers, saves, errno and its text
     failed_steps: int = 0  # on any worker, as far as the last barrier has told
+    ended: bool = False  # the program has, though the process may stay for the others
+    restores: int = 0  # of a `tf.train.Checkpoint`, since the last exchange
+    stalled_at: int | None = None  # the notes that it has heard, while it waits for a further one
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Status":
         status = cls(*fields)
         return status._replace(failures=[Failure(*each) for each in status.failures])
+
+    def is_past(self, barriers: int) -> bool:
+        """Whether the program has left the stretch that follows so many barriers."""
+        return self.ended or self.barriers > barriers
 
     def has_left(self, call: int) -> bool:
         return self.calls >= call and call not in self.unfinished

@@ -13,7 +13,7 @@ from tfmulti.aliases import Tensor
 from tfmulti.devices.group import HOST
 
 # Each thread that communicates has its own channel, since only one thread's order is certain.
-HEARTBEATS, PROGRAM, FEED = (number << 24 for number in (1, 2, 3))
+HEARTBEATS, PROGRAM, FEED, FILES = (number << 24 for number in (1, 2, 3, 4))
 
 _INLINE = 47  # words of a message that travel with its length
 _CHUNK = 64 << 20  # bytes, well below what one gRPC message holds
