@@ -1,6 +1,7 @@
 """A loop of the user's own that saves and resumes, and scenarios with it for real workers."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -53,6 +54,7 @@ class Loop:
         self.checkpoint = tf.train.Checkpoint(**held, batches=self._start())
         self.manager = tf.train.CheckpointManager(self.checkpoint, folder, 2, **managing)
 
+    @tf.autograph.experimental.do_not_convert  # which would take most of the time
     def _train(self, x, rows):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(self.model(x) - 1))
@@ -94,6 +96,7 @@ def resumed(first, second, folder, data, how, stop=7, save=lambda loop: loop.man
     return rows + loop.run(), loop.state()
 
 
+@functools.cache
 def uninterrupted(data):
     loop = Loop(plain, "unused", data)
     return loop.run(), loop.state()

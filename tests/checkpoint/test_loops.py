@@ -109,7 +109,7 @@ print("saved")
 """
 
 
-@pytest.mark.slow
+@thorough
 def test_the_users_handler_runs_when_the_program_has_saved():
     done = subprocess.run([sys.executable, "-c", HANDLER], capture_output=True, timeout=300)
     assert (done.stdout.split(), done.returncode) == ([b"saved", b"handler"], 0), done.stderr

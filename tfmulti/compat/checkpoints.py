@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti.compat import iterators
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state import variables
 
@@ -80,18 +81,26 @@ def remove_when_restored(folder: str, status: object) -> None:
 def save_with(
     iterator: tf.data.Iterator, describe: Callable[[], str], resume: Callable[[str], None]
 ) -> None:
-    """Make this iterator's checkpoint also hold `describe()`, which a restore gives to `resume`."""
-    usual, reference = type(iterator), weakref.ref(iterator)
+    """Make this iterator's checkpoint ignore stateful functions, and hold `describe()` instead.
+
+    A restore gives that text to `resume`, unless it is empty.
+    """
+    resource = iterator._iterator_resource
 
     def serialize() -> dict[str, tf.Tensor]:
         before, text = None, describe()
         while before != text:  # a prefetching thread may have begun the next pass meanwhile
-            tensors = usual._serialize_to_tensors(reference())
+            state = tf.raw_ops.SerializeIterator(
+                resource_handle=resource, external_state_policy=iterators.IGNORE_EXTERNAL_STATE
+            )
             before, text = text, describe()
-        return {**tensors, "_TFMULTI": tf.constant(text)}
+        return {"_STATE": state, **({"_TFMULTI": tf.constant(text)} if text else {})}
 
     def restore(tensors: Mapping[str, tf.Tensor]) -> object:
-        resume(tensors["_TFMULTI"].numpy().decode())
-        return usual._restore_from_tensors(reference(), tensors)
+        if "_TFMULTI" in tensors:
+            resume(tensors["_TFMULTI"].numpy().decode())
+        return [
+            tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=tensors["_STATE"])
+        ]
 
     vars(iterator).update(_serialize_to_tensors=serialize, _restore_from_tensors=restore)

@@ -18,7 +18,7 @@ from tfmulti.compat.patching.hooks import find
 _definition = find("tensorflow.python.framework.op_def_registry:get")
 _is_deterministic = find("tensorflow.python.framework.config:is_op_determinism_enabled")
 
-_IGNORE_EXTERNAL_STATE = 1
+IGNORE_EXTERNAL_STATE = 1
 _FILES = ("state.index", "state.data-00000-of-00001")
 # The checkpoint's entry for a shuffle, with the path of iterators that leads to it.
 _SHUFFLE = re.compile(rb"Iterator::Root([\w:\[\]]*)::Shuffle(?:AndRepeat)?@@epoch_num_random")
@@ -231,7 +231,7 @@ class Cursor:
     def _write(self, iterator: tf.data.Iterator) -> Saved:
         state = tf.raw_ops.SerializeIterator(
             resource_handle=iterator._iterator_resource,
-            external_state_policy=_IGNORE_EXTERNAL_STATE,
+            external_state_policy=IGNORE_EXTERNAL_STATE,
         )
         tensors = [state, *(tensor for element in self._unused for tensor in element)]
         with tempfile.TemporaryDirectory(prefix="tfmulti-") as folder:

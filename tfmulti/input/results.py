@@ -1,4 +1,4 @@
-"""Let a `tf.train.Checkpoint` hold a loop's place in its data."""
+"""The results of `Step.over`, whose place in the data a `tf.train.Checkpoint` can hold."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfmulti.aliases import Nest, Original
+from tfmulti.aliases import Nest
 from tfmulti.compat import checkpoints, datasets, iterators
 from tfmulti.data import builders
 from tfmulti.data.order import Order
@@ -20,20 +20,6 @@ from tfmulti.log import logger
 from tfmulti.multiworker import peers
 
 Element = TypeVar("Element")
-
-
-def new_iterator(
-    original: Original[None], iterator: tf.data.Iterator, dataset: tf.data.Dataset
-) -> None:
-    """Once it has prefetched a pass's last batch, tf.data no longer saves the next pass's order."""
-    original(iterator, dataset)
-    if tf.executing_eagerly() and (orders := builders.orders(dataset)):
-
-        def resume(text: str) -> None:
-            for order, state in zip(orders, json.loads(text), strict=True):
-                order.resume(state)
-
-        checkpoints.save_with(iterator, lambda: json.dumps([o.state() for o in orders]), resume)
 
 
 @dataclasses.dataclass
