@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import os
+import pickle
+import re
 import signal
 import sys
 import time
@@ -14,10 +16,11 @@ import numpy as np
 import tensorflow as tf
 
 import tfmulti
-from tests.multiworker import scenarios
+from tests.multiworker import kit
 from tests.multiworker.scenarios import place, refusal
 from tests.training.kit import on, plain
 from tfmulti.checkpoint import preempted
+from tfmulti.multiworker import peers
 
 X = np.random.default_rng(0).normal(size=(11, 128)).astype("float32")
 ROWS = np.arange(11)
@@ -234,19 +237,20 @@ def broadcasting():
 
 
 def signalled():
+    """The chief has also asked once alone."""
     loop = Loop(on(1), "signalled", how="over")
+    if tfmulti.is_chief():
+        tfmulti.preempted()
     while not tfmulti.preempted():
         loop.step()
         if int(loop.steps) == 5 and place()[0] == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-    still = tfmulti.preempted() if tfmulti.is_chief() else True
+    barrier()
     preempted._watch.notices.answer()
     preempted._watch.agreed = 0
-    return int(loop.steps), still
-
-
-def asked_by_chief_alone():
-    return refusal(tfmulti.preempted if tfmulti.is_chief() else barrier)
+    peers.stopping().__init__(peers.program().watch, place()[1])
+    barrier()
+    return int(loop.steps)
 
 
 def endless():
@@ -264,10 +268,20 @@ def endless():
     sys.exit(1)
 
 
+def tools():
+    """The manual's scripts for Optuna and MLflow, which broadcast before any scope is open."""
+    page = (kit.ROOT / "docs" / "several-machines.md").read_text(encoding="utf-8")
+    section = re.search(r"^## Experiment tracking.*?(?=^## )", page, re.S | re.M)[0]
+    names = {"__name__": "manual"}
+    exec("\n".join(re.findall(r"^```py\n(.*?)^```", section, re.S | re.M)), names)
+    return names["run_id"], names["best"]["units"], names["loss"]
+
+
 def run(name):
     function, *arguments = name.split("-")
     return globals()[function](*arguments)
 
 
 if __name__ == "__main__":
-    scenarios.main(*sys.argv[1:], run=run)
+    for name in sys.argv[1:]:
+        kit.write_whole(Path(f"{name}.{place()[0]}.pickle"), pickle.dumps(run(name)))

@@ -44,10 +44,9 @@ class _Watch:
         own = self.notices.first
         if not peers.is_connected():  # a worker tells the others once its first scope is open
             return 0 if own and clusters.is_worker() else own
-        others = peers.program()
-        number: int = next(filter(None, others.exchange("tfmulti.preempted()", own)), 0)
+        number = peers.stopping().signal(own)
         if number:  # a launcher may end all workers once one has exited, while the chief saves
-            others.watch.leave_together()
+            peers.program().watch.leave_together(always=True)
         return number
 
     def _answer(self) -> None:
@@ -64,7 +63,8 @@ def preempted() -> bool:
 
     From the first call on, these signals no longer end the process: the loop must save and stop.
     With several workers it turns true on all of them at the same call, whichever got the signal,
-    so all must call it at the same places. It then stays true.
+    so all must call it at the same places. It then stays true. Until a signal comes, it
+    neither waits nor communicates.
 
     Example:
         >>> import tfmulti

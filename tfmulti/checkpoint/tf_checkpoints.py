@@ -197,7 +197,7 @@ def read(
     """Around `Checkpoint.read`, which `restore` calls too."""
     if _is_plain():
         return original(checkpoint, save_path, options)
-    path, watch = save_path and _text(save_path), peers.program().watch
+    path, watch = None if save_path is None else _text(save_path), peers.program().watch
     watch.leave_together()  # a slower worker may yet ask the chief for the files
     watch.change(restores=watch.status().restores + bool(path))
     folder = None

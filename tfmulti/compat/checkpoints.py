@@ -16,8 +16,6 @@ from tfmulti.compat.state import variables
 _list_objects = find("tensorflow.python.checkpoint.util:list_objects")
 _OnRead = find("tensorflow.python.distribute.values:SyncOnReadVariable")
 
-PythonState = tf.train.experimental.PythonState
-
 
 def holds_iterator(checkpoint: tf.train.Checkpoint) -> bool:
     """Whether a `tf.data` iterator is among the objects that it saves."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tfmulti.aliases import Nest
-from tfmulti.compat import checkpoints, datasets, iterators
+from tfmulti.compat import datasets, iterators
 from tfmulti.data import builders
 from tfmulti.data.order import Order
 from tfmulti.devices.group import HOST
@@ -133,7 +133,7 @@ def _replay(dataset: tf.data.Dataset, counts: Sequence[int]) -> None:
                 pass
 
 
-class Results(checkpoints.PythonState):  # type: ignore[name-defined]
+class Results(tf.train.experimental.PythonState):
     """What `Step.over` returns: an iterator whose place a `tf.train.Checkpoint` can hold."""
 
     def __init__(

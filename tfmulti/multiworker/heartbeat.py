@@ -52,11 +52,12 @@ class Watch:
     ) -> None:
         self.timeout = timeout
         self.all_here = False
-        self.on_message: Callable[[int, Any], None] = lambda sender, message: None
+        # By topic. Each gets a message's sender and value, on the thread of the heartbeats.
+        self.listeners: dict[str, Callable[[int, Any], None]] = {}
         self.lone_restores = 0  # rises at a barrier before which only some workers have restored
         self._outbox: list[object] = []
         self._hurry = threading.Event()  # the next heartbeat is wanted at once
-        self._stays_at: int | None = None
+        self._stays_until: float = -1  # barriers
         self._gate = gate
         self._addresses = addresses
         self._worker = worker
@@ -173,10 +174,10 @@ class Watch:
         self.lone_restores += len({each.restores for each in everyone}) > 1
         self.change(restores=0)
 
-    def send(self, message: object) -> None:
-        """Give `message`, which must be JSON, to every worker's `on_message` with a heartbeat."""
+    def send(self, topic: str, value: object) -> None:
+        """Give `value`, which must be JSON, to every worker's listener with a heartbeat."""
         with self._changing:
-            self._outbox.append(message)
+            self._outbox.append([topic, value])
         self._hurry.set()
 
     def wait_until(self, is_met: Callable[[Sequence[Status]], bool]) -> None:
@@ -196,9 +197,9 @@ class Watch:
             self._hurry.set()
             time.sleep(_POLL)
 
-    def leave_together(self) -> None:
-        """If the program ends before its next barrier, let it stay until the others' have."""
-        self._stays_at = self._own.barriers
+    def leave_together(self, *, always: bool = False) -> None:
+        """If the program ends before its next barrier, or `always`, stay until the others' have."""
+        self._stays_until = max(self._stays_until, math.inf if always else self._own.barriers)
 
     def end_program(self) -> None:
         """Tell the others that this worker's program has ended."""
@@ -206,7 +207,7 @@ class Watch:
             return
         self.change(ended=True)
         self._hurry.set()
-        if (barriers := self._own.barriers) == self._stays_at:
+        if (barriers := self._own.barriers) <= self._stays_until:
             self.stay_until(lambda heard: all(s.is_past(barriers) for s in heard), self.timeout)
 
     def _is_overdue(self, now: float) -> bool:
@@ -247,8 +248,8 @@ class Watch:
             own, self._outbox = [self.status(), self._outbox], []
         everyone = [json.loads(each) for each in channel.exchange(json.dumps(own).encode())]
         for sender, (_, messages) in enumerate(everyone):
-            for message in messages:
-                self.on_message(sender, message)
+            for topic, value in messages:
+                self.listeners[topic](sender, value)
         return [Status.from_json(state) for state, _ in everyone]
 
     def _hopeless(self, heard: Sequence[Status]) -> tuple[str, bool]:

@@ -17,13 +17,13 @@ from tfmulti.multiworker import transport
 from tfmulti.multiworker.heartbeat import Watch
 from tfmulti.multiworker.status import Status
 
-_REQUEST = "a request for a file"
+_NOTE, _REQUEST = "a note", "a request for a file"
 _PIECE = 32 << 20  # bytes of a file that travel at once
 _CATCHING_UP = 10.0  # seconds, at most, that slower workers may hold up a save
 
 
 class Note(NamedTuple):
-    barriers: int  # that its sender had reached
+    barriers: int  # that the chief had reached
     kind: str
     name: str  # what the call was about, such as a path
     value: Any
@@ -39,13 +39,13 @@ class Notes:
         self._count = 0  # of the notes that the chief has posted, or that this worker has heard
         self._posted_at: int | None = None
         self._lock = threading.Lock()
-        watch.on_message = self._receive
+        watch.listeners.update({_NOTE: self._receive, _REQUEST: self._serve})
 
     def post(self, kind: str, name: str, value: object) -> None:
         """On the chief, which does not wait. `value` must be JSON."""
         self._count += 1
         self._posted_at = self._watch.status().barriers
-        self._watch.send(Note(self._posted_at, kind, name, value))
+        self._watch.send(_NOTE, Note(self._posted_at, kind, name, value))
 
     def follow(self, kind: str, name: str) -> Note | None:
         """On another worker: the note of this call, or None if the chief has skipped it.
@@ -84,7 +84,7 @@ class Notes:
 
     def fetch(self, path: str, into: IO[bytes]) -> None:
         """On another worker: copy a file of the chief's."""
-        self._watch.send(Note(0, _REQUEST, path, None))
+        self._watch.send(_REQUEST, path)
         while True:
             with self._watch.waiting(barrier=False):
                 header = self._files.send(b"", 8, 0, self._worker)
@@ -99,20 +99,20 @@ class Notes:
         alike = (note for note in self._inbox if note[:2] == (barriers, kind))
         return next((note for note in alike if name in (None, note.name)), None)
 
-    def _receive(self, sender: int, message: Sequence[Any]) -> None:
-        """On the thread of the heartbeats, which runs whatever the program waits for."""
-        note = Note(*message)
-        if sender and not self._worker:
-            self._serve(note.name, sender)
-        elif self._worker and not sender:
-            barriers = self._watch.status().barriers
-            with self._lock:
-                self._count += 1
-                if self._inbox and self._inbox[0].barriers < barriers:
-                    self._inbox = [each for each in self._inbox if each.barriers >= barriers]
-                self._inbox.append(note)
+    def _receive(self, sender: int, fields: Sequence[Any]) -> None:
+        if not self._worker:
+            return
+        barriers = self._watch.status().barriers
+        with self._lock:
+            self._count += 1
+            if self._inbox and self._inbox[0].barriers < barriers:
+                self._inbox = [note for note in self._inbox if note.barriers >= barriers]
+            self._inbox.append(Note(*fields))
 
-    def _serve(self, path: str, target: int) -> None:
+    def _serve(self, target: int, path: str) -> None:
+        """On the thread of the heartbeats, which runs whatever the chief's program waits for."""
+        if self._worker:
+            return
         with tf.io.gfile.GFile(path, "rb") as file:
             length = 1
             while length > 0:

@@ -14,6 +14,7 @@ from tfmulti.multiworker.gate import Gate
 from tfmulti.multiworker.heartbeat import Watch
 from tfmulti.multiworker.notes import Notes
 from tfmulti.multiworker.status import Status
+from tfmulti.multiworker.stopping import Stopping
 
 
 class Peers:
@@ -40,8 +41,7 @@ class Peers:
                 f"The workers have taken different paths: {self.watch.names([0])} reached "
                 f"{purposes[0]}, and {self.watch.names([other])} reached {purposes[other]}. Every "
                 "worker must build the same models and make the same calls to train, evaluate and "
-                "predict, and to `preempted` and `broadcast`. Keep those out of "
-                "`if tfmulti.is_chief():`."
+                "predict, and to `broadcast`. Keep those out of `if tfmulti.is_chief():`."
             )
         return list(values)
 
@@ -80,6 +80,7 @@ class _Connections:
         self._by_channel: dict[int, Peers] = {}
         self._gate: Gate | None = None
         self._notes: Notes
+        self._stopping: Stopping
 
     @contextlib.contextmanager
     def guarding(self, cluster: Cluster) -> Iterator[list[str]]:
@@ -94,6 +95,7 @@ class _Connections:
         if not self._by_channel:
             watch = Watch(cluster.addresses, cluster.worker, timeout, self._gate)
             self._notes = Notes(watch, cluster.worker, len(cluster.addresses))
+            self._stopping = Stopping(watch, len(cluster.addresses))
             watch.start()
             channels = (transport.PROGRAM, transport.FEED)
             self._by_channel = {key: Peers(cluster, watch, key) for key in channels}
@@ -110,6 +112,9 @@ class _Connections:
     def notes(self) -> Notes:
         return self._notes
 
+    def stopping(self) -> Stopping:
+        return self._stopping
+
     def program(self) -> Peers:
         """The connection of the thread that runs the user's program."""
         return self._by_channel[transport.PROGRAM]
@@ -122,7 +127,7 @@ class _Connections:
 _connections = _Connections()
 guarding, connect = _connections.guarding, _connections.connect
 program, feed = _connections.program, _connections.feed
-is_connected, notes = _connections.is_connected, _connections.notes
+is_connected, notes, stopping = _connections.is_connected, _connections.notes, _connections.stopping
 
 
 def waiting(group: Group) -> contextlib.AbstractContextManager[None]:

@@ -42,7 +42,7 @@ def broadcast(value: T) -> T:
     if refusal := others.exchange(_PURPOSE, refusal)[0]:
         raise Error(f"The chief's {refusal}. Pass {_PURPOSE} plain values, such as an id.")
     data = others.share(_PURPOSE, data)
-    return pickle.loads(data) if others.worker else value  # type: ignore[no-any-return]
+    return pickle.loads(data) if others.worker else value
 
 
 def _join() -> None:
