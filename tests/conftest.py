@@ -47,6 +47,16 @@ def own_reads():
         scaling._reads = scaling._Reads()
 
 
+@pytest.fixture(autouse=True)
+def no_watch():
+    """The watch for signals that `tfmulti.preempted` begins ends with its test."""
+    yield
+    if preempted := sys.modules.get("tfmulti.checkpoint.preempted"):
+        preempted._watch.notices.answer()
+        preempted._watch.notices.release()
+        preempted._watch.agreed = 0
+
+
 @pytest.fixture(params=["cpu", "rehearsal"])
 def path(request, monkeypatch):
     """Run a test on the CPU path, and again on the feed and collectives that GPUs get."""

@@ -69,6 +69,7 @@ def install_all():
         split = tfmulti.split_model(mlp)
         split.compile("sgd", "sparse_categorical_crossentropy")
     split.train_on_batch(X, LABELS)
+    tfmulti.dataset(X, batch_size=4)
     scripts.before_devices_are_listed(lambda: None)
     scripts.before_devices_are_used(lambda: None)
     with open_sizes.forbidden():

@@ -82,8 +82,21 @@ def test_a_cut_idx_file_is_named(stripes):
 
 
 @pytest.mark.slow
-def test_custom_loop_learns():
-    assert figure(run(EXAMPLES / "custom_loop.py", *TWO_CPUS), "Test accuracy") > 0.8
+def test_custom_loop_learns(tmp_path):
+    assert figure(run(EXAMPLES / "custom_loop.py", *TWO_CPUS, cwd=tmp_path), "Test accuracy") > 0.8
+
+
+@pytest.mark.thorough
+def test_custom_loop_resumes_after_a_signal(tmp_path):
+    command = [EXAMPLES / "custom_loop.py", *TWO_CPUS, "--epochs=40"]
+    whole, pipes = run(*command, cwd=tmp_path), {"stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *command], cwd=tmp_path, **pipes) as process:
+        first = process.stdout.readline()
+        process.terminate()
+        *before, saved = [first.strip(), *process.stdout.read().splitlines()]
+    assert (process.returncode, saved) == (143, "Saved checkpoints/ckpt-1")
+    _, *after = run(*command, cwd=tmp_path).stdout.splitlines()
+    assert before + after == whole.stdout.splitlines()
 
 
 @pytest.mark.slow

@@ -5,9 +5,10 @@ seed, which workers need not share.
 """
 
 import collections
+import itertools
 import random
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -43,23 +44,43 @@ class Order:
         self.salt = key.salt
         self.drawn: list[Sequence[int]] = []
         self.planned: collections.deque[Sequence[int]] = collections.deque()
-        numbers = _seeded(
-            tf.raw_ops.RandomDatasetV2,
-            tf.TensorSpec([], tf.int64),
-            seed=key.seed,
-            seed2=1,
-            rerandomize_each_iteration=True,
-        )
-        self._pairs = numbers.batch(2, True).take(1)
+        self._seed, self._pairs = key.seed, _pairs(key.seed)
+        self._resumed: Iterator[list[int]] | None = None  # takes the place of those pairs
+        self._restored: tuple[int, dict[str, Any]] | None = None  # after how many draws, and what
+        self._unsalted: list[list[int]] = []  # of each draw
 
     def epochs(self, read: Callable[[tf.Tensor], tf.data.Dataset]) -> tf.data.Dataset:
-        """The dataset `read(pair)`."""
+        """The dataset `read(pair)`. A restored iterator calls `read` again, and draws nothing."""
+
+        @tf.autograph.experimental.do_not_convert
+        def draw(pair: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(tf.numpy_function(self._draw, [pair], tf.int64), [2])
 
         @tf.autograph.experimental.do_not_convert
         def epoch(pair: tf.Tensor) -> tf.data.Dataset:
-            return read(tf.ensure_shape(tf.numpy_function(self._draw, [pair], tf.int64), [2]))
+            return read(pair)
 
-        return self._pairs.flat_map(epoch)
+        return self._pairs.map(draw).flat_map(epoch)
+
+    def state(self, first: int | None = None) -> dict[str, Any]:
+        """As JSON, what makes `resume` go on from now, or from the draw with the number `first`."""
+        again = first is not None and first < len(self.drawn)
+        pair = self._unsalted[first if again else -1] if self.drawn else None  # type: ignore[index]
+        if self._restored and not again and self._restored[0] == len(self.drawn):
+            return self._restored[1]
+        return {"seed": self._seed, "salt": self.salt, "pair": pair, "again": again}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """Draw from now on what the run that had this `state` drew next."""
+        self._seed, self.salt = state["seed"], state["salt"]
+        self._restored = len(self.drawn), state
+        pairs: Iterator[list[int]]
+        with tf.device("CPU:0"):
+            pairs = (pair.tolist() for pair in _pairs(self._seed).repeat().as_numpy_iterator())
+        if state["pair"]:
+            found = next(pair for pair in pairs if pair == state["pair"])
+            pairs = itertools.chain([found] if state["again"] else [], pairs)
+        self._resumed = pairs
 
     def pass_over(self, epochs: int, unread: int = 0) -> None:
         """Move on as if so many iterators had been read, and so many more only started."""
@@ -69,8 +90,17 @@ class Order:
             self._draw(next(iter(self._pairs)).numpy())
 
     def _draw(self, pair: NDArray[np.int64]) -> NDArray[np.int64]:
+        pair = np.array(next(self._resumed), np.int64) if self._resumed else pair
+        self._unsalted.append(pair.tolist())
         self.drawn.append(self.planned.popleft() if self.planned else (pair ^ self.salt).tolist())
         return np.array(self.drawn[-1], np.int64)
+
+
+def _pairs(seed: int) -> tf.data.Dataset:
+    """A dataset of one pair of numbers, which is another for each iterator."""
+    spec = tf.TensorSpec([], tf.int64)
+    options = {"seed": seed, "seed2": 1, "rerandomize_each_iteration": True}
+    return _seeded(tf.raw_ops.RandomDatasetV2, spec, **options).batch(2, True).take(1)
 
 
 def _seeded(op: Callable[..., tf.Tensor], spec: Nest, **arguments: object) -> tf.data.Dataset:

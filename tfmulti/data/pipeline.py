@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfmulti.aliases import Data, NestFunction
+from tfmulti.data import iterators
 from tfmulti.data.builders import Plan
 from tfmulti.data.maps import draws
 from tfmulti.data.order import Key
@@ -140,6 +141,7 @@ def dataset(
         if value not in (True, False):
             raise Error(f"{name} is {value!r}. It takes True or False.")
     subsets = _subsets(validation_split, subset, seed)
+    iterators.install()
     with tf.init_scope(), tf.device("CPU:0"):
         opened, class_names = _open(source, image_size)
         keys = [Key.of(seed) if shuffle else None, None]

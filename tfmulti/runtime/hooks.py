@@ -2,7 +2,7 @@
 
 import functools
 
-from tfmulti.checkpoint import backup, local_copy, preemption, saving
+from tfmulti.checkpoint import backup, local_copy, preemption, saving, tf_checkpoints
 from tfmulti.compat.patching import patches, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
@@ -119,3 +119,4 @@ def _for_workers() -> None:
     )
     loaders = {f"{owner}.load_model": local_copy.load_model for owner in table.LOADERS}
     patches.install({**loaders, "Model.load_weights": local_copy.load_weights})
+    tf_checkpoints.install()

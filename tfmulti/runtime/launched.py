@@ -96,9 +96,10 @@ class _Launch:
 
         distribution.install()
         scripts.before_devices_are_listed(_keep_given_gpus)
-        scripts.before_devices_are_used(self._start)
+        scripts.before_devices_are_used(self.start)
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Call `init` now, if that is still to be done."""
         with self._lock:
             if not self._is_pending or self._is_starting:
                 return
@@ -132,4 +133,4 @@ def _init() -> None:
 
 
 _launch = _Launch()
-begin, stand_down = _launch.begin, _launch.stand_down
+begin, start, stand_down = _launch.begin, _launch.start, _launch.stand_down

@@ -120,6 +120,12 @@ class _Trace:
         self.signatures = Signatures(specs, arguments)
         self._captures = self._for_each_device(captured)
 
+    def unsharded(self) -> list[tf.Variable]:
+        """`held` lacks the variables of which the step takes only the handle."""
+        return list(
+            {id(v): v for v in (*self.mirrored, *_unsharded_variables(self.function))}.values()
+        )
+
     def captures(self) -> list[tf.Tensor]:
         if self._is_late:
             return self._for_each_device(self.function.captured_inputs)
@@ -180,6 +186,8 @@ class Program:
         summary = call.partitioned.summary
         if summary.split_share < LEAST_SPLIT and not self._has_warned:
             self._warn(self.summary(batch))
+        if self._group.workers > 1:
+            agreement.after_lone_restore(call.trace, call.trace.unsharded)
         lazy_sync.catch_up(call.trace.mirrored)
         held = call.trace.sharded
         locks = summary.collectives and self._group.all_reduce != "one_device"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import overload
 
 import tensorflow as tf
@@ -17,6 +17,7 @@ from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
+from tfmulti.input.results import Reading, Results
 from tfmulti.multiworker import peers
 from tfmulti.training import out_of_memory, trace, watchers
 from tfmulti.training.one_device import OnOneDevice
@@ -102,12 +103,14 @@ class Step:
                 f"{self._name}.over takes a tf.data.Dataset, not a {type(dataset).__name__}. "
                 f"For anything else, type: for batch in data: {self._name}(*batch)"
             )
-        return self._results(self.group(), dataset)
+        return Results(dataset, functools.partial(self._results, self.group(), dataset))
 
-    def _results(self, group: Group | None, dataset: tf.data.Dataset) -> Iterator[Nest]:
+    def _results(
+        self, group: Group | None, dataset: tf.data.Dataset, reading: Reading
+    ) -> Generator[Nest, None, None]:
         run = self.runner(group, keywords=False)
         if group is None:
-            for element in dataset:
+            for element in reading.batches(dataset, iter):
                 yield watchers.run(self, element, functools.partial(run, element))
             return
 
@@ -121,7 +124,8 @@ class Step:
         with peers.call(group, self._name):
             shared = Distributor(group, source, maps=maps) if group.workers > 1 else None
         compiled = bool(group.jit_compile(bool(self._xla)))
-        feed = iter(Feed(group, source, maps, distributor=shared, compiled=compiled))
+        whole = Feed(group, source, maps, distributor=shared, compiled=compiled)
+        feed = reading.batches(source, functools.partial(whole.over, whole=False), shared)
         while True:
             with peers.call(group, self._name):
                 with watchers.fetching():

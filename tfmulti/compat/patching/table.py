@@ -17,6 +17,7 @@ class When(enum.Enum):
     INIT = "`init`"
     LAUNCH = "`tfmulti launch`"
     KERAS_2 = "Several devices and `tf_keras`"
+    DATASET = "`dataset`"
     SPLIT = "`split_model`"
     RETRACING = "A step's second shape of batch"
     BRIEFLY = "Only during one call or block"
@@ -47,6 +48,8 @@ OWNERS = {
     "BatchNormalization": "keras.layers:BatchNormalization",
     "CSVLogger": "keras.callbacks:CSVLogger",
     "CallbackList": "keras.callbacks:CallbackList",
+    "Checkpoint": "tensorflow:train.Checkpoint",
+    "CheckpointManager": "tensorflow:train.CheckpointManager",
     "Context": "tensorflow.python.eager.context:Context",
     "Dataset": "tensorflow:data.Dataset",
     "Function": "keras:Function",
@@ -83,6 +86,7 @@ OWNERS = {
     "tf.keras.models": "keras._tf_keras.keras.models",
     "tf.keras.saving": "keras._tf_keras.keras.saving",
     "tf.nn": "tensorflow:nn",
+    "tf.train": "tensorflow:train",
     "tf_keras.Model": "tf_keras:Model",
     "tf_keras.Optimizer": "tf_keras:optimizers.Optimizer",
     "tf_keras.legacy.Optimizer": "tf_keras:optimizers.legacy.Optimizer",
@@ -184,6 +188,16 @@ PATCHES = (
         ("ModelCheckpoint", "_save_model", "Only the chief writes."),
         ("CSVLogger", "on_train_begin", "Only the chief writes."),
         ("TensorBoard", "set_model", "Only the chief writes."),
+        ("Checkpoint", "save write", "Only the chief writes."),
+        ("CheckpointManager", "save", "Only the chief writes."),
+        ("Checkpoint", "_maybe_create_save_counter", "The chief may save alone in the block."),
+        ("Checkpoint", "read", "All restore the checkpoint that the chief finds."),
+        (
+            "CheckpointManager",
+            "restore_or_initialize latest_checkpoint checkpoints",
+            "All restore the checkpoint that the chief finds.",
+        ),
+        ("tf.train", "latest_checkpoint", "All restore the checkpoint that the chief finds."),
         ("io_utils", "print_msg ask_to_proceed_with_overwrite", "Only the chief prints and asks."),
         (" ".join(LOADERS), "load_model", "A worker may not see the file that the chief wrote."),
         ("Dataset", "shuffle", "With no seed, each worker would shuffle in another order."),
@@ -226,6 +240,10 @@ PATCHES = (
         ),
     ),
     *_patches(
+        When.DATASET,
+        ("OwnedIterator", "_create_iterator", "A checkpoint of its iterator must hold its orders."),
+    ),
+    *_patches(
         When.SPLIT,
         ("Function", "_run_through_graph", "Each layer runs on the device of its stage."),
         ("TFOptimizer", "_all_reduce_sum_gradients", "It would pass all gradients over one GPU."),
@@ -260,6 +278,10 @@ PARAMETERS = {
     "CallbackList.on_predict_batch_end": "batch logs",
     "CallbackList.on_test_batch_end": "batch logs",
     "CallbackList.set_model": "model",
+    "Checkpoint.read": "save_path options",
+    "Checkpoint.save": "file_prefix options",
+    "Checkpoint.write": "file_prefix options",
+    "CheckpointManager.save": "checkpoint_number check_interval options",
     "Function._run_through_graph": "inputs operation_fn",
     "LossScaleOptimizer.apply": "grads",
     "Model.export": "filepath",

@@ -23,6 +23,7 @@ from tfmulti.errors import Error
 _Plain = find("tensorflow.python.ops.resource_variable_ops:ResourceVariable")
 _record = find("tensorflow.python.eager.record")
 _is_saving = find("tensorflow.python.saved_model.save_context:in_save_context")
+_Lazy = find("tensorflow.python.checkpoint.tensor_callable:Callable")
 _copy_handle_data = find("tensorflow.python.ops.handle_data_util:copy_handle_data")
 
 _HOST = "/device:CPU:0"
@@ -136,6 +137,18 @@ class ShardedVariable(_Plain):  # type: ignore[misc,valid-type]
         else:  # the workers may have been given different values
             self._hold(self.stand_in, lambda: value)
         return self if read_value else None
+
+    def _serialize_to_tensors(self) -> Nest:
+        """For `tf.train.Checkpoint`, which would leave a whole copy for the next step to cut."""
+        if not tf.executing_eagerly():
+            return super()._serialize_to_tensors()
+        return {"VARIABLE_VALUE": _Lazy(self.whole, self.dtype, self.stand_in.device)}
+
+    def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> object:
+        """TensorFlow would put the whole value on the first GPU."""
+        if not tf.executing_eagerly():
+            return super()._restore_from_tensors(restored_tensors)
+        return self.assign(restored_tensors["VARIABLE_VALUE"])
 
     def _lazy_read(self, op: tf.Operation | None) -> tf.Variable:
         return self if tf.executing_eagerly() else super()._lazy_read(op)

@@ -73,6 +73,14 @@ def is_chief() -> bool:
     return cluster is None or cluster.worker == 0
 
 
+def is_worker() -> bool:
+    """Whether this process is one of several workers, whether or not it has met the others."""
+    settings = settings_module.resolve()
+    if _source(settings, os.environ) == "mpirun":
+        return mpi.place(os.environ)[1] > 1
+    return find(settings, os.environ) is not None
+
+
 def find(settings: Settings, environment: Mapping[str, str]) -> Cluster | None:
     """The cluster that this process is a worker of, or None if it trains alone."""
     source, cluster = _source(settings, environment), None
