@@ -9,7 +9,7 @@ SEED ?= 0
 MARKS ?= not thorough
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-slow test-all test-gpu-path test-replay test-oldest fuzz lint
+.PHONY: demo test test-slow test-all test-gpu-path test-replay test-peers test-oldest fuzz lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
@@ -32,6 +32,10 @@ test-replay: $(VENV)/jax/installed
 	PYTHONPATH=$(VENV)/jax $(VENV)/bin/python -m pytest -n 2 -m "$(MARKS)" \
 		tests/training/test_xla_collectives.py
 
+test-peers: $(VENV)/jax/installed $(VENV)/hub/installed
+	PYTHONPATH=$(VENV)/jax:$(VENV)/hub $(VENV)/bin/python -m pytest -n 2 -m "$(MARKS)" \
+		-k "keras_hub or on_jax" tests/training/test_generation.py tests/training/test_meshes.py
+
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m core
 
@@ -43,6 +47,7 @@ fuzz: $(VENV)/installed
 	$(FUZZ) --rehearse --xla
 	$(FUZZ) --shard=optimizer
 	$(FUZZ) --rehearse --shard=weights
+	$(FUZZ) --rehearse --devices=4 --model_axis=2
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -57,6 +62,12 @@ $(OLDEST)/installed: PACKAGES = -e '.[test]' 'tensorflow==2.19.*' 'keras==3.10.*
 $(VENV)/jax/installed: $(VENV)/installed
 	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target=$(@D) \
 		'jax==0.10.*' 'jaxlib==0.10.*'
+	touch $@
+
+# keras-hub does not import under Keras 3.16.
+$(VENV)/hub/installed: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target=$(@D) \
+		'keras==3.15.*' 'keras-hub==0.32.*' regex
 	touch $@
 
 %/installed: setup.cfg
