@@ -5,13 +5,17 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from tfmulti.aliases import Nest
+from tfmulti.compat.graph import calls
+from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state.mirrored import take_over
 
 _default_graph = tf.compat.v1.get_default_graph
+_lifting = find("tensorflow.python.eager.lift_to_graph")
 
 # Two strategies with the same keys mix up their collectives. A user's own starts at 0.
 _key_bases = itertools.count(1000, 1000)
@@ -80,6 +84,44 @@ def extend_scope(
     """Let `strategy.scope()` also enter the context manager `ours()`."""
     usual = strategy.scope
     strategy.scope = lambda: _JointScope(usual(), ours)
+
+
+def extend_run(strategy: tf.distribute.Strategy) -> None:
+    """Note the functions that call `strategy.run`, and let their first call make variables.
+
+    TensorFlow would initialize those in a branch around the whole function, where collectives fail.
+    """
+    extended = strategy.extended
+    run, create = extended.call_for_each_replica, extended._create_variable
+
+    def noted(*args: object, **kwargs: object) -> Nest:
+        for notes in calls.being_traced():
+            notes.runs_replicas = True
+        return run(*args, **kwargs)
+
+    def at_once(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        if not tf.inside_function():
+            return create(next_creator, **options)
+        value = options["initial_value"]
+        options["initial_value"] = value = value() if callable(value) else value
+        try:
+            value = _computed(value) if tf.is_symbolic_tensor(value) else value
+        except _lifting.UnliftableError:  # it depends on the batch, or on another variable
+            return create(next_creator, **options)
+        with tf.init_scope():
+            return create(next_creator, **{**options, "initial_value": value})
+
+    extended.call_for_each_replica, extended._create_variable = noted, at_once
+
+
+def _computed(tensor: tf.Tensor) -> tf.Tensor:
+    """The value of a tensor of a trace, which needs none of that trace's inputs."""
+
+    def lifted() -> tf.Tensor:
+        return _lifting.lift_to_graph([tensor], _default_graph())[tensor]
+
+    with plain_init_scope():
+        return tf.compat.v1.wrap_function(lifted, [])()
 
 
 def default_with_scope(

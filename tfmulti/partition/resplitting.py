@@ -39,10 +39,10 @@ class Resplitter:
         self,
         builder: Builder,
         shapes: ShapeTensors,
-        batches: Sequence[Division],
+        batches: list[Division],
         weights: Collection[Shape | None],
     ) -> None:
-        """`weights` has the shapes of the step's variables."""
+        """`weights` has the shapes of the step's variables. `batches` grows with each new one."""
         self._builder, self._shapes = builder, shapes
         self._batches, self._weights = batches, weights
         self._lengths: set[Size] = {division.size for division in batches}
@@ -94,6 +94,18 @@ class Resplitter:
                 is_large = len(shape) > axis + 1 and self.holds_examples(value)
                 if is_large and (split := self._split(shape[axis])):
                     yield index, split.on(axis)
+
+    def of_batch(self, size: Size) -> Split | None:
+        """The layout for a batch that the step has fetched itself, unless it is too short."""
+        split = self._split(size)
+        if split and not split.division.may_be_empty and split.division not in self._batches:
+            self.add_batch(split.division)
+        return split
+
+    def add_batch(self, division: Division) -> None:
+        """Treat tensors of this length as those of a batch that the step was handed."""
+        self._batches.append(division)
+        self._lengths.add(division.size)
 
     def _split(self, size: Size) -> Split | None:
         for division in self._batches:

@@ -13,12 +13,13 @@ import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Original
+from tfmulti.compat.graph import calls
 from tfmulti.compat.patching import patches, scripts
 from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.log import logger
-from tfmulti.runtime import strategy
+from tfmulti.runtime import loops, strategy
 from tfmulti.runtime.scope import DeviceChoice, DTypeChoice, open_group
 from tfmulti.training import out_of_memory, trace
 
@@ -97,7 +98,13 @@ def set_default(group: Group | None) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    patches.install({"Variable._initialize": _new_variable})
+    patches.install(
+        {
+            "Variable._initialize": _new_variable,
+            "PolymorphicFunction._call": loops.call_function,
+            "ConcreteFunction._call_flat": loops.call_trace,
+        }
+    )
     scripts.before("Layer.__new__", _keep_dtype)
     scripts.skip_device_settings(_skips)
     scripts.stand_in_for_strategies(_stand_in)
@@ -111,6 +118,7 @@ def _new_variable(original: Original[None], variable: keras.Variable, value: obj
     if not group or not is_placed or trace.running() or tf.is_symbolic_tensor(value):
         original(variable, value)
         return
+    calls.trace_again()
     explained = out_of_memory.explained(group, "while a model was built")
     with explained, tf.init_scope(), tf.device(None), groups.entered(group):
         original(variable, value)

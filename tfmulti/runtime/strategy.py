@@ -7,7 +7,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfmulti.compat.strategy import default_with_scope, extend_scope, mirrored, no_strategy
+from tfmulti.compat.strategy import (
+    default_with_scope,
+    extend_run,
+    extend_scope,
+    mirrored,
+    no_strategy,
+)
 from tfmulti.config.settings import Settings
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import HOST, Group
@@ -87,6 +93,7 @@ def _cached(
         with no_strategy():
             strategy = build()
             extend_scope(strategy, functools.partial(groups.in_strategy, strategy))
+            extend_run(strategy)
         return strategy
 
     return groups.cached_strategy((devices, how, settings.dtype, settings.shard), extended)

@@ -79,6 +79,8 @@ class Signatures:
 def _arguments(operand: Operand, shape: tuple[Dimension | None, ...]) -> list[Argument]:
     """Ragged and sparse tensors come whole, in pieces of which one shows the batch's length."""
     spec = operand.spec
+    if spec.dtype == tf.resource:  # the shape that counts is that of what it holds
+        return [Argument(None)]
     if isinstance(spec, tf.SparseTensorSpec):
         return [
             Argument((None, len(shape))),

@@ -1,6 +1,7 @@
-"""Which ops have a gradient that the program wrote itself."""
+"""Whether a tape records, and which ops have a gradient that the program wrote itself."""
 
 import inspect
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -8,6 +9,9 @@ from tfmulti.compat.patching.hooks import find
 
 _registry = find("tensorflow.python.framework.ops:_gradient_registry")
 _OVERRIDE = "_gradient_op_type"
+
+# Whether a `GradientTape` or a `ForwardAccumulator` is open on this thread, and not paused.
+is_recording: Callable[[], bool] = find("tensorflow.python.eager.record:could_possibly_record")
 
 
 def is_custom(op: tf.Operation) -> bool:

@@ -37,6 +37,7 @@ class Patch:
 
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 _BASE = "keras.src.trainers.trainer"
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
 
 # Where each owner is. Of several places the first that exists counts, since Keras renames classes.
 OWNERS = {
@@ -48,6 +49,7 @@ OWNERS = {
     "BatchNormalization": "keras.layers:BatchNormalization",
     "CSVLogger": "keras.callbacks:CSVLogger",
     "CallbackList": "keras.callbacks:CallbackList",
+    "ConcreteFunction": f"{_FUNCTIONS}.concrete_function:ConcreteFunction",
     "Context": "tensorflow.python.eager.context:Context",
     "Dataset": "tensorflow:data.Dataset",
     "Function": "keras:Function",
@@ -59,6 +61,7 @@ OWNERS = {
     "MultiWorkerMirroredStrategy": "tensorflow:distribute.MultiWorkerMirroredStrategy",
     "Optimizer": "keras:Optimizer",
     "OwnedIterator": "tensorflow.python.data.ops.iterator_ops:OwnedIterator",
+    "PolymorphicFunction": f"{_FUNCTIONS}.polymorphic_function:Function",
     "RaggedTensor": "tensorflow:RaggedTensor",
     "SparseTensor": "tensorflow:SparseTensor",
     "SymbolicTensor": "tensorflow.python.framework.ops:SymbolicTensor",
@@ -205,6 +208,8 @@ PATCHES = (
             "A script's own device settings would fail by now, or undo tfmulti's.",
         ),
         (" ".join(STRATEGIES), "__new__ __init__", "A script's own strategy becomes tfmulti's."),
+        ("PolymorphicFunction", "_call", "A `tf.function` that trains runs as a step."),
+        ("ConcreteFunction", "_call_flat", "A `tf.function` that trains runs as a step."),
     ),
     *_patches(
         When.LAUNCH,
@@ -257,6 +262,7 @@ PARAMETERS = {
     "CallbackList.on_predict_batch_end": "batch logs",
     "CallbackList.on_test_batch_end": "batch logs",
     "CallbackList.set_model": "model",
+    "ConcreteFunction._call_flat": "tensor_inputs captured_inputs",
     "Function._run_through_graph": "inputs operation_fn",
     "LossScaleOptimizer.apply": "grads",
     "Model.export": "filepath",

@@ -1,0 +1,208 @@
+"""After `init`, a `tf.function` that applies an optimizer to the scope's variables is a step.
+
+TensorFlow traces each function as it would without tfmulti, so the arguments, the retracing and
+the Python that runs are the same. That trace is for one device with the whole batch, and so it can
+be partitioned. Only the call of a trace that trains is replaced.
+"""
+
+import dataclasses
+import functools
+import threading
+
+import tensorflow as tf
+
+from tfmulti.aliases import Function, Nest, Original
+from tfmulti.compat.graph import calls, gradients, tracing
+from tfmulti.compat.state import lazy_sync, mirrored, variables
+from tfmulti.devices import group as groups
+from tfmulti.devices.group import Group
+from tfmulti.log import logger
+from tfmulti.partition import traced
+from tfmulti.partition.effects import Effect
+from tfmulti.training import trace
+from tfmulti.training.step import Step
+
+_STATE = "_tfmulti_steps"
+
+# Updates from several threads must reach all copies of a weight in the same order.
+_one_at_a_time = threading.RLock()
+
+
+@dataclasses.dataclass
+class _Steps:
+    """What is kept for one `tf.function`. It refers to the function, so it is stored on it."""
+
+    group: Group
+    # The step for each trace that trains, by the trace's id. None if it cannot be one.
+    of_traces: dict[int, Step | None] = dataclasses.field(default_factory=dict)
+    dividing: set[int] = dataclasses.field(default_factory=set)  # the traces that gain from it
+    of_python: Step | None = None  # for all calls, where TensorFlow's traces will not do
+    watched: int = 0  # the number of traces whose writes are followed call by call
+    said: str = ""
+
+
+def call_function(
+    original: Original[Nest], function: calls.Polymorphic, /, *args: Nest, **kwargs: Nest
+) -> Nest:
+    """Around a call of a `tf.function`, which may trace it."""
+    if not tf.executing_eagerly():
+        return original(function, *args, **kwargs)
+    group = _group_for_steps()
+    call = calls.Call(function, args, kwargs, calls.is_new(function)) if group else None
+    token = calls.current.set(call)
+    try:
+        if group is None:
+            return original(function, *args, **kwargs)
+        steps: _Steps | None = vars(function).get(_STATE)
+        if steps and steps.of_python and steps.group is group and not calls.is_called_by_an_op():
+            return _run(steps.of_python, args, kwargs)
+        result = original(function, *args, **kwargs)
+        _watch(function, group)
+        return result
+    finally:
+        calls.current.reset(token)
+
+
+def call_trace(
+    original: Original[Nest],
+    function: Function,
+    tensor_inputs: list[tf.Tensor],
+    captured_inputs: list[tf.Tensor],
+) -> Nest:
+    """Around a call of a concrete function, from eager code or from another trace."""
+    notes = calls.notes_of(function)
+    if notes is None or mirrored.is_tracing_step():
+        return original(function, tensor_inputs, captured_inputs)
+    if not tf.executing_eagerly():
+        _pass_on(notes)
+        return original(function, tensor_inputs, captured_inputs)
+    call, group = calls.current.get(), groups.default()
+    if group and group.strategy in notes.trains and not notes.runs_replicas:
+        if call is None:
+            _warn_of_one_device(function.graph.name, group.replicas)
+        elif not calls.is_called_by_an_op():
+            steps = _steps_of(call.function, group)
+            if step := _step_for(steps, call.function, function, tensor_inputs):
+                if step is steps.of_python:
+                    return _run(step, call.args, call.kwargs)
+                return _run(step, tuple(tensor_inputs), {})
+    try:
+        return original(function, tensor_inputs, captured_inputs)
+    finally:
+        lazy_sync.fall_behind(notes.written.values())
+
+
+def _group_for_steps() -> Group | None:
+    """The group of `init`, if a function that is called here and now may run as its step."""
+    group = groups.default()
+    if group is None or group.replicas == 1 or trace.running() or gradients.is_recording():
+        return None
+    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    return None if in_replica else group
+
+
+def _steps_of(function: calls.Polymorphic, group: Group) -> _Steps:
+    steps: _Steps | None = vars(function).get(_STATE)
+    if steps is None or steps.group is not group:
+        steps = vars(function)[_STATE] = _Steps(group)
+    return steps
+
+
+def _watch(function: calls.Polymorphic, group: Group) -> None:
+    """`call_trace` sees each run of these traces, so a step need not always expect their writes."""
+    steps, count = _steps_of(function, group), function.experimental_get_tracing_count()
+    if steps.watched != count:
+        steps.watched = count
+        for each in calls.traces(function):
+            if (notes := calls.notes_of(each)) and not _returns_handles(each):
+                lazy_sync.watch(notes)
+
+
+def _pass_on(notes: calls.Notes) -> None:
+    """A function does what those do that it calls, though they were traced before it."""
+    for outer in calls.being_traced():
+        outer.trains |= notes.trains
+        outer.runs_replicas |= notes.runs_replicas
+    for variable in list(notes.written.values()):
+        lazy_sync.admit(variable)
+
+
+def _step_for(
+    steps: _Steps, owner: calls.Polymorphic, function: Function, tensors: list[tf.Tensor]
+) -> Step | None:
+    """What runs this call of a trace that trains, or None to leave it to TensorFlow."""
+    group, key, name = steps.group, id(function), function.graph.name
+    if key not in steps.of_traces:
+        if not any(each is function for each in calls.traces(owner)):
+            return None  # TensorFlow's own, which makes the variables of a first call
+        steps.of_traces[key] = _new_step(steps, owner, function)
+    step = steps.of_traces[key]
+    if step is None or key in steps.dividing:
+        return step
+    # Workers and shards need the step, whether or not it is faster.
+    if step is not steps.of_python and group.workers == 1 and not step.divides(tuple(tensors)):
+        if not steps.said:
+            steps.said = "one"
+            logger.warning(
+                "%s has no batch to divide, so it runs on one device of %d. Pass the batch as an "
+                "argument or take it from an iterator, as in `for batch in iter(dataset)`.",
+                name,
+                group.replicas,
+            )
+        return None
+    steps.dividing.add(key)
+    if steps.said != "all":
+        steps.said = "all"
+        kind = "GPUs" if group.has_gpus else "devices"
+        logger.info("The tf.function %s now uses all %d %s.", name, group.replicas, kind)
+    return step
+
+
+def _new_step(steps: _Steps, owner: calls.Polymorphic, function: Function) -> Step | None:
+    group, name, compiled = steps.group, function.graph.name, tracing.wants_xla(owner)
+    if _returns_handles(function):
+        _warn_of_one_device(name, group.replicas)
+        return None
+    if not compiled and _has_seeded_draws(function):
+        group = dataclasses.replace(group, same_draws=True)
+    settings = group.settings
+    if (
+        settings.shard != "none"
+        or not settings.sync_batch_norm
+        or (compiled and settings.xla is False)
+        or any(map(variables.is_retired, function.variables))
+    ):  # these act while a step is traced
+        steps.of_python = Step(owner, group=group)
+        return steps.of_python
+
+    def whole(*tensors: tf.Tensor) -> Nest:
+        return tracing.Call(function)(list(tensors))
+
+    whole.__name__ = name
+    return Step(whole, compiled, autograph=False, group=group)
+
+
+def _run(step: Step, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
+    with _one_at_a_time:
+        return step.run(args, kwargs)
+
+
+def _returns_handles(function: Function) -> bool:
+    """Such as a dataset, whose functions may use a variable after the call."""
+    return any(tensor.dtype in (tf.resource, tf.variant) for tensor in function.outputs)
+
+
+def _has_seeded_draws(function: Function) -> bool:
+    """Whether the program counts on the very numbers that one device would draw."""
+    draws = (op for op in traced.read(function).walk() if op.effect is Effect.DRAW)
+    return any(op.attr("seed") or op.attr("seed2") for op in draws)
+
+
+@functools.cache
+def _warn_of_one_device(name: str, devices: int) -> None:
+    logger.warning(
+        "%s trains on one device of %d. To use them all, call the tf.function itself, outside any "
+        "GradientTape, and let it return only tensors.",
+        name,
+        devices,
+    )

@@ -1,0 +1,39 @@
+"""Some GPU kernels are not deterministic, so the copies of a weight can drift apart by rounding.
+
+`fit` makes them equal after each epoch. A loop of the user's own has no epochs that we can see.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfmulti.aliases import Function
+from tfmulti.compat.state import mirrored
+from tfmulti.devices import mirroring
+from tfmulti.devices.group import Group
+from tfmulti.multiworker import agreement
+
+_CALLS = 100  # of a step. Copying the weights once costs about as much as one call's all-reduce.
+_CALLS_FOR_WORKERS = 1000  # which read all weights back to compare them
+
+
+def after_step(group: Group, traces: Sequence[Function], calls: int) -> None:
+    """Make the copies equal if that is due, now that the step was called so often."""
+    if calls % _CALLS_FOR_WORKERS == 0:
+        undo(group, traces)
+    elif calls % _CALLS == 0:
+        mirroring.equalize(_mirrored(traces))
+
+
+def undo(group: Group, traces: Sequence[Function]) -> None:
+    """Give all copies of the variables of these traces the value of the chief's first."""
+    held = _mirrored(traces)
+    mirroring.equalize(held)
+    if group.workers > 1:
+        agreement.equalize("a step", held)
+
+
+def _mirrored(traces: Sequence[Function]) -> list[tf.Variable]:
+    """In the order of the captures, as on all workers."""
+    owners = (mirrored.owner(tensor) for trace in traces for tensor in trace.captured_inputs)
+    return list({id(owner): owner for owner in owners if owner is not None}.values())
