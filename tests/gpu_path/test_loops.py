@@ -13,8 +13,8 @@ from tests.null_driver import record
 from tests.runtime.loops import PROGRAMS, descend
 from tests.training.kit import net, sgd
 
-# Its episodes end by a computed value.
-NEED_VALUES = {"actor_critic_on_episodes"}
+# Their loops end by a value that a GPU holds.
+NEED_VALUES = {"actor_critic_on_episodes", "epoch_over_an_iterator"}
 USUAL = {"dcgan", "orbit"}
 
 
@@ -48,13 +48,15 @@ def in_a_range(train, iterator):
         train(*next(iterator))
 
 
-def to_the_end(train, iterator):
-    for x, y in iterator:
-        train(x, y)
+def while_there_is_one(train, iterator):
+    for _ in tf.range(4):
+        batch = iterator.get_next_as_optional()
+        if batch.has_value():
+            train(*batch.get_value())
 
 
 @pytest.mark.parametrize("is_fixed", [pytest.param(True, marks=pytest.mark.thorough), False])
-@pytest.mark.parametrize("read", [once, in_a_range, to_the_end])
+@pytest.mark.parametrize("read", [once, in_a_range, while_there_is_one])
 def test_a_batch_from_an_iterator_takes_the_memory_of_one_that_is_handed(read, is_fixed):
     """The input is most of it, so a whole one on any GPU would show."""
     x, y = np.zeros((256, 64, 64, 4), "float32"), np.zeros(256, "int64")
@@ -68,5 +70,5 @@ def test_a_batch_from_an_iterator_takes_the_memory_of_one_that_is_handed(read, i
     handed(*batch), reading(iter(data))
     expected, got = peaks(lambda: handed(*batch)), peaks(lambda: reading(iter(data)))
     print(expected, got)
-    assert expected.max() < x.nbytes
+    assert expected.max() < 1.1 * x.nbytes  # a slice, and its copy with the channels first
     assert (got < 1.1 * expected).all()

@@ -16,8 +16,9 @@ from tfmulti.compat.graph import calls, gradients, tracing
 from tfmulti.compat.state import lazy_sync, mirrored, variables
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
+from tfmulti.errors import Error
 from tfmulti.log import logger
-from tfmulti.partition import traced
+from tfmulti.partition import partitioner, traced
 from tfmulti.partition.effects import Effect
 from tfmulti.training import trace
 from tfmulti.training.step import Step
@@ -140,7 +141,16 @@ def _step_for(
     if step is None or key in steps.dividing:
         return step
     # Workers and shards need the step, whether or not it is faster.
-    if step is not steps.of_python and group.workers == 1 and not step.divides(tuple(tensors)):
+    is_optional = step is not steps.of_python and group.workers == 1
+    try:
+        gains = not is_optional or step.divides(tuple(tensors))
+    except Exception as error:  # nothing has run, and the program did not ask for a step
+        if partitioner.STRICT or isinstance(error, Error):
+            raise
+        logger.warning("%s runs on one device, since tfmulti has a fault here (%r).", name, error)
+        steps.of_traces[key] = None
+        return None
+    if not gains:
         if not steps.said:
             steps.said = "one"
             logger.warning(
