@@ -15,7 +15,7 @@ from tests.training.kit import net, sgd
 
 # Their loops end by a value that a GPU holds.
 NEED_VALUES = {"actor_critic_on_episodes", "epoch_over_an_iterator"}
-USUAL = {"dcgan", "orbit"}
+USUAL = {"dcgan"}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ def while_there_is_one(train, iterator):
 
 
 @pytest.mark.parametrize("is_fixed", [pytest.param(True, marks=pytest.mark.thorough), False])
-@pytest.mark.parametrize("read", [once, in_a_range, while_there_is_one])
+@pytest.mark.parametrize(
+    "read", [once, in_a_range, pytest.param(while_there_is_one, marks=pytest.mark.thorough)]
+)
 def test_a_batch_from_an_iterator_takes_the_memory_of_one_that_is_handed(read, is_fixed):
     """The input is most of it, so a whole one on any GPU would show."""
     x, y = np.zeros((256, 64, 64, 4), "float32"), np.zeros(256, "int64")
@@ -69,6 +71,5 @@ def test_a_batch_from_an_iterator_takes_the_memory_of_one_that_is_handed(read, i
     batch = next(iter(data))
     handed(*batch), reading(iter(data))
     expected, got = peaks(lambda: handed(*batch)), peaks(lambda: reading(iter(data)))
-    print(expected, got)
     assert expected.max() < 1.1 * x.nbytes  # a slice, and its copy with the channels first
     assert (got < 1.1 * expected).all()

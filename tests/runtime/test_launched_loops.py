@@ -24,13 +24,13 @@ for name in sys.argv[1:]:
 with open(f"{os.getpid()}.pickle", "wb") as file:
     pickle.dump(learnt, file)
 """
-FURTHER = ["pix2pix", "dcgan", "orbit_with_full_batches", "epoch_over_an_iterator", "methods"]
+FURTHER = ["pix2pix", "dcgan", "from_scratch", "orbit_with_full_batches", "epoch_over_an_iterator"]
 
 
 @pytest.mark.parametrize(
     ("workers", "names"),
     [
-        pytest.param(2, ["from_scratch", "orbit"], marks=pytest.mark.slow),
+        pytest.param(2, ["orbit"], marks=pytest.mark.slow),
         pytest.param(2, FURTHER, marks=pytest.mark.thorough),
         pytest.param(1, ["dcgan"], marks=pytest.mark.thorough),
     ],

@@ -19,8 +19,8 @@ from tfmulti.devices import shards
 from tfmulti.runtime import init as init_module
 from tfmulti.training.program import Program
 
-USUAL = {"dcgan", "actor_critic_on_rollouts", "orbit", "python_side_effects"}
-SLOW = {"pix2pix", "from_scratch", "actor_critic_on_episodes", "epoch_over_an_iterator", "methods"}
+USUAL = {"dcgan", "actor_critic_on_rollouts", "python_side_effects"}
+SLOW = {"pix2pix", "actor_critic_on_episodes"}
 # XLA ignores the seeds of tf.random, and compiles neither summaries nor Python.
 NOT_FOR_XLA = {"dcgan", "pix2pix", "actor_critic_on_episodes", "python_side_effects"}
 
@@ -126,6 +126,30 @@ def test_sharded_weights_and_a_method(steps, monkeypatch):
     monkeypatch.setattr(shards, "SMALLEST", 8)
     compare(run, shard="weights")
     assert [bool(summary.shards) for summary in steps] == [True, True]
+
+
+@pytest.mark.slow
+def test_it_follows_variables_that_move(monkeypatch):
+    """The optimizer moves in the first trace, and the other model's metrics for `evaluate`."""
+
+    def run(begin):
+        keras.utils.set_random_seed(3)
+        optimizer = sgd()
+        begin()
+        model, other = mlp(), mlp()
+        other.compile(sgd(), "sparse_categorical_crossentropy")
+        count = tf.function(
+            lambda x: (optimizer.iterations + 0, descend(model, optimizer, x, LABELS))
+        )
+        train, seen = tf.function(other.train_step), []
+        for _ in range(2):
+            seen += [int(count(X)[0]), float(train((X, LABELS))["loss"])]
+            other.evaluate(X, LABELS, verbose=0)
+        return learnt(model, other, seen=seen)
+
+    monkeypatch.setenv("TFMULTI_REHEARSE", "true")
+    expected = run(lambda: None)
+    assert_same(run(init), expected)
 
 
 def test_weights_are_copied_only_after_another_function_wrote_them(monkeypatch):
@@ -252,8 +276,12 @@ def test_a_function_that_is_dropped_frees_its_weights():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("opens", [tfmulti.scope, tfmulti.init])
-def test_the_first_strategy_run_may_make_weights(opens, path):
+@pytest.mark.parametrize(
+    "opens", [tfmulti.scope, pytest.param(tfmulti.init, marks=pytest.mark.thorough)]
+)
+def test_the_first_strategy_run_may_make_weights(opens, monkeypatch):
+    monkeypatch.setenv("TFMULTI_REHEARSE", "true")  # which has the collectives
+
     def run(strategy):
         with strategy.scope():
             model, optimizer = keras.Sequential([keras.layers.Dense(1)]), sgd(momentum=0.5)

@@ -39,7 +39,8 @@ class _Steps:
     dividing: set[int] = dataclasses.field(default_factory=set)  # the traces that gain from it
     of_python: Step | None = None  # for all calls, where TensorFlow's traces will not do
     watched: int = 0  # the number of traces whose writes are followed call by call
-    said: str = ""
+    said: str = ""  # "one" or "all": on how many devices the user was told that it runs
+    generation: int = dataclasses.field(default_factory=variables.generation)  # when last checked
 
 
 def call_function(
@@ -54,11 +55,13 @@ def call_function(
     try:
         if group is None:
             return original(function, *args, **kwargs)
-        steps: _Steps | None = vars(function).get(_STATE)
-        if steps and steps.of_python and steps.group is group and not calls.is_called_by_an_op():
+        steps = _steps_of(function, group)
+        if steps.generation != variables.generation():
+            _follow_moves(steps, function)
+        if steps.of_python and not calls.is_called_by_an_op():
             return _run(steps.of_python, args, kwargs)
         result = original(function, *args, **kwargs)
-        _watch(function, group)
+        _watch(steps, function)
         return result
     finally:
         calls.current.reset(token)
@@ -103,15 +106,25 @@ def _group_for_steps() -> Group | None:
 
 
 def _steps_of(function: calls.Polymorphic, group: Group) -> _Steps:
-    steps: _Steps | None = vars(function).get(_STATE)
+    steps: _Steps | None = getattr(function, _STATE, None)
     if steps is None or steps.group is not group:
-        steps = vars(function)[_STATE] = _Steps(group)
+        steps = _Steps(group)
+        setattr(function, _STATE, steps)
     return steps
 
 
-def _watch(function: calls.Polymorphic, group: Group) -> None:
+def _follow_moves(steps: _Steps, function: calls.Polymorphic) -> None:
+    """TensorFlow's traces keep the old place of a variable that has moved, as for `fit`."""
+    steps.generation = variables.generation()
+    for step in filter(None, steps.of_traces.values()):
+        held = (variable for each in step.functions for variable in each.variables)
+        if steps.of_python is None and any(map(variables.is_retired, held)):
+            steps.of_python = Step(function, group=step.group())
+
+
+def _watch(steps: _Steps, function: calls.Polymorphic) -> None:
     """`call_trace` sees each run of these traces, so a step need not always expect their writes."""
-    steps, count = _steps_of(function, group), function.experimental_get_tracing_count()
+    count = function.experimental_get_tracing_count()
     if steps.watched != count:
         steps.watched = count
         for each in calls.traces(function):
@@ -180,8 +193,8 @@ def _new_step(steps: _Steps, owner: calls.Polymorphic, function: Function) -> St
         settings.shard != "none"
         or not settings.sync_batch_norm
         or (compiled and settings.xla is False)
-        or any(map(variables.is_retired, function.variables))
-    ):  # these act while a step is traced
+        or steps.generation != variables.generation()  # a variable moved in this trace
+    ):  # these need the hooks that act while a step is traced
         steps.of_python = Step(owner, group=group)
         return steps.of_python
 
