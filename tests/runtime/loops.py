@@ -307,7 +307,8 @@ def methods(function):
 
 @program
 def loss_scaling(function):
-    model = keras.Sequential([layers.Dense(5, "tanh"), layers.Dense(1)])
+    """Until its first update has built it, the optimizer reports a scale that never changes."""
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(5, "tanh"), layers.Dense(1)])
     optimizer = keras.optimizers.LossScaleOptimizer(sgd(), 4.0, dynamic_growth_steps=2)
 
     @function
@@ -360,7 +361,7 @@ def variables_as_arguments(function):
 @program
 def python_side_effects(function):
     """Python runs as often as TensorFlow traces, and draws as many numbers."""
-    model, optimizer, traced, printed = Policy(), sgd(), [], []
+    model, optimizer, traced, printed = Policy(), sgd(momentum=0.5), [], []
 
     @function
     def train_step(x, rate):

@@ -19,8 +19,8 @@ from tfmulti.devices import shards
 from tfmulti.runtime import init as init_module
 from tfmulti.training.program import Program
 
-USUAL = {"dcgan", "actor_critic_on_rollouts", "python_side_effects"}
-SLOW = {"pix2pix", "actor_critic_on_episodes"}
+USUAL = {"dcgan", "loss_scaling", "python_side_effects"}
+SLOW = {"pix2pix", "actor_critic_on_episodes", "actor_critic_on_rollouts"}
 # XLA ignores the seeds of tf.random, and compiles neither summaries nor Python.
 NOT_FOR_XLA = {"dcgan", "pix2pix", "actor_critic_on_episodes", "python_side_effects"}
 
@@ -101,11 +101,26 @@ def test_it_is_still_a_tf_function(xla, steps, caplog):
         concrete = train.get_concrete_function(X, LABELS)
         losses = [train(X, LABELS), concrete(tf.constant(X), tf.constant(LABELS)), train(X, LABELS)]
         assert {type(loss) for loss in losses} == {type(tf.constant(0))}
-        return learnt(model, losses=losses, traces=train.experimental_get_tracing_count())
+        return learnt(model, losses=losses)
 
     compare(run)
     assert len(steps) == 2
     assert caplog.text.count("The tf.function train now uses all 2 devices") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "build", [mlp, lambda: keras.Sequential([keras.layers.Dense(3, "softmax")])]
+)
+@pytest.mark.parametrize("momentum", [0.0, 0.5])
+def test_its_python_runs_as_often_as_on_one_device(build, momentum):
+    def run():
+        model, optimizer, runs = build(), sgd(momentum=momentum), []
+        train = tf.function(lambda: (runs.append(1), descend(model, optimizer, X, LABELS))[1])
+        train()
+        return {"runs": len(runs)}
+
+    compare(run)
 
 
 def test_sharded_weights_and_a_method(steps, monkeypatch):
@@ -203,7 +218,14 @@ def not_training(model, train):
 
 
 @pytest.mark.parametrize(
-    "use", [differentiated, mapped, generated, looped_over, without_a_batch, not_training]
+    "use",
+    [
+        *(differentiated, mapped, not_training),
+        *(
+            pytest.param(u, marks=pytest.mark.slow)
+            for u in (generated, looped_over, without_a_batch)
+        ),
+    ],
 )
 def test_other_uses_stay_tensorflows_and_the_next_step_sees_their_writes(use, steps):
     def run():

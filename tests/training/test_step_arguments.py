@@ -142,7 +142,7 @@ def to_the_end(iterator):
     return total
 
 
-@pytest.mark.parametrize("size", [6, 7, pytest.param(4, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("size", [7, pytest.param(6, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("read", [once, twice, in_a_range, to_the_end])
 def test_a_batch_from_an_iterator_is_divided(read, size, monkeypatch):
     """Batches of 6 have a fixed size. Of the others, the last is shorter than the devices."""

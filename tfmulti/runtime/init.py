@@ -13,7 +13,6 @@ import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Original
-from tfmulti.compat.graph import calls
 from tfmulti.compat.patching import patches, scripts
 from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import group as groups
@@ -118,7 +117,6 @@ def _new_variable(original: Original[None], variable: keras.Variable, value: obj
     if not group or not is_placed or trace.running() or tf.is_symbolic_tensor(value):
         original(variable, value)
         return
-    calls.trace_again()
     explained = out_of_memory.explained(group, "while a model was built")
     with explained, tf.init_scope(), tf.device(None), groups.entered(group):
         original(variable, value)

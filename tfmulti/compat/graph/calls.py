@@ -76,10 +76,8 @@ def is_new(function: Polymorphic) -> bool:
 
 
 def trace_again() -> None:
-    """Do as TensorFlow does when a function's first call makes a variable: keep a second trace."""
-    call = current.get()
-    if call and call.is_first and tf.inside_function():
-        tf.Variable(0.0, trainable=False)
+    """Have TensorFlow use a second trace, as it does when it sees the first make a variable."""
+    tf.Variable(0.0, trainable=False)
 
 
 def options_of(function: Polymorphic) -> dict[str, Any]:
