@@ -18,7 +18,7 @@ from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.log import logger
-from tfmulti.runtime import strategy
+from tfmulti.runtime import loops, strategy
 from tfmulti.runtime.scope import DeviceChoice, DTypeChoice, open_group
 from tfmulti.training import out_of_memory, trace
 
@@ -97,7 +97,13 @@ def set_default(group: Group | None) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    patches.install({"Variable._initialize": _new_variable})
+    patches.install(
+        {
+            "Variable._initialize": _new_variable,
+            "PolymorphicFunction._call": loops.call_function,
+            "ConcreteFunction._call_flat": loops.call_trace,
+        }
+    )
     scripts.before("Layer.__new__", _keep_dtype)
     scripts.skip_device_settings(_skips)
     scripts.stand_in_for_strategies(_stand_in)

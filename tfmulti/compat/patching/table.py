@@ -37,6 +37,7 @@ class Patch:
 
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 _BASE = "keras.src.trainers.trainer"
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
 
 # Where each owner is. Of several places the first that exists counts, since Keras renames classes.
 OWNERS = {
@@ -50,6 +51,7 @@ OWNERS = {
     "CallbackList": "keras.callbacks:CallbackList",
     "Checkpoint": "tensorflow:train.Checkpoint",
     "CheckpointManager": "tensorflow:train.CheckpointManager",
+    "ConcreteFunction": f"{_FUNCTIONS}.concrete_function:ConcreteFunction",
     "Context": "tensorflow.python.eager.context:Context",
     "Dataset": "tensorflow:data.Dataset",
     "Function": "keras:Function",
@@ -61,6 +63,7 @@ OWNERS = {
     "MultiWorkerMirroredStrategy": "tensorflow:distribute.MultiWorkerMirroredStrategy",
     "Optimizer": "keras:Optimizer",
     "OwnedIterator": "tensorflow.python.data.ops.iterator_ops:OwnedIterator",
+    "PolymorphicFunction": f"{_FUNCTIONS}.polymorphic_function:Function",
     "RaggedTensor": "tensorflow:RaggedTensor",
     "SparseTensor": "tensorflow:SparseTensor",
     "SymbolicTensor": "tensorflow.python.framework.ops:SymbolicTensor",
@@ -222,6 +225,8 @@ PATCHES = (
             "A script's own device settings would fail by now, or undo tfmulti's.",
         ),
         (" ".join(STRATEGIES), "__new__ __init__", "A script's own strategy becomes tfmulti's."),
+        ("PolymorphicFunction", "_call", "A `tf.function` that trains runs as a step."),
+        ("ConcreteFunction", "_call_flat", "A `tf.function` that trains runs as a step."),
     ),
     *_patches(
         When.LAUNCH,
@@ -282,6 +287,7 @@ PARAMETERS = {
     "Checkpoint.save": "file_prefix options",
     "Checkpoint.write": "file_prefix options",
     "CheckpointManager.save": "checkpoint_number check_interval options",
+    "ConcreteFunction._call_flat": "tensor_inputs captured_inputs",
     "Function._run_through_graph": "inputs operation_fn",
     "LossScaleOptimizer.apply": "grads",
     "Model.export": "filepath",
