@@ -6,6 +6,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -42,6 +43,7 @@ from tests.training.meshes import (
     parallel,
 )
 from tfmulti.compat.state import variables
+from tfmulti.compat.state.sharded import ShardedVariable
 
 FIT = {"batch_size": 5, "shuffle": False, "verbose": 0}
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
@@ -321,3 +323,30 @@ def test_the_copies_of_a_shard_are_made_equal_after_an_epoch(monkeypatch):
     model.fit(X, LABELS, batch_size=len(X), verbose=0)
     np.testing.assert_array_equal(parts[2], parts[0])
     assert not np.array_equal(parts[1], parts[0])
+
+
+@pytest.mark.parametrize("xla", [False, thorough(True)])
+def test_a_loop_of_ones_own_follows_the_layouts_after_init(xla):
+    def run():
+        model = built(plain, pairs)
+        optimizer = optimizers.SGD(0.1, 0.9)
+
+        @tf.function(jit_compile=xla)
+        def train(batches):
+            x, labels = next(batches) if not xla else batches
+            with tf.GradientTape() as tape:
+                loss = keras.losses.SparseCategoricalCrossentropy()(labels, model(x))
+            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+            return loss
+
+        batches = iter(tf.data.Dataset.from_tensor_slices((X, LABELS)).batch(11))
+        losses = [train(next(batches) if xla else batches) for _ in range(3)]
+        return model, {**result(model), "losses": losses}
+
+    _, want = run()
+    tfmulti.init("cpu", virtual_devices=4)
+    distribution.set_distribution(parallel((2, 2), PAIRS))
+    with mock.patch.object(ShardedVariable, "_on_host", side_effect=AssertionError):
+        model, got = run()
+    assert_same(got, want)
+    assert shard_shapes(model.get_layer("up0").kernel) == {(16, 32)}

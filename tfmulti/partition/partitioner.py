@@ -15,7 +15,7 @@ from tfmulti.devices.shards import Sharding
 from tfmulti.devices.xla.team import OutsideError, Team
 from tfmulti.errors import Error
 from tfmulti.log import logger
-from tfmulti.partition import nesting, pinning
+from tfmulti.partition import iterators, nesting, pinning
 from tfmulti.partition.layouts import REPLICATED, Division, Split, UnsplittableError, Value
 from tfmulti.partition.lowering import (
     emission,
@@ -233,8 +233,10 @@ class _Attempt:
         ambition: _Ambition,
     ) -> None:
         self.ambition = ambition
-        self._function, self._signature, self._compiled = function, signature, compiled
         self._has_batch = mesh.grid is None or axis == mesh.grid.batch
+        if self._has_batch and ambition is not _Ambition.NOTHING:
+            function = iterators.mark(function)
+        self._function, self._signature, self._compiled = function, signature, compiled
         pairs = zip(function.arguments, signature.arguments, strict=True)
         sharded = {given: argument.bytes for given, argument in pairs if argument.along(axis)}
         stay = not self._has_batch or in_place.pays(function, sharded, 2 * scheduling.BUCKET_BYTES)

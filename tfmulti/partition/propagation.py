@@ -9,7 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat.graph import functions
-from tfmulti.partition import control_flow, fences, nesting, partial_sums, resplitting, work
+from tfmulti.partition import (
+    control_flow,
+    fences,
+    iterators,
+    nesting,
+    partial_sums,
+    resplitting,
+    work,
+)
 from tfmulti.partition.conversions import Converter
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import (
@@ -121,6 +129,9 @@ class Propagation:
             return control_flow.partition(self, site)
         if isinstance(op, nesting.Inherited):
             return [nesting.output(self.builder, self.convert, site)]
+        if op.type in iterators.MARKS and self.resplitter:
+            cutter = iterators.Cutter(self.builder, self.shapes, self.convert, self.resplitter)
+            return cutter.outputs(site)
         if op.type == "Assert" and self._is_for_xla(op):
             return []  # as XLA does on one device
         if variables.are_used(site):

@@ -20,7 +20,7 @@ from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.partition import partitioner, traced
 from tfmulti.partition.effects import Effect
-from tfmulti.training import trace
+from tfmulti.training import sharding, trace
 from tfmulti.training.step import Step
 
 _STATE = "_tfmulti_steps"
@@ -190,7 +190,7 @@ def _new_step(steps: _Steps, owner: calls.Polymorphic, function: Function) -> St
         group = dataclasses.replace(group, same_draws=True)
     settings = group.settings
     if (
-        settings.shard != "none"
+        sharding.is_used(group)
         or not settings.sync_batch_norm
         or (compiled and settings.xla is False)
         or steps.generation != variables.generation()  # a variable moved in this trace

@@ -3,12 +3,12 @@
 `fit` makes them equal after each epoch. A loop of the user's own has no epochs that we can see.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from tfmulti.aliases import Function
-from tfmulti.compat.state import mirrored
+from tfmulti.compat.state import mirrored, sharded
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import agreement
@@ -22,18 +22,20 @@ def after_step(group: Group, traces: Sequence[Function], calls: int) -> None:
     if calls % _CALLS_FOR_WORKERS == 0:
         undo(group, traces)
     elif calls % _CALLS == 0:
-        mirroring.equalize(_mirrored(traces))
+        mirroring.equalize([*_held(traces, mirrored.owner), *_held(traces, sharded.owner)])
 
 
 def undo(group: Group, traces: Sequence[Function]) -> None:
     """Give all copies of the variables of these traces the value of the chief's first."""
-    held = _mirrored(traces)
-    mirroring.equalize(held)
+    held = _held(traces, mirrored.owner)
+    mirroring.equalize([*held, *_held(traces, sharded.owner)])
     if group.workers > 1:
         agreement.equalize("a step", held)
 
 
-def _mirrored(traces: Sequence[Function]) -> list[tf.Variable]:
+def _held(
+    traces: Sequence[Function], owner_of: Callable[[tf.Tensor], tf.Variable | None]
+) -> list[tf.Variable]:
     """In the order of the captures, as on all workers."""
-    owners = (mirrored.owner(tensor) for trace in traces for tensor in trace.captured_inputs)
+    owners = (owner_of(tensor) for trace in traces for tensor in trace.captured_inputs)
     return list({id(owner): owner for owner in owners if owner is not None}.values())

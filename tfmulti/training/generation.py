@@ -44,8 +44,7 @@ def _make(model: keras.Model) -> NestFunction:
     state = model_state.of(model)
     known = state.find(_Generator)
     if known is None or known.function is not function or known.group != group:
-        with groups.entered(group):
-            state.put(known := _Generator(function, group, Step(function)))
+        state.put(known := _Generator(function, group, Step(function, group=group)))
     return known.step
 
 

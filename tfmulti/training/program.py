@@ -29,6 +29,7 @@ from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
 from tfmulti.training import op_sources, recovery, sharding, signatures, stuck, trace
+from tfmulti.training.arguments import check_iterators
 from tfmulti.training.maps import Maps
 from tfmulti.training.retracing import Traces
 from tfmulti.training.signatures import Operand, Signatures
@@ -74,6 +75,7 @@ class _Trace:
         if group.workers > 1:
             captured = traces.agree(name, self.ops, captured)
             lookups.agree_on_step(name, function)
+            check_iterators(group, name, self.ops)
             agreement.equalize("a step", [v for v in _unsharded_variables(function) if v.trainable])
         owners = [mirrored.owner(tensor) for tensor in captured]
         self.mirrored = [owner for owner in owners if owner is not None]
@@ -214,6 +216,11 @@ class Program:
         # As on GPUs, where no device has the whole of an input.
         batch = dataclasses.replace(batch, parts=batch.by_device(self._group))
         return self._prepare(batch)[0].partitioned.summary
+
+    def divides(self, batch: Batch) -> bool:
+        """Whether the devices would share any work on this batch. It is not run."""
+        call = self._prepare(batch)[0]
+        return bool(call.partitioned.summary.split_work or call.trace.grid)
 
     def _eagerly(self, batch: Batch) -> Nest:
         if not self._has_warned:

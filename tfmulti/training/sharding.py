@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -19,6 +20,7 @@ from tfmulti.errors import Error
 from tfmulti.multiworker import remote_shards
 
 _OPTIONS = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
+_with_shards: weakref.WeakSet[tf.distribute.Strategy] = weakref.WeakSet()
 
 
 def connect(group: Group) -> None:
@@ -31,6 +33,11 @@ def connect(group: Group) -> None:
 @functools.cache
 def _connect_keras() -> None:
     patches.install({"BaseVariable.assign": _assign})
+
+
+def is_used(group: Group) -> bool:
+    """Whether the group's setting or a layout may have sharded a variable."""
+    return group.settings.shard != "none" or group.strategy in _with_shards
 
 
 def _create(group: Group, usual: Callable[..., tf.Variable], **options: object) -> tf.Variable:
@@ -50,6 +57,7 @@ def _create(group: Group, usual: Callable[..., tf.Variable], **options: object) 
             made = shards.Shards(group, layout, layout.cut(whole.value()), None)
     if made is None:
         return usual(**{**options, "initial_value": given})
+    _with_shards.add(group.strategy)
     return ShardedVariable.take_over(whole, made, group.strategy)
 
 

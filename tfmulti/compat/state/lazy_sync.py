@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from tfmulti.aliases import Nest
+from tfmulti.compat.graph import calls
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state.mirrored import MirroredVariable
 
@@ -60,14 +61,23 @@ class _Lag:
 
 class _Lagging(MirroredVariable):
     is_behind = False
-    has_writer = False  # a `tf.function` writes the first copy, and nobody sees when it runs
+    has_writer = False  # a `tf.function` writes the first copy
+    unseen: frozenset[calls.Notes] = frozenset()  # those of them that may run at any time
 
     def _written(self) -> tuple[tf.Variable, ...]:
         is_traced = not tf.executing_eagerly()
         if not is_allowed(self._distribute_strategy) or (is_traced and _is_saving()):
             return super()._written()
+        return self.first_alone()
+
+    def first_alone(self) -> tuple[tf.Variable, ...]:
+        """The copy to write. Any function that is being traced becomes a writer."""
         self.is_behind = True
-        self.has_writer |= is_traced
+        self.has_writer |= not tf.executing_eagerly()
+        writers = list(calls.being_traced())
+        for notes in writers:
+            notes.written[id(self)] = self
+        self.unseen |= {*writers[-1:]}
         return self._values[:1]
 
     @property
@@ -89,8 +99,13 @@ def allow(strategy: tf.distribute.Strategy) -> None:
 def admit(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """Let a variable that a `tf.function` writes lag in any scope. Returns the copy to write."""
     _lag_of(variable._distribute_strategy).add(variable)
-    variable.is_behind = variable.has_writer = True
-    return tuple(variable._values[:1])
+    return tuple(variable.first_alone())
+
+
+def watch(writer: calls.Notes) -> None:
+    """Promise to call `fall_behind` whenever this trace has run."""
+    for variable in writer.written.values():
+        variable.unseen -= {writer}
 
 
 def _lag_of(strategy: tf.distribute.Strategy) -> _Lag:
@@ -115,7 +130,7 @@ def catch_up(variables: Iterable[tf.Variable]) -> None:
     for variable in variables:
         if type(variable) is _Lagging and variable.is_behind:
             variable.copy_first()
-            variable.is_behind = variable.has_writer
+            variable.is_behind = bool(variable.unseen)
 
 
 def fall_behind(variables: Iterable[tf.Variable]) -> list[tf.Variable]:

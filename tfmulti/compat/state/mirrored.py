@@ -72,6 +72,12 @@ class _AsOne:
             return super().__getitem__(index)  # type: ignore[misc]
         return _slice(self._values[0].value(), index, self)
 
+    def __tf_tracing_type__(self, _: object) -> object:
+        """With TensorFlow's, a `tf.function` takes all arguments of one shape for the first."""
+        kind = _values.DistributedVariableTraceType(self)
+        kind.components = id(self)
+        return kind
+
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype)  # type: ignore[attr-defined]
 

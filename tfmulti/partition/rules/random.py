@@ -84,6 +84,7 @@ def _skip_ahead(local: Local) -> list[Tensor]:
     own, shape = shapes.share(total, division, tf.int64), local.inputs[0]
     most = builder.constant(at_once - 1, tf.int64)  # so that equal slices draw equally many
     local.inputs[0] = builder.cast(shapes.pack((shapes.op("AddV2", own, most),)), shape.dtype)
+    local.inputs[0].node.on_host = not local.inputs[0].node.values
     [drawn] = local.run()
     kept = builder.op("Slice", drawn, shapes.pack((spare,)), shapes.pack((own,)))
     return [builder.op("Reshape", kept, shape)]

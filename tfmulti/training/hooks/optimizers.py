@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Gradient, Optimizer, Original, T, Variable
-from tfmulti.compat.graph import tracing
+from tfmulti.compat.graph import calls, tracing
 from tfmulti.compat.state import lazy_sync, variables
 from tfmulti.compat.strategy import no_strategy, plain_init_scope
 from tfmulti.devices import group as groups
@@ -48,7 +48,14 @@ def apply(
     if group:
         mirroring.move_optimizer(group, optimizer)
     if tracer is None and group:
-        _warn_of_one_device(group, optimizer)
+        default = groups.default()
+        if tf.executing_eagerly() or not default or group.strategy is not default.strategy:
+            _warn_of_one_device(group, optimizer)
+        else:
+            for notes in calls.being_traced():
+                notes.trains.add(group.strategy)
+            if calls.current.get() and lazy_sync.is_allowed(group.strategy):
+                return _as_in_a_step(original, group, optimizer, grads, trainable_variables)
     if tracer := trace.current():
         # Until it is built, this optimizer reports a loss scale that never changes.
         scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
@@ -56,6 +63,25 @@ def apply(
         grads = list(map(_tagged, grads))
     with no_strategy(), variables.bound(optimizer, tf.distribute.get_strategy()):
         return original(optimizer, grads, trainable_variables)
+
+
+def _as_in_a_step(
+    original: Original[T],
+    group: Group,
+    optimizer: Optimizer,
+    grads: Sequence[Gradient],
+    weights: Sequence[Variable] | None,
+) -> T:
+    """For a `tf.function` that will run as a step. These ops are right on one device too."""
+    call, before = calls.current.get(), len(optimizer.variables)
+    with trace.on_one_device(group) as tracer:
+        result = apply(original, optimizer, grads, weights)
+    if tracer.again or (call and call.is_first and len(optimizer.variables) > before):
+        calls.trace_again()  # TensorFlow has not seen the new variables
+    for variable in (*(weights or variables.trained_by(optimizer)), *optimizer.variables):
+        if _group_of(variable):  # Adam's kernel writes through the first copy's handle
+            lazy_sync.admit(variables.storage(variable))
+    return result
 
 
 def add_slot(
