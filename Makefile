@@ -67,7 +67,7 @@ $(VENV)/jax/installed: $(VENV)/installed
 # keras-hub does not import under Keras 3.16.
 $(VENV)/hub/installed: $(VENV)/installed
 	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target=$(@D) \
-		'keras==3.15.*' 'keras-hub==0.32.*' regex
+		'keras==3.15.*' 'keras-hub==0.32.*' regex 'tokenizers<1'
 	touch $@
 
 %/installed: setup.cfg

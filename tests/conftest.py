@@ -57,6 +57,13 @@ def no_watch():
         preempted._watch.agreed = 0
 
 
+@pytest.fixture(autouse=True)
+def no_layouts():
+    """Tests share their strategies, but not the note that a layout has sharded a variable."""
+    if sharding := sys.modules.get("tfmulti.training.sharding"):
+        sharding._with_shards.clear()
+
+
 @pytest.fixture(params=["cpu", "rehearsal"])
 def path(request, monkeypatch):
     """Run a test on the CPU path, and again on the feed and collectives that GPUs get."""

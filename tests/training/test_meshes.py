@@ -325,7 +325,7 @@ def test_the_copies_of_a_shard_are_made_equal_after_an_epoch(monkeypatch):
     assert not np.array_equal(parts[1], parts[0])
 
 
-@pytest.mark.parametrize("xla", [False, thorough(True)])
+@pytest.mark.parametrize("xla", [False, True])
 def test_a_loop_of_ones_own_follows_the_layouts_after_init(xla):
     def run():
         model = built(plain, pairs)
@@ -340,13 +340,15 @@ def test_a_loop_of_ones_own_follows_the_layouts_after_init(xla):
             return loss
 
         batches = iter(tf.data.Dataset.from_tensor_slices((X, LABELS)).batch(11))
-        losses = [train(next(batches) if xla else batches) for _ in range(3)]
+        losses = [] if xla else [train(batches)]
+        with mock.patch.object(ShardedVariable, "_hold", side_effect=AssertionError("gathered")):
+            while len(losses) < 3:
+                losses.append(train(next(batches) if xla else batches))
         return model, {**result(model), "losses": losses}
 
     _, want = run()
     tfmulti.init("cpu", virtual_devices=4)
     distribution.set_distribution(parallel((2, 2), PAIRS))
-    with mock.patch.object(ShardedVariable, "_on_host", side_effect=AssertionError):
-        model, got = run()
+    model, got = run()
     assert_same(got, want)
     assert shard_shapes(model.get_layer("up0").kernel) == {(16, 32)}

@@ -58,6 +58,8 @@ def call_function(
         steps = _steps_of(function, group)
         if steps.generation != variables.generation():
             _follow_moves(steps, function)
+        if not steps.of_python and sharding.is_used(group) and tracing.wants_xla(function):
+            _look_ahead(steps, function, args, kwargs)
         if steps.of_python and not calls.is_called_by_an_op():
             return _run(steps.of_python, args, kwargs)
         result = original(function, *args, **kwargs)
@@ -120,6 +122,16 @@ def _follow_moves(steps: _Steps, function: calls.Polymorphic) -> None:
         held = (variable for each in step.functions for variable in each.variables)
         if steps.of_python is None and any(map(variables.is_retired, held)):
             steps.of_python = Step(function, group=step.group())
+
+
+def _look_ahead(
+    steps: _Steps, function: calls.Polymorphic, args: tuple[Nest, ...], kwargs: dict[str, Nest]
+) -> None:
+    """Before it calls an XLA function, TensorFlow would put every sharded weight on one GPU."""
+    concrete = function.get_concrete_function(*args, **kwargs)
+    notes = calls.notes_of(concrete)
+    if notes and steps.group.strategy in notes.trains and not notes.runs_replicas:
+        _step_for(steps, function, concrete, [])
 
 
 def _watch(steps: _Steps, function: calls.Polymorphic) -> None:

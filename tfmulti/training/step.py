@@ -23,7 +23,7 @@ from tfmulti.input.feed import Feed
 from tfmulti.input.results import Reading, Results
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
-from tfmulti.training import arguments, drift, out_of_memory, trace, watchers
+from tfmulti.training import arguments, drift, out_of_memory, sharding, trace, watchers
 from tfmulti.training.one_device import OnOneDevice
 from tfmulti.training.program import Program
 
@@ -139,7 +139,7 @@ class Step:
             "Open the tape inside the step. If you need no gradient of the step, call it outside "
             "the tape or under tape.stop_recording()."
         )
-        if group.workers > 1 or group.settings.shard != "none":
+        if group.workers > 1 or sharding.is_used(group):
             raise Error(f"A GradientTape cannot follow {self._name} over several devices. {remedy}")
         if self._taped is None:
             logger.warning(

@@ -16,7 +16,7 @@ from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.partition.traced import SPARSE_GRADIENT
-from tfmulti.training import trace
+from tfmulti.training import sharding, trace
 
 # The optimizers whose loops were warned of. An entry ends when its optimizer does.
 _warned: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -54,7 +54,7 @@ def apply(
         else:
             for notes in calls.being_traced():
                 notes.trains.add(group.strategy)
-            if calls.current.get() and lazy_sync.is_allowed(group.strategy):
+            if calls.current.get() and not sharding.is_used(group):
                 return _as_in_a_step(original, group, optimizer, grads, trainable_variables)
     if tracer := trace.current():
         # Until it is built, this optimizer reports a loss scale that never changes.
