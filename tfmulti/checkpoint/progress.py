@@ -11,6 +11,7 @@ from tfmulti.checkpoint import inventory
 from tfmulti.checkpoint.loading import Loader
 from tfmulti.checkpoint.state import Running, State
 from tfmulti.compat import saving as compat
+from tfmulti.compat.state import variables
 from tfmulti.devices.group import Group
 from tfmulti.input.batches import Batch
 from tfmulti.input.epochs import Epochs
@@ -97,7 +98,7 @@ class Progress:
         """Go on from `state`. The `loader` has begun, and its file stays readable."""
         self._epoch, self._resumed, self._is_loaded = state.epoch, (state, loader), is_loaded
         self.data.passes.offered = state.bookmark
-        self.data.resume(state.data, self)
+        self.data.resume(state.data, self, has_seeds=state.running.fits_maps(self.model))
 
     def load_before_epoch(self, epochs: int) -> None:
         """The callbacks of an epoch's start may change any variable, so a backup from before them
@@ -140,7 +141,9 @@ class Progress:
         return next((each for each in functions if isinstance(each, trainer.Step)), None)
 
     def _handles(self) -> list[tf.Tensor]:
-        return step.handles() if (step := self._step()) else []
+        seeds = {id(copy.handle) for seed in self.data.seeds for copy in variables.copies(seed)}
+        handles = step.handles() if (step := self._step()) else []
+        return [handle for handle in handles if id(handle) not in seeds]
 
     def _variables(self) -> dict[str, inventory.Held]:
         return inventory.of(self.model, self._handles())

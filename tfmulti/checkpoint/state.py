@@ -5,6 +5,7 @@
 | 1 | The epoch, the random streams and the callbacks' counters |
 | 2 | The step, the place in the data, and the metrics and logs of an unfinished epoch |
 | 3 | The value of every variable, the `fit` that wrote it, and the iterator's checkpoint |
+| 4 | The number and the seeds of the dataset's maps that run in the step |
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import h5py
 import keras
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from tfmulti.aliases import Nest
@@ -25,10 +27,11 @@ from tfmulti.compat.state import variables
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
+from tfmulti.input import epochs
 from tfmulti.input.dataset_passes import Bookmark
 from tfmulti.input.position import Position
 
-FORMAT = 3
+FORMAT = 4
 
 Array = NDArray[np.generic]
 Callbacks = Mapping[str, keras.callbacks.Callback]
@@ -68,6 +71,7 @@ class Running:
     seeds: Sequence[Sequence[int]] = ()
     global_seed: Sequence[int] | None = None
     metrics: Sequence[Array] = ()
+    map_seeds: Sequence[Sequence[int]] = ()
 
     @staticmethod
     def of(model: keras.Model) -> "Running":
@@ -76,6 +80,7 @@ class Running:
             [each.state.numpy().tolist() for each in compat.seed_generators(model)],
             shared and shared.state.numpy().tolist(),
             [variable.numpy() for variable in model.metrics_variables],
+            [variable.numpy().tolist() for variable in _map_seeds(model)],
         )
 
     def set_seeds(self, group: Group, model: keras.Model) -> None:
@@ -83,9 +88,15 @@ class Running:
         if self.global_seed and (shared := compat.global_seeds(create=True)):
             mirroring.move_variables(group, [shared.state])
             streams.append((shared, self.global_seed))
-        for generator, seed in streams:
-            for copy in variables.copies(generator.state):
+        states = [(generator.state, seed) for generator, seed in streams]
+        if self.fits_maps(model):
+            states += zip(_map_seeds(model), self.map_seeds, strict=True)
+        for state, seed in states:
+            for copy in variables.copies(state):
                 copy.assign(seed)
+
+    def fits_maps(self, model: keras.Model) -> bool:
+        return [seed.shape[0] for seed in _map_seeds(model)] == list(map(len, self.map_seeds))
 
     def fits_metrics(self, model: keras.Model) -> bool:
         shapes = [tuple(variable.shape) for variable in model.metrics_variables]
@@ -94,6 +105,11 @@ class Running:
     def set_metrics(self, model: keras.Model) -> None:
         for variable, value in zip(model.metrics_variables, self.metrics, strict=True):
             variable.assign(value)
+
+
+def _map_seeds(model: keras.Model) -> list[tf.Variable]:
+    data = epochs.of_training(model)
+    return data.seeds if data else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +149,7 @@ def write(path: str, state: State, origin: Origin, callbacks: Callbacks) -> None
                 "data": dataclasses.asdict(state.data),
                 "seeds": state.running.seeds,
                 "global_seed": state.running.global_seed,
+                "map_seeds": state.running.map_seeds,
                 "counters": counters,
                 "logs": list(logs),
                 "origin": dataclasses.asdict(origin),
@@ -187,10 +204,11 @@ def read(path: str, callbacks: Callbacks) -> State | None:
             if name in source:
                 callback.best_weights = _get(source, name)
         logs = zip(stored.get("logs", ()), _get(source, "logs"), strict=True)
+        metrics = _get(source, "metrics")
         return State(
             stored["epoch"],
             Position(**(stored["data"] or {"finished": stored["epoch"]})),
-            Running(stored["seeds"], stored["global_seed"], _get(source, "metrics")),
+            Running(stored["seeds"], stored["global_seed"], metrics, stored.get("map_seeds", ())),
             {name: value if np.ndim(value) else float(value) for name, value in logs},
             stored.get("ended", False),
             bookmark,

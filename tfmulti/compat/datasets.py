@@ -119,6 +119,11 @@ def with_autograph(fn: NestFunction) -> NestFunction:
     return converted
 
 
+def is_parallel(node: tf.data.Dataset) -> bool:
+    """Whether it was given `num_parallel_calls`."""
+    return hasattr(node, "_num_parallel_calls")
+
+
 def keeps_order(node: tf.data.Dataset) -> bool:
     """False if the node was allowed to hand on whichever element is ready first."""
     asked = getattr(node, "_deterministic", None)

@@ -47,6 +47,12 @@ OPTIONS = (
         "Run collectives inside XLA: auto (default) after a check, true or false.",
         True,
     ),
+    Option(
+        "offload",
+        values.xla,
+        "Move a dataset's last maps to the devices: auto (default) on several GPUs, true or false.",
+        True,
+    ),
     Option("all_reduce", _all_reduce, "auto (default), nccl, ring or one_device."),
     Option(
         "shard",

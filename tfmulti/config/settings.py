@@ -25,6 +25,7 @@ class Settings:
     sync_batch_norm: bool = True
     xla: Literal["auto"] | bool = "auto"
     xla_collectives: Literal["auto"] | bool = "auto"
+    offload: Literal["auto"] | bool = "auto"
     all_reduce: Literal["auto", "nccl", "ring", "one_device"] = "auto"
     shard: Literal["none", "optimizer", "weights"] = "none"
     trial: bool | None = None  # accepted, and has no effect

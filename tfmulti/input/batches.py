@@ -17,8 +17,8 @@ from tfmulti.errors import Error
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
-# Called with a device's slice of a batch and the device's number.
-Transform = Callable[[Nest, int], Nest]
+# What a whole batch goes through before the step, such as a dataset's last maps.
+Transform = Callable[[Nest], Nest]
 
 
 class Form:
@@ -70,7 +70,7 @@ class Batch:
     total: int = 0  # examples in the global batch
     divided: tuple[bool, ...] = ()  # which tensors hold examples; all workers have the rest whole
     counts: tuple[int, ...] = ()  # the examples of each device of all workers, if not even
-    transform: Transform | None = None  # to run on each slice, on its device
+    transform: Transform | None = None  # it is traced with the step
     varies: bool = False  # trace for any batch size from the start
     zipped: bool = False  # tensors of other lengths are batches too, as they are in a dataset
 

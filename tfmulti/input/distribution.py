@@ -22,7 +22,7 @@ from tfmulti.input.batches import Batch
 from tfmulti.input.comparison import Relation
 from tfmulti.input.read_ahead import AHEAD, read_ahead
 from tfmulti.log import logger
-from tfmulti.multiworker import fingerprints, lookups, peers
+from tfmulti.multiworker import agreement, fingerprints, lookups, peers
 from tfmulti.multiworker.peers import Peers
 
 _NEXT, _ONE_BATCH = "the next batch", "a call with one batch"
@@ -147,6 +147,7 @@ class Distributor:
         if maps:
             on_devices = lookups.in_functions(each.function for each in maps.chain)
             lookups.agree("A map on the devices", on_devices)
+            agreement.equalize("the seeds of maps", maps.seeds)
         self._distribute = self._choose()
         is_open_ended = given_as == "generator" or (given_as == "items" and in_steps)
         if self._doubt and is_open_ended:

@@ -14,10 +14,10 @@ from tfmulti.aliases import Nest
 from tfmulti.compat import epochs as compat
 from tfmulti.compat import keras_models
 from tfmulti.data import builders
-from tfmulti.data.maps.device_maps import detach
+from tfmulti.data.maps.offload import Memory
 from tfmulti.devices import model_state
 from tfmulti.devices.group import HOST, Group
-from tfmulti.input import arrays, replay, starvation, validation
+from tfmulti.input import arrays, distribution, offloading, replay, starvation, validation
 from tfmulti.input.batches import Batch, Transform
 from tfmulti.input.dataset_passes import Pass, Passes
 from tfmulti.input.distribution import Distributor
@@ -58,13 +58,18 @@ class Epochs(compat.Epochs):
         self._begun = self._step = 0  # epochs, and batches of the last of them
         self._resuming: tuple[Position, Resumer] | None = None
         self._peeks = True
+        self._redraws = False  # a replay must run the maps, to move their seeds on
         self._opened: compat.PassIterator | None = None
         if training:
             model_state.of(model).put(_TrainingData(weakref.ref(self)))
         self._is_dataset = isinstance(arguments["x"], tf.data.Dataset)
         self._given, maps = arguments["x"], None
         if self._is_dataset:
-            arguments["x"], maps = detach(arguments["x"])
+            memory = model_state.of(model).part(Memory)
+            arguments["x"], maps = offloading.split(
+                group, self._given, memory, eager=model.run_eagerly
+            )
+        self._maps = maps
         transform: Transform | None = maps
         self.builders = builders.within(arguments["x"])
         if (fitted := of_training(model)) and fitted is not self and not group.worker:
@@ -95,7 +100,7 @@ class Epochs(compat.Epochs):
             )
             self._dataset = distributor.dataset
             compat.recount(self, lambda: distributor.count, self._peek)
-        timer = starvation.of(model) if training else None
+        timer = starvation.of(group, model, self._given) if training else None
         length = self.data_adapter.num_batches if compat.holds_arrays(self) else None
         xla = bool(group.jit_compile(model.jit_compile)) and keras_models.supports_xla(model)
         self._feed = Feed(group, self._dataset, transform, timer, distributor, length, xla)
@@ -124,6 +129,15 @@ class Epochs(compat.Epochs):
     def passes(self) -> Passes:
         return self._passes
 
+    @property
+    def seeds(self) -> list[tf.Variable]:
+        """Those of the maps that run in the step."""
+        return self._maps.seeds if self._maps else []
+
+    @property
+    def _moved(self) -> int:
+        return len(self._maps.chain) if self._maps else 0
+
     def keep_whole(self, is_whole: bool) -> None:
         """Whether later batches stay on the host, uncut."""
         self._feed.keeps_whole = is_whole
@@ -142,11 +156,17 @@ class Epochs(compat.Epochs):
         finished = self._begun - within_epoch
         if self._resuming:  # no epoch was left to run
             return self._resuming[0]
-        return self._passes.position(finished, step, goes_on=compat.carries_on(self))
+        position = self._passes.position(finished, step, goes_on=compat.carries_on(self))
+        return dataclasses.replace(position, moved=self._moved)
 
-    def resume(self, position: Position, resumer: Resumer) -> None:
-        """Start where a run that had reached `position` would go on."""
-        position, warning = position.for_run(self._passes.position(0, 0, goes_on=False))
+    def resume(self, position: Position, resumer: Resumer, *, has_seeds: bool) -> None:
+        """Start where a run that had reached `position` would go on.
+
+        Unless the backup `has_seeds` for the maps, that run had left them on the host.
+        """
+        now = self._passes.position(0, 0, goes_on=False)
+        position, warning = position.for_run(dataclasses.replace(now, moved=self._moved))
+        self._redraws = bool(self._maps and self._maps.generators) and not has_seeds
         if warning:
             self._tell(logging.WARNING, warning)
         self._passes.take_seeds(position)
@@ -159,10 +179,11 @@ class Epochs(compat.Epochs):
         (position, resumer), self._resuming = self._resuming, None
         self._begun, self._step = position.finished + 1, position.step
         timer, self._feed.meter = self._feed.meter, None  # with no steps, all time is waiting
-        if self._passes.can_enter(position):
+        if not self._redraws and self._passes.can_enter(position):
             steps = self._seek(position)
         else:
-            steps = replay.up_to(position, self._group, self, self._passes, resumer.replayed)
+            each = self._run_maps if self._redraws else None
+            steps = replay.up_to(position, self._group, self, self._passes, resumer.replayed, each)
         self._passes.count(0)
         last = self._passes.last
         first = list(itertools.islice(steps, 1))
@@ -175,6 +196,10 @@ class Epochs(compat.Epochs):
         resumer.arrived(position.step, sample)
         self._feed.meter = timer
         return itertools.chain(first, steps)
+
+    def _run_maps(self, batch: Batch) -> None:
+        assert self._maps
+        self._maps(batch.form.fill(distribution.all_gather(self._group, batch)))
 
     def _seek(self, position: Position) -> Iterator[compat.Step]:
         """The remaining steps of the epoch, from a pass that starts at the first of them."""
@@ -221,6 +246,6 @@ class _ThenWeigh:
     transform: Transform | None
     weights: tuple[tuple[int, float], ...]
 
-    def __call__(self, element: Nest, device: int = 0) -> Nest:
-        element = self.transform(element, device) if self.transform else element
+    def __call__(self, element: Nest) -> Nest:
+        element = self.transform(element) if self.transform else element
         return compat.weigh_classes(dict(self.weights))(*element)

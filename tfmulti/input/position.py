@@ -21,6 +21,7 @@ class Position:
     workers: int = 1
     by_worker: bool = False  # another number of workers gets other batches
     mark: str | None = None  # a fingerprint of the chief's part of the last batch
+    moved: int = 0  # maps that ran in the step, and so after that fingerprint was taken
 
     def for_run(self, now: "Position") -> tuple["Position", str | None]:
         """This position for a run whose data is as `now` says, and a warning if it is inexact."""
@@ -29,7 +30,7 @@ class Position:
             why = "The batch size or the length of the data has changed since the backup"
             return start, f"{why}, so its epoch starts again." if self.step else None
         if self.workers == now.workers:
-            return self, None
+            return self if self.moved == now.moved else dataclasses.replace(self, mark=None), None
         warning = (
             f"The backup is of {self.workers} workers and this run has {now.workers}, who divide "
             "this data differently. The current pass over it may repeat some examples and miss "

@@ -9,6 +9,7 @@ import keras
 
 from tfmulti.compat import epochs as compat
 from tfmulti.devices.group import Group
+from tfmulti.input.batches import Batch
 from tfmulti.input.dataset_passes import Passes
 from tfmulti.input.position import Position
 from tfmulti.log import logger
@@ -23,9 +24,13 @@ def up_to(
     epochs: compat.Epochs,
     passes: Passes,
     after_step: Callable[[], None],
+    each_batch: Callable[[Batch], None] | None,
 ) -> Iterator[compat.Step]:
-    """Returns the remaining steps of the epoch that `position` is in."""
-    replay = _Replay(position, group, epochs, passes, after_step)
+    """Returns the remaining steps of the epoch that `position` is in.
+
+    With `each_batch`, no batch is left out.
+    """
+    replay = _Replay(position, group, epochs, passes, after_step, each_batch)
     for _ in range(position.finished):
         with epochs.catch_stop_iteration():
             replay.finished_epoch()
@@ -53,9 +58,10 @@ class _Replay:
         epochs: compat.Epochs,
         passes: Passes,
         after_step: Callable[[], None],
+        each_batch: Callable[[Batch], None] | None,
     ) -> None:
         self._position, self._epochs, self._passes = position, epochs, passes
-        self._after_step = after_step
+        self._after_step, self._each_batch = after_step, each_batch
         traits = passes.traits
         separate = bool(compat.holds_arrays(epochs) or (traits and traits.has_separate_passes))
         own = [separate, passes.batching[1] is not None, not (traits and traits.caches)]
@@ -63,7 +69,7 @@ class _Replay:
         separate, self._is_sized, uncached = map(all, zip(*everyone, strict=True))
         # Where a pass may end inside an epoch, only its length tells where the next one begins.
         can_count = self._is_sized and position.passes is not None
-        self._skips = separate and (can_count or not epochs.steps_per_epoch)
+        self._skips = separate and not each_batch and (can_count or not epochs.steps_per_epoch)
         self._reads_first_pass = not (self._is_sized and uncached)
         self._last_read = 0  # the number of a pass
         self._done = 0  # batches, read or skipped
@@ -82,7 +88,11 @@ class _Replay:
                 raise StopIteration
 
     def read(self, iterator: compat.PassIterator, batches: int) -> int:
-        read = sum(1 for _ in itertools.islice(iterator, batches))
+        read = 0
+        for batch in itertools.islice(iterator, batches):
+            read += 1
+            if self._each_batch:
+                self._each_batch(batch)
         self._passes.count(read)
         self._last_read = self._passes.started
         if self._bar and (self._bar.target is None or self._done < self._bar.target):

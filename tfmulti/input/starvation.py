@@ -1,8 +1,14 @@
 """Notice when a model's training spends its time waiting for input, and say so once."""
 
+import weakref
+from collections.abc import Callable
+
 import keras
+import tensorflow as tf
 
 from tfmulti.devices import model_state
+from tfmulti.devices.group import Group
+from tfmulti.input import offloading
 from tfmulti.log import logger
 
 # A stretch is judged once it has this many steps and seconds.
@@ -20,6 +26,7 @@ class Meter:
         self._waits: list[float] = []
         self._seconds = 0.0
         self._warned = False
+        self.remedies: Callable[[], str] = _for_python
 
     def record(self, waited: float, worked: float) -> None:
         """Note the seconds that one batch took to arrive, and then to train on."""
@@ -36,16 +43,24 @@ class Meter:
             self._warned = True
             logger.warning(
                 "The devices are starved: %s waits for input %.0f%% of the time, so more of them "
-                "will not help. For tf.data, give `map` num_parallel_calls=tf.data.AUTOTUNE, add "
-                ".prefetch(), or try tfmulti.offload(dataset). For a PyDataset, pass "
-                "workers=. tfmulti.Monitor() tells more.",
+                "will not help. %s tfmulti.Monitor() tells more.",
                 self._name,
                 100 * sum(self._waits) / self._seconds,
+                self.remedies(),
             )
         self._waits, self._seconds = [], 0.0
 
 
-def of(model: keras.Model) -> Meter:
-    """The meter that `fit` feeds for `model`."""
+def _for_python() -> str:
+    return "For a PyDataset, pass workers=."
+
+
+def of(group: Group, model: keras.Model, data: object) -> Meter:
+    """The meter that a `fit` of `model` on `data` feeds."""
     state = model_state.of(model)
-    return state.find(Meter) or state.put(Meter(model.name))
+    meter = state.find(Meter) or state.put(Meter(model.name))
+    meter.remedies = _for_python
+    if isinstance(data, tf.data.Dataset):
+        dataset = weakref.ref(data)  # its maps may hold the model
+        meter.remedies = lambda: offloading.remedies(group, dataset())
+    return meter

@@ -64,6 +64,7 @@ def scope(
     peer_timeout: float | None = None,
     worker_data: str | None = None,
     xla_collectives: bool | str | None = None,
+    offload: bool | str | None = None,
 ) -> Scope:
     """Train the Keras models built in this block on several devices, as if on one.
 
@@ -88,6 +89,8 @@ def scope(
             "own" part. Default: "auto", which refuses what it cannot prove to be either.
         xla_collectives: Whether collectives may run inside XLA: "auto", which first checks their
             values on the GPUs, True or False.
+        offload: Whether a dataset's last maps move to the devices: "auto", which moves them on two
+            or more GPUs, True or False.
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.

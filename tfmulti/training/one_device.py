@@ -36,7 +36,7 @@ class OnOneDevice:
         self, form: batches.Form, transform: batches.Transform | None, specs: Specs
     ) -> Function:
         def whole(*tensors: Tensor) -> Nest:
-            element = transform(form.fill(tensors), 0) if transform else form.fill(tensors)
+            element = transform(form.fill(tensors)) if transform else form.fill(tensors)
             mapped = batches.Form(element, _is_tensor)
 
             def step(*tensors: Tensor) -> Nest:

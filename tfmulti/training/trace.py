@@ -18,7 +18,8 @@ from tfmulti.compat.strategy import creating_variables, no_strategy
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
-from tfmulti.input.batches import Form
+from tfmulti.input.batches import Form, Transform
+from tfmulti.partition.traced import MAPS
 from tfmulti.training import op_sources
 from tfmulti.training.replicas import scaling
 
@@ -67,16 +68,20 @@ def on_one_device(group: Group) -> Iterator[Tracer]:
 
 
 def trace(
-    group: Group, step: Callable[[Nest], Nest], form: Form, specs: Sequence[tf.TypeSpec]
+    group: Group,
+    step: Callable[[Nest], Nest],
+    form: Form,
+    transform: Transform | None,
+    specs: Sequence[tf.TypeSpec],
 ) -> Function:
-    """The concrete function of `step`, for the tensors of a batch of this form."""
+    """The concrete function of `transform` and then `step`, for the tensors of a batch of this form."""
     tracers = []
 
     @tf.autograph.experimental.do_not_convert  # as in Keras's own functions
     def traced(*tensors: Tensor) -> Nest:
         with on_one_device(group) as tracer:
             tracers.append(tracer)
-            return step(form.fill(tensors))
+            return step(mapped(form.fill(tensors), transform))
 
     seen: dict[int, tf.Variable] = {}
     while True:
@@ -91,6 +96,19 @@ def trace(
         seen = retired
     scaling.check(function)
     return function
+
+
+def mapped(element: Nest, transform: Transform | None) -> Nest:
+    """The batch that the step gets."""
+    with tf.name_scope(MAPS):
+        return transform(element) if transform else element
+
+
+def handles(function: Function) -> list[tf.Tensor]:
+    """The resources that a traced step uses, without those that only its maps use."""
+    users = {id(outer): inner.consumers() for outer, inner in function.graph.captures}
+    of_maps = {key for key, ops in users.items() if ops and all(MAPS in op.name for op in ops)}
+    return [t for t in function.captured_inputs if t.dtype == tf.resource and id(t) not in of_maps]
 
 
 def begin_call(original: Original[None], layer: keras.Layer) -> None:

@@ -18,6 +18,7 @@ from tfmulti.devices.group import Group
 from tfmulti.input import batches, distribution
 from tfmulti.input.batches import Batch
 from tfmulti.multiworker import agreement
+from tfmulti.training import trace
 from tfmulti.training.hooks import optimizers
 from tfmulti.training.program import Program
 
@@ -46,8 +47,7 @@ class Step:
 
     def handles(self) -> list[tf.Tensor]:
         """The resource handles, in the order of their first use. Some may come several times."""
-        captured = [tensor for function in self._traces() for tensor in function.captured_inputs]
-        return self._eagerly_used or [tensor for tensor in captured if tensor.dtype == tf.resource]
+        return self._eagerly_used or [t for each in self._traces() for t in trace.handles(each)]
 
     def _traces(self) -> list[Function]:
         raise NotImplementedError
@@ -126,7 +126,7 @@ class Alone(Step):
         element = batch.form.fill(batch.parts[0]) if isinstance(batch, Batch) else batch
         step = self._model.train_step
         if transform:
-            element = self._traced(transform)(element, 0)
+            element = self._traced(transform)(element)
         self._prepared = [tf.function(step).get_concrete_function(element)]
 
     def _traces(self) -> list[Function]:
@@ -136,7 +136,7 @@ class Alone(Step):
         if not isinstance(batch, Batch):
             return batch
         element = batch.form.fill(batch.parts[0])
-        return self._traced(batch.transform)(element, 0) if batch.transform else element
+        return self._traced(batch.transform)(element) if batch.transform else element
 
     def _trace(self, transform: batches.Transform) -> batches.Transform:
         if self._model.run_eagerly:

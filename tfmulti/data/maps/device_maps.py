@@ -1,7 +1,8 @@
-"""Maps that run inside the step, on each replica's slice and device."""
+"""Maps that run as the first ops of the step, which the devices divide like all others."""
 
-import collections
 import dataclasses
+import functools
+import weakref
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -15,34 +16,46 @@ from tfmulti.log import logger
 
 # Links that never look inside an element, so a map means the same before and after them.
 BLIND = frozenset({"prefetch", "options", "take", "skip", "repeat", "assertcardinality"})
+# Stand-ins for the sizes that a dataset leaves open. A map for special sizes fails on primes.
+_SOME_EXAMPLES, _SOME_LENGTH = 23, 1021
+
+_results: weakref.WeakKeyDictionary[Program, list[tf.TensorSpec]] = weakref.WeakKeyDictionary()
+
+
+class Stays(Exception):
+    """Why a map stays on the host."""
 
 
 class DeviceMaps:
-    """Applies programs, one after another, to a replica's slice."""
+    """Applies programs, one after another, to a whole batch."""
 
     def __init__(self, chain: Sequence[Program]) -> None:
         self.chain = tuple(chain)
-        self._traces: collections.Counter[int] = collections.Counter()
-        self._eager: dict[int, Function] = {}
+        self.key = tuple(program.key for program in chain)
+        self._stream = draws.new_stream(chain)
+        # The variables in which the user's layers and generators keep their seeds.
+        self.generators = list({id(v): v for p in chain for v in draws.generators(p)}.values())
+        self.seeds = [*self.generators, *([] if self._stream is None else [self._stream])]
 
-    def __call__(self, element: Nest, replica: int = 0) -> Nest:
-        first, last = self.chain[0], self.chain[-1]
-        tensors = datasets.to_tensors(first.takes, element)
-        if not tf.executing_eagerly():
-            return datasets.from_tensors(last.gives, self._play(replica, tensors))
-        if replica not in self._eager:
-            function = tf.function(lambda *tensors: self._play(replica, tensors), autograph=False)
-            self._eager[replica] = function.get_concrete_function(*first.arguments)
-        return datasets.from_tensors(last.gives, self._eager[replica](*tensors))
+    def __call__(self, element: Nest) -> Nest:
+        tensors = datasets.to_tensors(self.chain[0].takes, element)
+        play = self._function if tf.executing_eagerly() else self._play
+        return datasets.from_tensors(self.chain[-1].gives, play(*tensors))
 
-    def _play(self, replica: int, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        # A random op starts its stream again in each new graph, so each graph gets its own.
-        self._traces[replica] += 1
-        replay = draws.Reseeded(replica, self._traces[replica])
-        with tf.name_scope("map_on_device"):
-            for program in self.chain:
-                tensors = program.play(replay, tensors)
-        return list(tensors)
+    @functools.cached_property
+    def _function(self) -> Function:
+        function = tf.function(self._play, autograph=False)
+        return function.get_concrete_function(*self.chain[0].arguments)
+
+    def _play(self, *given: tf.Tensor) -> list[tf.Tensor]:
+        drawing, tensors = draws.Drawing(self._stream), list(given)
+        for program in self.chain:
+            examples = tensors[0].shape[:1]
+            tensors = drawing.play(program, tensors)
+            for tensor in tensors if program.per_example else ():
+                tensor.set_shape(examples.concatenate(tensor.shape[1:]))
+        drawing.finish()
+        return tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +72,19 @@ def detach(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, DeviceMaps | None
     if found is None:
         return dataset, None
     deferred, redo = found
-    return redo(deferred.source), deferred.maps
+    source = redo(deferred.source)
+    if any(map(counts_batches, deferred.maps.chain)) and _skips(source) > _skips(deferred.source):
+        return dataset, None
+    return source, deferred.maps
+
+
+def counts_batches(program: Program) -> bool:
+    """Whether its draws for a batch depend on how many came before, even if those were skipped."""
+    return not program.per_example and bool(draws.generators(program))
+
+
+def _skips(dataset: tf.data.Dataset) -> int:
+    return sum(datasets.kind(node) == "skip" for node in datasets.walk(dataset))
 
 
 def defer(
@@ -71,18 +96,62 @@ def defer(
     return datasets.with_note(whole, _Deferred(source, maps))
 
 
+def for_step(program: Program, *, per_example: bool) -> tuple[Program, list[str]]:
+    """The program for a whole batch on a GPU, and the ops for whose sake it loops over examples."""
+    program, loops = vectorize.vectorized(program) if per_example else (program, [])
+    program = kernels.widened(program)
+    some_results(program)
+    return program, loops
+
+
+def some_batch(program: Program) -> list[tf.TensorSpec]:
+    """The tensors that a program for a batch takes, with a size wherever it would take any."""
+
+    def sized(shape: tf.TensorShape) -> list[int]:
+        some = [_SOME_EXAMPLES, *[_SOME_LENGTH] * len(shape)]
+        return [other if size is None else size for size, other in zip(shape, some, strict=False)]
+
+    return [tf.TensorSpec(sized(each.shape), each.dtype) for each in program.arguments]
+
+
+def some_results(program: Program) -> list[tf.TensorSpec]:
+    """For `some_batch`. A step must know their shapes, as it does for a batch from the host."""
+    if program not in _results:
+        _results[program] = _inferred(program)
+    return _results[program]
+
+
+def _inferred(program: Program) -> list[tf.TensorSpec]:
+    if any(each.shape.rank is None for each in program.arguments):
+        raise Stays("the ranks of its inputs are not known")
+    try:
+        function = tf.compat.v1.wrap_function(
+            lambda *tensors: program.play(Replay(), tensors), some_batch(program)
+        )
+    except ValueError:
+        raise Stays("it takes only some of the shapes that its dataset allows") from None
+    shapes = [each.shape for each in function.outputs]
+    if program.per_example:
+        examples = some_batch(program)[0].shape[:1]
+        shapes = [examples.concatenate(shape[1:]) for shape in shapes]
+    if not all(shape.is_fully_defined() for shape in shapes):
+        raise Stays("the shapes of its results depend on the data")
+    return [tf.TensorSpec(s, t.dtype) for s, t in zip(shapes, function.outputs, strict=True)]
+
+
+def require_dense(*specs: Nest) -> None:
+    if not all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(specs)):
+        raise Stays("it takes or gives more than dense tensors")
+
+
 def warn_of_loops(name: str, loops: Sequence[str]) -> None:
     if loops:
         logger.warning(
-            "`%s` cannot be fully vectorized, so it falls back to a loop over the examples for %s. "
-            "A function written for a whole batch may be much faster.",
+            "%s cannot be vectorized, so it falls back to a loop over the examples for %s. A "
+            "function written for a whole batch may be much faster.",
             name,
             ", ".join(loops),
         )
-
-
-def is_dense(*specs: Nest) -> bool:
-    return all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(specs))
 
 
 def require_dataset(dataset: object, caller: str) -> None:
@@ -93,34 +162,14 @@ def require_dataset(dataset: object, caller: str) -> None:
         )
 
 
-def _trace(fn: layers.Map, spec: Nest, per_example: bool) -> Program:
-    traced = datasets.trace(layers.as_function(fn, per_example), spec)
-    return Program.of(traced, spec, layers.name_of(fn))
-
-
-def _trace_for_slices(fn: layers.Map, examples: Nest) -> Program | None:
-    """The program for a batch of any size, or None if `fn` does not give one."""
-    try:
-        program = _trace(fn, datasets.batch_spec(examples), per_example=False)
-    except (TypeError, ValueError):  # it may use `x.shape[0]`, which a slice does not have
-        return None
-    results = [part.shape for part in tf.nest.flatten(program.gives) if is_dense(part)]
-    return (
-        None
-        if any(shape.rank == 0 or shape[:1].is_fully_defined() for shape in results)
-        else program
-    )
-
-
 def map_on_device(
     dataset: tf.data.Dataset, fn: layers.Map, *, per_example: bool = False
 ) -> tf.data.Dataset:
-    """`dataset.map(fn)`, which under a scope runs on each device, for its slice of the batch.
+    """`dataset.map(fn)`, which under a scope runs on the devices, as the first ops of the step.
 
     Args:
         dataset: A batched dataset.
-        fn: A function, a Keras preprocessing layer, or a list of them. One that mixes examples
-            mixes them within its slice.
+        fn: A function, a Keras preprocessing layer, or a list of them.
         per_example: Whether `fn` is written for one example. It is then vectorized.
 
     Returns:
@@ -141,54 +190,52 @@ def map_on_device(
             f"map_on_device takes a batched dataset, but its elements are {dataset.element_spec}.\n"
             "Call .batch(batch_size) first, and pass per_example=True if `fn` takes one example."
         ) from None
-    traced = _trace(fn, examples, per_example) if per_example else _trace_for_slices(fn, examples)
-    if traced is None:
-        whole = dataset.map(layers.as_function(fn, per_example))  # raises if `fn` is at fault
-        logger.warning(
-            "`%s` stays on the host, because a device gets a slice and its results do not follow "
-            "the number of examples. In place of a fixed batch size, use tf.shape(x)[0].",
-            layers.name_of(fn),
-        )
-        return whole
-    if per_example and not is_dense(traced.takes, traced.gives):
+    takes, name = examples if per_example else dataset.element_spec, layers.name_of(fn)
+    traced = datasets.trace(layers.as_function(fn, per_example), takes)
+    try:
+        require_dense(takes, traced.output_structure)
+    except Stays as stays:
+        if not per_example:
+            return _stays(dataset.map(layers.as_function(fn, per_example)), name, stays)
         raise Error(
             "per_example=True takes dense tensors, not ragged or sparse ones.\n"
-            f"Write `{traced.name}` for a whole batch, or map it before .batch()."
-        )
-    program = draws.without_generators(traced)
-    if per_example:
-        program, loops = vectorize.vectorized(program)
-        warn_of_loops(program.name, loops)
-    program = kernels.widened(program)
+            f"Write `{name}` for a whole batch, or map it before .batch()."
+        ) from None
+    given = Program.of(traced, takes)
+    whole = _on_host(dataset, given, per_example)
+    try:
+        program, loops = for_step(given, per_example=per_example)
+    except Stays as stays:
+        return _stays(whole, name, stays)
+    warn_of_loops(f"`{name}`", loops)
     if missing := kernels.missing(program):
         logger.warning(
             "`%s` uses ops that have no GPU kernel: %s. Each sends its data back to the CPU, so "
             "do that part in an ordinary map.",
-            program.name,
+            name,
             ", ".join(missing),
         )
-    return defer(_on_host(dataset, traced, per_example), dataset, [program])
+    return defer(whole, dataset, [program])
+
+
+def _stays(mapped: tf.data.Dataset, name: str, reason: Stays) -> tf.data.Dataset:
+    logger.warning("`%s` stays on the host, because %s.", name, reason)
+    return mapped
 
 
 def _on_host(dataset: tf.data.Dataset, program: Program, per_example: bool) -> tf.data.Dataset:
     """The ordinary map that runs when nothing detaches it."""
+    gives = datasets.batch_spec(program.gives) if per_example else program.gives
 
     @tf.autograph.experimental.do_not_convert
     def mapped(*parts: Nest) -> Nest:
         element = parts if type(dataset.element_spec) is tuple else parts[0]
         tensors = datasets.to_tensors(dataset.element_spec, element)
         if per_example:
-            gives = datasets.batch_spec(program.gives)
             return datasets.from_tensors(gives, vectorize.looped(program, tensors))
-        if dataset.element_spec == program.takes:
-            return datasets.from_tensors(program.gives, program.function(*tensors))
-        # Playing it again carries a fixed batch size through to the result.
-        return datasets.from_tensors(program.gives, program.play(Replay(), tensors))
+        return datasets.from_tensors(gives, program.play(Replay(), tensors))
 
     # Parallel calls would race for a generator's seed, and could draw the same numbers.
-    calls = None if program.function.graph.variables or _draws(program) else tf.data.AUTOTUNE
+    is_random = any(map(draws.is_draw, programs.operations(program.function.graph)))
+    calls = None if program.variables or is_random else tf.data.AUTOTUNE
     return dataset.map(mapped, num_parallel_calls=calls)
-
-
-def _draws(program: Program) -> bool:
-    return any(map(draws.is_draw, programs.operations(program.function.graph)))

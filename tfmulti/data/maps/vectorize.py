@@ -1,5 +1,6 @@
 """Turn a program for one example into a program for a batch."""
 
+import contextlib
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -8,76 +9,74 @@ from tfmulti.compat import datasets
 from tfmulti.compat.graph import graphs
 from tfmulti.data.maps import draws, kernels, op_kinds, programs
 from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.partition import mixing
 from tfmulti.partition.effects import changes_state
-from tfmulti.partition.rules import random
 from tfmulti.partition.rules.elementwise import ELEMENTWISE
 
-_DRAW = "draw_for_each_example"
-# The forms of the stateless random ops that take the seed itself, and not a key made from it.
-_SEEDED = {
-    name: name.removesuffix("V2")
-    for name in random.STATELESS
-    if name.endswith("V2") and name.removesuffix("V2") in random.STATELESS
-}
 # Ops that cannot fail on an example for which their branch was not meant. Integer division can.
 _FALLIBLE = ("CheckNumerics", "Div", "FloorDiv", "FloorMod", "Mod", "Pow", "Truncate")
+_ON_ANY_VALUES = """
+    AdjustContrastv2 AdjustHue AdjustSaturation BiasAdd Const DivNoNan HSVToRGB Identity
+    ImageProjectiveTransformV3 NoOp Pack RGBToHSV Shape Unpack
+"""
 _HARMLESS = {
     *(name for name in ELEMENTWISE.split() if not name.startswith(_FALLIBLE)),
-    *("BiasAdd", "Const", "DivNoNan", "NoOp", "RandomUniform", "ReverseV2", "Transpose"),
+    *_ON_ANY_VALUES.split(),
 }
+# Nor can these, if the numbers that they take as shapes, axes and bounds are constants.
+_WITH_CONSTANTS = """
+    BroadcastTo ConcatV2 ExpandDims Fill MatMul Max Mean Min RandomStandardNormal
+    RandomUniform Reshape ReverseV2 Squeeze StridedSlice Sum Tile Transpose
+"""
 
 
 class _ForExamples(Replay):
     """Rewrites what `tf.vectorized_map` would do slowly."""
 
     def emit(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        if op.type in programs.IFS and _can_select(op):
-            # A random flip is a `cond`. Sorting the examples by branch would wait for the host.
-            yes, no = (self.run(arm, inputs[1:]) for arm in programs.branches(op))
-            return [tf.where(inputs[0], *pair) for pair in zip(yes, no, strict=True)]
-        if op.type in _SEEDED and tf.is_symbolic_tensor(inputs[1]) and draws.is_fresh(inputs[1]):
-            seed = _seed_of(inputs[1], inputs[2])
-            return [_draw(_SEEDED[op.type], op, inputs[0], seed, inputs[4:], _DRAW)]
-        return super().emit(op, inputs)
+        if op.type in programs.IFS and _only_guards_check(op):
+            return self.run(programs.branches(op)[1], inputs[1:])
+        if op.type not in programs.IFS | programs.CASES or not _can_select(op):
+            return super().emit(op, inputs)
+        # A random flip is a `cond`. Sorting the examples by branch would need all of them.
+        *arms, results = (self.run(arm, inputs[1:]) for arm in programs.branches(op))
+        for number, arm in enumerate(arms):
+            is_taken = inputs[0] if op.type in programs.IFS else tf.equal(inputs[0], number)
+            results = [tf.where(is_taken, *pair) for pair in zip(arm, results, strict=True)]
+        return results
 
 
-def _seed_of(key: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
-    if key.op.type == "StatelessRandomGetKeyCounter":
-        return tf.cast(key.op.inputs[0], tf.int64)
-    return tf.concat([tf.bitcast(part, tf.int64)[:1] for part in (key, counter)], 0)
+def _only_guards_check(op: tf.Operation) -> bool:
+    """Whether it is the `cond` in which `tf.debugging` puts an assertion of the same condition."""
+    passing, failing = programs.branches(op)
+    ops = [*programs.needed(passing), *programs.needed(failing)]
+    acting = [each for each in ops if each.type not in ("Const", "Identity", "NoOp")]
+    if len(acting) != 1 or acting[0].type != "Assert" or acting[0].graph is not failing:
+        return False
+    given = {inner.name: outer for inner, outer in zip(failing.inputs, op.inputs[1:], strict=True)}
+    asserted = given.get(programs.origin(acting[0].inputs[0]).name)
+    tested = programs.origin(op.inputs[0])
+    return asserted is not None and programs.origin(asserted) is tested and len(op.outputs) == 1
 
 
 def _can_select(op: tf.Operation) -> bool:
     return (
-        op.inputs[0].dtype == tf.bool
+        (op.type in programs.CASES or op.inputs[0].dtype == tf.bool)
         and all(out.shape.is_fully_defined() and out.dtype != tf.variant for out in op.outputs)
         and all(
-            inner.type in _HARMLESS
-            for arm in programs.branches(op)
-            for inner in programs.operations(arm)
+            _is_harmless(each) for arm in programs.branches(op) for each in programs.needed(arm)
         )
     )
 
 
-def _draw(
-    kind: str,
-    op: tf.Operation,
-    shape: tf.Tensor,
-    seed: tf.Tensor,
-    bounds: Sequence[tf.Tensor],
-    name: str,
-) -> tf.Tensor:
-    rest = dict(zip(("minval", "maxval"), bounds, strict=False)) or {"dtype": op.outputs[0].dtype}
-    return getattr(tf.raw_ops, kind)(shape=shape, seed=seed, name=name, **rest)
-
-
-def _fresh_draws(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
-    # Every example's seed is random, so one draw from their sum is as good as a draw from each.
-    if _DRAW not in op.name or varies[0] or any(varies[2:]):
-        return None
-    shape, seeds, *bounds = inputs
-    shape = tf.concat([tf.shape(seeds, shape.dtype)[:1], shape], 0)
-    return _draw(op.type, op, shape, tf.reduce_sum(seeds, 0), bounds, "draw")
+def _is_harmless(op: tf.Operation) -> bool:
+    if op.type in programs.IFS | programs.CASES:
+        return _can_select(op)
+    numbers = (each for each in op.inputs if each.dtype in (tf.int32, tf.int64))
+    return op.type in _HARMLESS or (
+        op.type in _WITH_CONSTANTS.split()
+        and all(tf.get_static_value(each) is not None for each in numbers)
+    )
 
 
 def _joined(images: tf.Tensor) -> tf.Tensor:
@@ -105,6 +104,12 @@ def _mirror_pad(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -
     if varies[1]:
         return None
     return Replay().emit(op, [inputs[0], tf.pad(inputs[1], [[1, 0], [0, 0]])])[0]
+
+
+def _reverse(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
+    """With constant axes, so that the devices can tell that the batch's is not among them."""
+    axes = None if varies[1] else tf.get_static_value(inputs[1])
+    return None if axes is None else tf.reverse(inputs[0], axes + (axes >= 0))
 
 
 def _adjust(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
@@ -138,12 +143,27 @@ def _crop(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.T
     return values
 
 
+def _crop_and_resize(
+    op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]
+) -> tf.Tensor | None:
+    """For an example that has one image, of which all its boxes must then be."""
+    if op.inputs[0].shape[0] != 1 or not (varies[0] and op.inputs[1].shape[0]) or varies[3]:
+        return None
+    images, examples, each = _joined(inputs[0]), tf.shape(inputs[0])[0], op.inputs[1].shape[0]
+    boxes = tf.reshape(tf.broadcast_to(inputs[1], [examples, each, 4]), [-1, 4])
+    numbers = tf.reshape(tf.broadcast_to(tf.range(examples)[:, None], [examples, each]), [-1])
+    (result,) = Replay().emit(op, [images, boxes, numbers, inputs[3]])
+    return tf.reshape(result, tf.concat([[examples, each], tf.shape(result)[1:]], 0))
+
+
 _RULES: dict[str, graphs.Rule] = {
-    **dict.fromkeys(_SEEDED.values(), _fresh_draws),
-    **dict.fromkeys(op_kinds.RESIZES | {"ImageProjectiveTransformV3"}, _over_images),
+    **dict.fromkeys(op_kinds.RESIZES, _over_images),
+    **dict.fromkeys(("DepthwiseConv2dNative", "ImageProjectiveTransformV3"), _over_images),
     **dict.fromkeys(("Bitcast", "HSVToRGB", "RGBToHSV"), _over_pixels),
     **dict.fromkeys(("AdjustContrastv2", "AdjustHue", "AdjustSaturation"), _adjust),
+    "CropAndResize": _crop_and_resize,
     "MirrorPad": _mirror_pad,
+    "ReverseV2": _reverse,
     "Slice": _crop,
 }
 
@@ -177,17 +197,21 @@ def _cast(tensors: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> list[
 
 
 def vectorized(program: Program) -> tuple[Program, list[str]]:
-    """The program for a batch of any size, and the ops that it must run for each example."""
-    specs = {
+    """The program for a batch of any size, and the ops for whose sake it loops over the examples.
+
+    The devices can divide it either way.
+    """
+    program = draws.for_each_example(program)
+    changes = {
         "takes": datasets.batch_spec(program.takes),
         "gives": datasets.batch_spec(program.gives),
+        "per_example": True,
     }
-    loops = set(effects(program))
+    loops = effects(program)
 
     def on_loop(op: tf.Operation) -> None:
-        loops.add(op.type)
-        if not all(out.shape.is_fully_defined() for out in op.outputs):
-            raise ValueError("Examples may differ in shape here, so they cannot be stacked.")
+        loops.append(op.type)
+        raise NotImplementedError
 
     def at_once(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         def pick(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
@@ -202,8 +226,9 @@ def vectorized(program: Program) -> tuple[Program, list[str]]:
             )
 
     if not loops:
-        try:
-            return program.retraced(at_once, **specs), sorted(loops)
-        except (ValueError, TypeError, AssertionError, NotImplementedError):
-            loops = loops or {"its control flow"}
-    return program.retraced(lambda tensors: looped(program, tensors), **specs), sorted(loops)
+        with contextlib.suppress(ValueError, TypeError, AssertionError, NotImplementedError):
+            made = program.retraced(at_once, **changes)
+            if set(mixing.examine(made.function)) == {mixing.Verdict.PER_EXAMPLE}:
+                return made, []
+    made = program.retraced(lambda tensors: looped(program, tensors), **changes)
+    return made, loops or ["its branches, loops or indexing"]

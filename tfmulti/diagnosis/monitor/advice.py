@@ -1,7 +1,10 @@
 """What to change for each cause of a slow run, given how the run is set up."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
+
+from tfmulti.data import advice as data_advice
 
 Source = Literal["tf.data", "arrays", "PyDataset", "DataLoader", "generator"]
 
@@ -33,15 +36,12 @@ class Setup:
     is_grouped: bool = False  # steps_per_execution is above 1
     is_small: bool = False  # `init` keeps the step on one device
     is_loop: bool = False  # a hand-written one
+    for_dataset: Callable[[], str] = lambda: data_advice.FOR_ANY  # the remedies of tf.data's
 
 
 def for_input(setup: Setup) -> str:
-    """It never names `cache`, which would freeze any shuffle or random map before it."""
     remedy = {
-        "tf.data": (
-            "Give `map` num_parallel_calls=tf.data.AUTOTUNE, add .prefetch(), or move "
-            "preprocessing to the devices with tfmulti.offload(dataset)."
-        ),
+        "tf.data": setup.for_dataset() if setup.source == "tf.data" else "",
         "arrays": "Pass NumPy arrays that are in memory, in the dtype that the model takes.",
         "PyDataset": _for_py_dataset(setup),
         "DataLoader": f"Raise the DataLoader's num_workers from {setup.workers}.",

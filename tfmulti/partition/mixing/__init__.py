@@ -1,4 +1,4 @@
-"""Does a traced function treat each example alone? `offload` and `split_model` ask here."""
+"""Does a traced function treat each example alone? `split_model` and vectorized maps ask here."""
 
 from tfmulti.partition.mixing.proof import Mixing, Verdict, examine
 

@@ -17,9 +17,8 @@ from tfmulti.aliases import Function
 from tfmulti.partition import effects, traced
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Division, NoRuleError, Site, Split, Value
-from tfmulti.partition.mixing import loops, sums
-from tfmulti.partition.mixing.numbering import Numbering
-from tfmulti.partition.nodes import IMPOSSIBLE, Builder, Mesh, Node, Tensor
+from tfmulti.partition.mixing import sums
+from tfmulti.partition.nodes import IMPOSSIBLE, Block, Builder, Mesh, Node, Tensor
 from tfmulti.partition.propagation import Propagation
 from tfmulti.partition.rules import RULES, random
 from tfmulti.partition.rules.base import PartlyKnown, Rule
@@ -117,8 +116,6 @@ class _Proof(Propagation):
         size = batch_size or self.shapes.measure(total, None, least=1)
         self._batch = Split(0, Division(size, total, counts, count, start))
         self.divisions = [self._batch.division]
-        self._numbering = Numbering(self, self._batch)
-        self._loops: dict[traced.Op, loops.ExampleLoop | None] = {}
         self._generators: set[Node] = set()
         # For the outputs and arguments of branches and loops, the tensors that they stand for.
         self._links: dict[Tensor, list[Tensor]] = {}
@@ -183,33 +180,17 @@ class _Proof(Propagation):
         )
 
     def _outputs(self, site: Site) -> list[Value]:
-        if made := self._numbering.output(site) or self._stacked(site):
-            return [made]
-        # With a fixed batch size, the body of such a loop could hold that number unseen.
-        if site.op.type.endswith("While") and not isinstance(self._batch.period, int):
-            self._loops[site.op] = loops.over_examples(site, self._batch)
         first = len(site.block.nodes)
         outputs = super()._outputs(site)
-        if len(outputs) == 1:
-            self._numbering.follow(site, outputs[0])
-        if site.op.bodies:
-            self._link(next(n for n in reversed(site.block.nodes[first:]) if n.bodies))
+        for node in Block(nodes=site.block.nodes[first:]).walk():
+            if node.bodies:
+                self._link(node)
         if site.op.type in _MOVES:
             for value in outputs:
                 self._tell_entries_apart(site, value)
         if site.op.type in _FILLS and outputs[0].layout is REPLICATED:
             return [self._split_again(site, outputs[0])]
         return outputs
-
-    def _stacked(self, site: Site) -> Value | None:
-        """The results of a loop over the examples, if this op stacks them."""
-        op = site.op
-        loop = self._loops.get(op.inputs[0].op) if op.type == "TensorListStack" else None
-        if not (loop and op.inputs[0].position in loop.lists and op.shapes and op.shapes[0]):
-            return None
-        values = [*loop.batches, *(self.convert(each, REPLICATED, op) for each in loop.others)]
-        node = site.block.add(op.type, [each.tensor for each in values], op.dtypes, name=op.name)
-        return self.value(Tensor(node), [self._batch.period, *op.shapes[0][1:]], layout=self._batch)
 
     def _rule(self, site: Site) -> tuple[Rule | None, list[PartlyKnown]]:
         """With a seed that is new each time, a slice may draw other numbers than the batch."""

@@ -86,6 +86,13 @@ def transform(site: Site) -> Rule:
     return Axes(site, {0: "b", 1: "b"}, ["b"], broadcasts=True, given={0: shape})
 
 
+@rule("CropAndResize")
+def crop(site: Site) -> Rule:
+    """Any box may be of any image. `numbering` has the case where each is of its own example."""
+    shape = [site.shape(1)[0], *site.entries(3), site.shape(0)[-1]]
+    return Axes(site, {1: "b", 2: "b"}, ["b"], given={0: shape})
+
+
 @rule("SpaceToBatchND BatchToSpaceND")
 def dilation(site: Site) -> Rule:
     """A dilated convolution lays the blocks of a grid out as several runs through the batch."""

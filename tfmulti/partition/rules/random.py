@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.partition.layouts import Site, Split, Value
-from tfmulti.partition.nodes import Builder, Tensor
+from tfmulti.partition.nodes import Builder, Mesh, Node, Tensor
 from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule, trailing
 from tfmulti.partition.shapes import sizes
+from tfmulti.partition.traced import Op
 
 COUNTED = "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2"
 STATEFUL = "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal"
@@ -91,11 +92,17 @@ def _skip_ahead(local: Local) -> list[Tensor]:
 
 def _advanced(builder: Builder, counter: Tensor, counts: Tensor) -> Tensor:
     """Add to a counter of 128 bits. As int64, its low half wraps where it stops being negative."""
-    op, zero = builder.op, builder.constant(0, tf.int64)
+    zero = builder.constant(0, tf.int64)
+
+    def op(op_type: str, *inputs: Tensor | list[Tensor], **attrs: object) -> Tensor:
+        made = builder.op(op_type, *inputs, **attrs)
+        made.node.on_host = counter.node.on_host
+        return made
+
     low, high = op("Unpack", op("Bitcast", counter, type=tf.int64), num=2).node.outputs
     moved = op("AddV2", low, counts)
     wraps = op("LogicalAnd", op("Less", low, zero), op("GreaterEqual", moved, zero))
-    halves = op("Pack", [moved, op("AddV2", high, builder.cast(wraps, tf.int64))])
+    halves = op("Pack", [moved, op("AddV2", high, op("Cast", wraps, DstT=tf.int64))])
     return op("Bitcast", halves, type=tf.uint64)
 
 
@@ -119,16 +126,46 @@ def choice(site: Site) -> Rule:
     return Axes(site, {0: "b"}, ["b"], given={0: shape}, emit=_reseeded)
 
 
+@rule("StatelessMultinomial")
+def seeded_choice(site: Site) -> Rule:
+    shape = [site.shape(0)[0], *site.entries(1)]
+    return _OneRun(site, {0: "b"}, ["b"], given={0: shape}, emit=_among_zeros)
+
+
+class _OneRun(Axes):
+    """For an op whose first axis must run through the batch once."""
+
+    def plan(self, operand: int, split: Split) -> Plan | None:
+        return super().plan(operand, split) if self.site.shape(0)[0] == split.period else None
+
+
+def _among_zeros(local: Local) -> list[Tensor]:
+    """A row's numbers follow from its place alone, so zeros can stand for the other devices'."""
+    builder, shapes, split = local.builder, local.shapes, local.plan.split
+    before = shapes.share(split.period, split.division, before=True)
+    own, zero = shapes.share(split.period, split.division), builder.constant(0)
+    after = shapes.op("Sub", shapes.scalar(split.period), shapes.op("AddV2", before, own))
+    margins = shapes.pack((shapes.pack((before, after)), shapes.pack((zero, zero))))
+    local.inputs[0] = builder.op("Pad", local.inputs[0], margins)
+    [drawn] = local.run()
+    rows = shapes.pack((before, zero)), shapes.pack((own, builder.constant(-1)))
+    return [builder.op("Slice", drawn, *rows)]
+
+
 def _reseeded(local: Local) -> list[Tensor]:
+    [drawn] = local.run()
+    reseed(drawn.node, local.site.op, local.builder.mesh)
+    return [drawn]
+
+
+def reseed(node: Node, op: Op, mesh: Mesh) -> None:
     """Give each device its own stream. With both seeds at 0, each kernel takes the system's."""
-    [drawn], op = local.run(), local.site.op
     if op.attr("seed") or op.attr("seed2"):
         digests = (
             hashlib.sha256(repr((op.attr("seed2"), number)).encode()).digest()
-            for number in local.builder.mesh.numbers
+            for number in mesh.numbers
         )
-        drawn.node.varying = {"seed2": [AttrValue(i=int.from_bytes(d[:7], "big")) for d in digests]}
-    return [drawn]
+        node.varying = {"seed2": [AttrValue(i=int.from_bytes(d[:7], "big")) for d in digests]}
 
 
 @rule(SLICED)
