@@ -2,6 +2,10 @@
 
     python benchmarks/input.py --data_dir=FOLDER_OF_IDX_FILES --devices=cpu --virtual_devices=2
 
+What an unedited script costs the host is measured over simulated GPUs:
+
+    python -m tests.null_driver --gpus=2 -- python -m tfmulti launch benchmarks/input.py --host
+
 Rivals take turns, and each figure is the median of the rounds after one to warm up.
 """
 
@@ -23,6 +27,9 @@ from keras import layers
 
 import tfmulti
 from tfmulti.data.maps.device_maps import detach
+from tfmulti.data.maps.offload import Memory
+from tfmulti.devices import group as groups
+from tfmulti.input.offloading import split
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 import augment
@@ -76,7 +83,7 @@ def offloading(x: np.ndarray, y: np.ndarray) -> None:
     moved = tfmulti.offload(plain)
 
     def fitting(build: Callable[[], keras.Model], data: tf.data.Dataset) -> Callable[[], object]:
-        with tfmulti.scope():
+        with tfmulti.scope(offload=False):
             model = build()
             model.compile("adam", "sparse_categorical_crossentropy")
         return lambda: model.fit(data, shuffle=False, verbose=0)
@@ -90,6 +97,42 @@ def offloading(x: np.ndarray, y: np.ndarray) -> None:
         f"bytes sent for each image: per-example map {before:,.0f}, after offload {after:,.0f}; "
         f"ratio {after / before:.2f}"
     )
+
+
+def host_cost(steps: int = 100) -> None:
+    """Under `tfmulti launch`, with three of Keras's layers in a `map` after the `batch`."""
+    stages = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomZoom(0.1)]
+    augmentation = keras.Sequential(stages)
+    images = np.zeros((FLAGS.batch_size, 64, 64, 3), np.uint8)
+    batches = tf.data.Dataset.from_tensors((images, np.zeros(len(images), np.int64))).repeat()
+    plain = batches.map(lambda x, y: (augmentation(x, training=True), y), AUTOTUNE).prefetch(1)
+    rivals = {
+        "on the host": plain.shuffle(1),  # which no map moves past
+        "offload by hand": tfmulti.offload(plain),
+        "unedited": plain,
+    }
+    hidden = [layers.Conv2D(256, 5), layers.GlobalAveragePooling2D()]
+    model = keras.Sequential([keras.Input(images.shape[1:]), *hidden, layers.Dense(10, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+
+    def step_ms(data: tf.data.Dataset, count: int) -> float:
+        """The host's CPU time between the first step's end and the last one's."""
+        ends: list[float] = []
+        clock = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_: ends.append(time.process_time())
+        )
+        model.fit(data, steps_per_epoch=count + 1, callbacks=[clock], shuffle=False, verbose=0)
+        return 1000 * (ends[-1] - ends[0]) / count
+
+    costs: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(FLAGS.rounds):
+        for name, data in rivals.items():
+            costs[name].append(step_ms(data, 4 if name == "on the host" else steps))
+    medians = {name: statistics.median(each) for name, each in costs.items()}
+    figures = ", ".join(f"{name} {cost:.1f}" for name, cost in medians.items())
+    ratio = medians["unedited"] / medians["offload by hand"]
+    sent = split(groups.owner(model), plain, Memory())[0].element_spec[0].dtype.name
+    print(f"host CPU ms a step: {figures}; ratio {ratio:.2f}. Unedited, images travel as {sent}")
 
 
 def draining(data: tf.data.Dataset) -> Callable[[], object]:
@@ -157,6 +200,9 @@ def memory(x: np.ndarray, y: np.ndarray, folder: Path) -> None:
 
 
 def main(_: list[str]) -> None:
+    if FLAGS.host:
+        host_cost()
+        return
     data = idx.load(FLAGS.data_dir) if FLAGS.data_dir else keras.datasets.fashion_mnist.load_data()
     x, y = (part[: FLAGS.examples] for part in data[0])
     x = x.reshape(-1, *augment.SHAPE)
@@ -179,4 +225,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("batch_size", 256, "Images in a step, over all devices.", lower_bound=1)
     flags.DEFINE_integer("rounds", 3, "Timed epochs of each rival.", lower_bound=1)
     flags.DEFINE_multi_enum("parts", PARTS, PARTS, "What to measure. May be repeated.")
+    flags.DEFINE_bool("host", False, "Measure only what an unedited script costs the host.")
     app.run(main)

@@ -1,8 +1,10 @@
-"""Train a small network on images from TFRecords, with the augmentation on the devices.
+"""Train a small network on images from TFRecords, with augmentation in an ordinary `map`.
 
-python examples/augment.py                                      # downloads Fashion-MNIST
+On two or more GPUs, tfmulti moves that map to them.
+
+python examples/augment.py                                                # downloads Fashion-MNIST
 python examples/augment.py --data_dir=FOLDER_OF_IDX_FILES
-python examples/augment.py --devices=cpu --virtual_devices=2    # with no GPUs
+python examples/augment.py --devices=cpu --virtual_devices=2 --offload    # with no GPUs
 """
 
 import tempfile
@@ -60,16 +62,18 @@ def train(train_files: str, test_files: str) -> None:
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 
     rescale = layers.Rescaling(1 / 255)
-    augment = [
-        layers.RandomFlip("horizontal"),
-        layers.RandomRotation(0.02),
-        layers.RandomTranslation(0.05, 0.05),
-    ]
+    augment = keras.Sequential(
+        [
+            layers.RandomFlip("horizontal"),
+            layers.RandomRotation(0.02),
+            layers.RandomTranslation(0.05, 0.05),
+        ]
+    )
     training = tfmulti.dataset(train_files, batch_size=FLAGS.batch_size, shuffle=True, parse=parse)
     test = tfmulti.dataset(test_files, batch_size=FLAGS.batch_size, parse=parse)
     history = model.fit(
-        tfmulti.map_on_device(training, [rescale, *augment]),
-        validation_data=tfmulti.map_on_device(test, rescale),
+        training.map(lambda x, y: (augment(rescale(x), training=True), y)),
+        validation_data=test.map(lambda x, y: (rescale(x), y)),
         epochs=FLAGS.epochs,
         verbose=2,
     )

@@ -82,27 +82,30 @@ def test_labels_are_mixed_as_the_images_are(mixer):
     np.testing.assert_allclose(x.mean((1, 2, 3)), y @ shades, atol=0.12)
 
 
-def test_ragged_batches_work_on_a_slice():
-    data = tfmulti.dataset(tf.ragged.range([1, 2, 3]), batch_size=3)
-    padded = tfmulti.map_on_device(data, lambda examples: examples.to_tensor(-1, shape=[None, 3]))
-    assert on_device(padded, slice(1, 3)).tolist() == [[0, 1, -1], [0, 1, 2]]
-
-
-def test_a_fixed_batch_size_is_not_baked_in():
-    def number(x, y):
-        return tf.range(tf.shape(x)[0])
-
-    data = tfmulti.map_on_device(batches(drop_remainder=True), number)
-    assert on_device(data, slice(3)).tolist() == [0, 1, 2]
-
-
 @pytest.mark.parametrize(
-    "fn", [lambda x, y: tf.reshape(x, [7, -1]), lambda x, y: tf.reshape(x, [x.shape[0] + 0, -1])]
+    ("data", "fn", "reason"),
+    [
+        (lambda: tfmulti.dataset(tf.ragged.range([1, 2]), batch_size=2), abs, "than dense tensors"),
+        (lambda: tf.data.Dataset.range(4).batch(4), lambda n: n[n > 1], "depend on the data"),
+        (lambda: tf.data.Dataset.range(4).batch(4), lambda n: tf.reshape(n, [2, 2]), "only some"),
+    ],
 )
-def test_a_function_for_one_batch_size_stays_on_the_host(fn, caplog):
-    data = tfmulti.map_on_device(batches(drop_remainder=True), fn)
-    assert detach(data)[1] is None and next(iter(data)).shape == (7, 192)
-    assert "stays on the host" in caplog.text
+def test_what_a_step_cannot_take_stays_on_the_host(data, fn, reason, caplog):
+    mapped = tfmulti.map_on_device(data(), fn)
+    assert detach(mapped)[1] is None and reason in caplog.text
+    assert str(list(mapped)) == str(list(data().map(fn)))
+
+
+def test_a_seeded_layer_still_draws_for_the_batches_that_are_skipped():
+    assert detach(tfmulti.map_on_device(batches(), layers.RandomFlip()).skip(1))[1] is None
+
+
+def test_keras_histograms_take_one_op_and_count_the_same():
+    layer = layers.Equalization(bins=8)
+    data = tfmulti.map_on_device(batches(), layer)
+    types = [op.type for op in detach(data)[1].chain[0].function.graph.get_operations()]
+    assert types.count("UnsortedSegmentSum") == 3 and types.count("Equal") < 8
+    np.testing.assert_array_equal(on_device(data)[0], layer(images()[0][:7]))
 
 
 def test_a_variable_is_read_at_each_step():
@@ -139,6 +142,7 @@ EXACT = {
     "crop": lambda x, a: tf.slice(x, [whole(a), 3 - whole(a), 0], [4, 5, 3]),
     "flip": lambda x, a: tf.cond(a > 0.5, lambda: x[::-1], lambda: x),
     "pad": lambda x, a: tf.pad(x, [[1, 2], [0, 1], [0, 0]], "REFLECT"),
+    "box": lambda x, a: tf.image.crop_and_resize(x[None] / 255, [[0, 0, a, 1]], [0], (4, 4))[0],
     "resize": lambda x, a: tf.image.resize(x, (3, 5)),
     "turn": lambda x, a: tf.image.rot90(x, whole(a)),
     "grey": lambda x, a: tf.image.rgb_to_grayscale(unit(x)),
@@ -158,7 +162,7 @@ def test_per_example_equals_a_map_before_the_batch(fn, caplog):
     np.testing.assert_allclose(next(iter(data)), expected, atol=1e-5, strict=True)
     np.testing.assert_allclose(on_device(data), expected, atol=1e-5, strict=True)
     np.testing.assert_allclose(on_device(data, slice(1)), expected[:1], atol=1e-5)
-    assert "falls back" not in caplog.text and ("GPU" not in caplog.text or fn is repeat)
+    assert bool(caplog.text) == ("falls back" in caplog.text) == (fn is repeat)
 
 
 @pytest.mark.parametrize(
@@ -220,8 +224,9 @@ def test_draws_differ_between_examples_and_steps_with_no_loop(make, caplog):
 
 def test_draws_repeat_for_a_seed_but_not_for_a_second_dataset():
     def twice():
-        layer = layers.RandomRotation(0.5, seed=5)
-        return [on_device(tfmulti.map_on_device(batches(), layer))[0] for _ in range(2)]
+        layer = layers.RandomBrightness(0.5, seed=5)
+        made = [tfmulti.map_on_device(batches(), layer, per_example=True) for _ in range(2)]
+        return [on_device(data)[0] for data in made]
 
     first, again = twice(), twice()
     np.testing.assert_array_equal(first, again)
@@ -244,7 +249,8 @@ def test_an_image_and_its_mask_with_one_seed_stay_together(per_example):
 
 def test_ops_with_no_gpu_kernel_are_named(caplog):
     def slow(x, y):
-        return tf.image.resize(x, (4, 4), "bicubic"), tf.py_function(lambda y: y + 1, [y], y.dtype)
+        y = tf.reshape(tf.py_function(lambda y: y + 1, [y], y.dtype), tf.shape(y))
+        return tf.image.resize(x, (4, 4), "bicubic"), y
 
     assert on_device(tfmulti.map_on_device(batches(), slow))[1].tolist() == [1, 2, 3, 1, 2, 3, 1]
     assert "no GPU kernel: EagerPyFunc, ResizeBicubic" in caplog.text

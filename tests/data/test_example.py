@@ -26,8 +26,11 @@ def test_the_example_learns_from_augmented_records(tmp_path):
         write_idx(tmp_path / f"{name}-labels-idx1-ubyte.gz", labels)
     options = [f"--data_dir={tmp_path}", "--batch_size=16", "--devices=cpu", "--virtual_devices=2"]
     done = subprocess.run(
-        [sys.executable, EXAMPLE, *options], capture_output=True, text=True, timeout=600
+        [sys.executable, EXAMPLE, *options, "--offload"],
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"Test accuracy: (\S+)", done.stdout)[1]) > 0.9
-    assert "no GPU kernel" not in done.stderr
+    assert done.stderr.count("offload moved `<lambda>`") == 2

@@ -20,10 +20,6 @@ def classifier():
     return net(layers.Flatten(), shape=(8, 8, 3))
 
 
-def echo(shape=(8, 8, 3)):
-    return keras.Sequential([keras.Input(shape), layers.Identity()])
-
-
 def rows(same=False):
     return tf.data.Dataset.from_tensor_slices(images(same=same))
 
@@ -65,16 +61,7 @@ def test_a_step_gets_preprocessed_batches(devices):
         np.testing.assert_allclose(step(*next(iter(data))), images()[0][:7] / 255, 1e-6)
 
 
-def test_a_function_that_mixes_rows_mixes_within_its_slice():
-    data = tfmulti.dataset(np.arange(5, dtype="f")[:, None], batch_size=5)
-    with on(2)():
-        outputs = echo((1,)).predict(tfmulti.map_on_device(data, lambda x: x[::-1]), verbose=0)
-    assert outputs.ravel().tolist() == [2, 1, 0, 4, 3]
-
-
-@pytest.mark.parametrize(
-    ("how", "inside"), [("batch", False), ("batch", True), ("row", True), ("offload", False)]
-)
+@pytest.mark.parametrize(("how", "inside"), [("batch", True), ("offload", False)])
 def test_draws_differ_between_rows_replicas_steps_and_calls_and_repeat_for_a_seed(how, inside):
     def draws():
         keras.utils.set_random_seed(1)
@@ -87,8 +74,7 @@ def test_draws_differ_between_rows_replicas_steps_and_calls_and_repeat_for_a_see
             if how == "offload":
                 data = tfmulti.offload(rows(same=True).map(augment).batch(5))
             else:
-                data = rows(same=True).batch(5)
-                data = tfmulti.map_on_device(data, augment, per_example=how == "row")
+                data = tfmulti.map_on_device(rows(same=True).batch(5), augment)
         with on(3)():
             step = tfmulti.step(lambda x, y: (x, y))
         results = [pair for _ in range(2) for pair in step.over(data)]
@@ -103,9 +89,9 @@ def test_draws_differ_between_rows_replicas_steps_and_calls_and_repeat_for_a_see
 def test_the_map_runs_on_the_replicas_which_receive_uint8(monkeypatch):
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
     turn = layers.RandomRotation(0.1)
-    data = tfmulti.offload(rows().map(lambda x, y: (turn(x), y)).batch(6))
+    data = rows().map(lambda x, y: (turn(x), y)).batch(6)
     model = built(on(2), classifier, loss=SPARSE)
-    graph, parts = placed_graph(lambda: model.fit(data, shuffle=False, verbose=0))
+    _, parts = placed_graph(lambda: model.fit(data, shuffle=False, verbose=0))
 
     def ops(device, kind):
         return [node for node in parts[device].node if node.op.startswith(kind)]
@@ -113,9 +99,6 @@ def test_the_map_runs_on_the_replicas_which_receive_uint8(monkeypatch):
     for device in "CPU:1", "CPU:2":
         assert len(ops(device, "ImageProjectiveTransform")) == 1
         assert tf.uint8 in [tf.as_dtype(node.attr["T"].type) for node in ops(device, "_Arg")]
-    mapped = [op for op in graph.get_operations() if "map_on_device" in op.name]
-    assert {op.device[-5:] for op in mapped} == {"CPU:1", "CPU:2"}
-    assert all(tensor.op.device == op.device for op in mapped for tensor in op.inputs)
 
 
 @pytest.mark.core

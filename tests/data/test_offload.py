@@ -9,6 +9,7 @@ from keras import layers
 
 import tfmulti
 from tests.data.kit import distinct, epoch, images, on_device
+from tfmulti.data.maps import offload
 from tfmulti.data.maps.device_maps import detach
 
 
@@ -22,10 +23,6 @@ def double(n):
 
 def add_one(n):
     return n + 1
-
-
-def batch_size(x):
-    return tf.shape(x)[0]
 
 
 def located(function):
@@ -105,8 +102,9 @@ def looked_up(data):
             "decodes",
         ),
         (lambda data: data.map(tf.range).map(tf.size), "may differ in shape"),
-        (looked_up, "no GPU kernel"),
+        (looked_up, "look-up table"),
         (counting, "changes state"),
+        (lambda data: data.map(tf.function(double, jit_compile=True)), "XLA"),
     ],
 )
 def test_a_map_stays_when_moving_could_change_it_and_later_ones_move(stays, reason, caplog):
@@ -123,60 +121,57 @@ def test_with_nothing_to_move_it_is_the_same_dataset(caplog):
     assert "moved no map" in caplog.text and f"{located(double)} stayed" in caplog.text
 
 
-MIXING = {
-    "centre": lambda x: x - tf.reduce_mean(x),
-    "centre by pixel": lambda x: x - tf.reduce_mean(x, 0),
-    "negative axis": lambda x: x / tf.reduce_max(x, -4, keepdims=True),
-    "reverse": lambda x: x[::-1],
-    "roll": lambda x: tf.roll(x, 1, 0),
-    "cumsum": tf.cumsum,
-    "first": lambda x: x - x[:1],
-    "shuffle": lambda x: tf.gather(x, tf.argsort(tf.random.uniform([batch_size(x)]))),
-    "place": lambda x: tf.cast(tf.range(batch_size(x)), x.dtype) + x[:, 0, 0, 0],
-    "constant place": lambda x: np.arange(7, dtype="f") + x[:, 0, 0, 0],
-    "outer": lambda x: x[:, 0, 0, :1] * x[:, 0, 0, 0],
-    "gram": lambda x: tf.matmul(x[:, 0, 0], x[:, 0, 0], transpose_b=True),
-    "transpose": lambda x: tf.transpose(x, [1, 0, 2, 3]),
-    "concat": lambda x: tf.concat([x, x], 0),
-    "softmax": lambda x: tf.nn.softmax(x[:, 0, 0, 0]),
-    "branch": lambda x: tf.cond(tf.reduce_any(x > 254), lambda: x / 255, lambda: x),
-    "seeded": lambda x: x + tf.random.stateless_normal(tf.shape(x), [1, 2]),
-    "inside a call": tf.function(lambda x: x - tf.reduce_min(x)),
-}
+def test_a_shuffle_and_a_repeat_keep_their_order_without_the_map_between_them():
+    def make():
+        return tf.data.Dataset.range(9).shuffle(4, seed=1).map(double).repeat(3).batch(5)
+
+    assert detached_epoch(tfmulti.offload(make())) == epoch(make())
 
 
-@pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize("fn", MIXING.values(), ids=MIXING)
-def test_a_map_that_mixes_examples_stays(fn, fixed, caplog):
-    assert detach(tfmulti.offload(pixels().batch(7, fixed).map(fn)))[1] is None
-    assert "needs the whole batch" in caplog.text or "one batch size" in caplog.text
+def test_a_seed_moves_on_only_with_the_batches():
+    flip = layers.RandomFlip("horizontal", seed=1)
+    tfmulti.offload(pixels().map(flip).cache().batch(7))
+    data = tfmulti.offload(pixels().batch(7).map(flip))
+    assert flip.generator.state.numpy().tolist() == [1, 0]
+    on_device(data)
+    assert flip.generator.state.numpy().tolist() == [1, 1]
 
 
-def test_a_map_that_uses_the_number_of_examples_stays():
-    data = pixels().batch(7).map(lambda x: x / tf.cast(batch_size(x), x.dtype))
-    assert detach(tfmulti.offload(data))[1] is None
+def bytes_():
+    return tf.data.Dataset.from_tensor_slices(images()[0]).batch(6)
 
 
-PER_EXAMPLE = {
-    "scale": lambda x: (x - [1.0, 2.0, 3.0]) / 255,
-    "standardize": tf.image.per_image_standardization,
-    "flatten": lambda x: tf.reshape(x, [-1, 192]),
-    "flatten by count": lambda x: tf.reshape(x, [batch_size(x), -1]),
-    "crop and pad": lambda x: tf.image.resize_with_crop_or_pad(x[..., :2], 6, 10),
-    "resize": lambda x: tf.image.resize(x[:, ::-1], (3, 3)),
-    "one hot": lambda x: tf.one_hot(tf.argmax(x[:, 0, 0], -1), 3),
-    "weights": lambda x: tf.gather([0.5, 1.0, 2.0], tf.argmin(x[:, 0, 0], 1)),
-    "join": lambda x: tf.concat([x, tf.ones_like(x)], -1),
-}
+def widen(x):
+    return tf.cast(x, tf.float32)
 
 
-@pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize("fn", PER_EXAMPLE.values(), ids=PER_EXAMPLE)
-def test_a_map_that_keeps_examples_apart_gives_the_same_on_slices(fn, fixed):
-    plain = pixels().batch(7, fixed).map(fn)
-    data = tfmulti.offload(plain)
-    slices = [on_device(data, part) for part in (slice(1), slice(1, 7))]
-    np.testing.assert_allclose(np.concatenate(slices), next(iter(plain)), atol=1e-5)
+def lengthy(x):
+    return functools.reduce(lambda y, _: tf.sin(y), range(20), x)
+
+
+@pytest.mark.parametrize(
+    ("data", "moved", "reason"),
+    [
+        (lambda: bytes_().map(widen).map(lambda x: x[:, 1:, 1:]), 2, ""),
+        (lambda: bytes_().map(widen).map(lambda x: tf.cast(x, tf.float16)), 2, ""),
+        (lambda: bytes_().map(widen).map(lambda x: x[:, :2, :2]).map(double), 1, "shrinks"),
+        (lambda: bytes_().map(widen).map(lengthy).map(double), 1, "take long to start"),
+        (lambda: bytes_().map(lambda x: tf.map_fn(double, widen(x))), 0, "it loops"),
+        (lambda: bytes_().map(lambda x: {"image": x}), 0, "computes nothing"),
+        (lambda: tf.data.Dataset.range(4, output_type="int32").batch(2).map(double), 0, "int32"),
+        (lambda: tf.data.Dataset.from_tensors((["a"], [1.0])).map(lambda _, x: -x), 0, "text"),
+    ],
+)
+def test_by_default_only_what_can_gain_moves(data, moved, reason, monkeypatch):
+    monkeypatch.setattr(offload, "_MOST_OPS", 15 if "long" in reason else offload._MOST_OPS)
+    choice = offload.by_default(data(), offload.Memory())
+    assert len(choice.moves) == moved and reason in choice.report()
+
+
+def test_a_map_that_cannot_be_rewritten_is_no_error(caplog, monkeypatch):
+    monkeypatch.setattr(offload.device_maps, "for_step", lambda *_, **__: 1 / 0)
+    data = bytes_().map(widen)
+    assert tfmulti.offload(data) is data and "cannot rewrite it" in caplog.text
 
 
 @pytest.mark.core
@@ -197,9 +192,4 @@ def test_keras_augmentation_moves_and_draws_for_each_example(where, caplog):
     )
     data = tfmulti.offload(data)
     assert detach(data)[0].element_spec[0].dtype == tf.uint8
-    assert distinct(on_device(data, slice(5))[0]) == 5 and "loop" not in caplog.text
-
-
-def test_mixup_stays():
-    mix = layers.MixUp()
-    assert detach(tfmulti.offload(pixels().batch(7).map(mix)))[1] is None
+    assert distinct(on_device(data)[0]) == 7 and "loop" not in caplog.text

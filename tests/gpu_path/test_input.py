@@ -24,13 +24,13 @@ def on_device():
     return tfmulti.map_on_device(repeated(IMAGES, LABELS), augment)
 
 
-def offloaded():
+def by_itself():
     examples = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).repeat()
-    return tfmulti.offload(examples.map(augment).batch(12, drop_remainder=True))
+    return examples.map(augment).batch(12, drop_remainder=True)
 
 
 @pytest.mark.parametrize("gpus", [2, 3])
-@pytest.mark.parametrize("data", [on_device, offloaded])
+@pytest.mark.parametrize("data", [on_device, by_itself])
 def test_maps_run_on_each_gpu_and_images_travel_as_bytes(data, gpus):
     def calls(data):
         model = built(on(gpus), lambda: net(layers.Flatten(), shape=IMAGES.shape[1:]))
@@ -40,6 +40,18 @@ def test_maps_run_on_each_gpu_and_images_travel_as_bytes(data, gpus):
     assert np.all(np.subtract(mapped["launches"], plain["launches"]) >= 3)
     np.testing.assert_allclose(mapped["to_gpu_bytes"], IMAGES.nbytes / gpus, rtol=0.15)
     assert mapped["to_host"] == [0] * gpus
+
+
+def test_random_maps_leave_the_collectives_inside_xla():
+    flip, turn = layers.RandomFlip(), layers.RandomRotation(0.1)
+    data = repeated(IMAGES, LABELS).map(lambda x, y: (turn(flip(flip(x))), y))
+
+    def normalized():
+        return net(layers.Flatten(), layers.BatchNormalization(), shape=IMAGES.shape[1:])
+
+    model = built(on(2, xla_collectives=True), normalized)
+    model.fit(data, steps_per_epoch=2, shuffle=False, verbose=0)
+    assert [each.summary.inside_xla for each in model.train_function.program.partitioned] == [True]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "float32", "int32"])

@@ -29,10 +29,13 @@ def split(
 
 def remedies(group: Group | None, data: object) -> str:
     """For a `fit` that waits for this dataset."""
-    if not isinstance(data, tf.data.Dataset):
-        return advice.FOR_ANY
-    with tf.device(HOST):
-        return advice.remedies(data, offloads=bool(group and offload.is_on(group)))
+    if isinstance(data, tf.data.Dataset):
+        try:
+            with tf.device(HOST):
+                return advice.remedies(data, offloads=bool(group and offload.is_on(group)))
+        except Exception:  # advice must not end a run, whatever the pipeline is made of
+            logger.debug("The pipeline cannot be read.", exc_info=True)
+    return advice.FOR_ANY
 
 
 def _chosen(group: Group, dataset: tf.data.Dataset, memory: Memory) -> Choice:

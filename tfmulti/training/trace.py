@@ -74,7 +74,7 @@ def trace(
     transform: Transform | None,
     specs: Sequence[tf.TypeSpec],
 ) -> Function:
-    """The concrete function of `transform` and then `step`, for the tensors of a batch of this form."""
+    """The concrete function of `transform` and then `step`, for a batch of this form."""
     tracers = []
 
     @tf.autograph.experimental.do_not_convert  # as in Keras's own functions

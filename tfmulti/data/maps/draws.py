@@ -167,7 +167,7 @@ class _Seed:
 
 
 class Drawing(Replay):
-    """Plays the programs of one step. The host works out the seeds, since kernels want them there."""
+    """Plays the programs of one step. The host works out the seeds, where kernels want them."""
 
     def __init__(self, stream: tf.Variable | None) -> None:
         self._on_host: dict[int, tf.Tensor] = {}

@@ -19,7 +19,7 @@ class Histogram(NamedTuple):
     def counted(self, values: tf.Tensor) -> tf.Tensor:
         """Its ops, for a copy of `values`. GPUs would compute with int32 on the host."""
         places = tf.cast(values, tf.int64)
-        places = tf.where(places < self.bins, places, -1)
+        places = (places + 1) * tf.cast(places < self.bins, tf.int64) - 1  # -1 is in no bin
         return tf.math.unsorted_segment_sum(tf.cast(places >= 0, tf.int32), places, self.bins)
 
 

@@ -86,5 +86,10 @@ def as_function(fn: Map, per_example: bool) -> NestFunction:
 
 def name_of(fn: Map) -> str:
     """How messages refer to `fn`."""
-    named = (each.func if isinstance(each, functools.partial) else each for each in _stages(fn))
-    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in named)
+    return ", ".join(map(label, _stages(fn)))
+
+
+def label(stage: object) -> str:
+    """The name of one function or layer."""
+    named = stage.func if isinstance(stage, functools.partial) else stage
+    return str(getattr(named, "__name__", type(named).__name__))

@@ -25,10 +25,9 @@ _BARRIERS = {
     "cache": "a later cache keeps its results",
     "shuffle": "a later shuffle reorders its results",
 }
+_MOST_KEPT = 64  # programs in a `Memory`
 # What the `offload` setting moves at most.
-_MOST_OPS = (
-    3000  # in a map; every GPU gets a copy, which takes about a second to start for each 1000
-)
+_MOST_OPS = 3000  # in a map, of which every GPU gets a copy
 _MOST_GROWTH = 1.5  # of the bytes that travel, so a crop from 256 to 224 pixels still moves
 
 
@@ -117,7 +116,7 @@ def _function(link: tf.data.Dataset) -> Callable[..., object]:
 
 def located(link: tf.data.Dataset) -> str:
     """A map's name with the place where its function is written, which tells lambdas apart."""
-    name = layers.name_of(datasets.python_function(datasets.functions(link)[0]))
+    name = layers.label(datasets.python_function(datasets.functions(link)[0]))
     code = getattr(_function(link), "__code__", None)
     place = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code else ""
     return f"`{name}`{place}"
@@ -167,6 +166,8 @@ def _movable(link: tf.data.Dataset, per_example: bool, memory: Memory) -> tuple[
         program, loops = device_maps.for_step(given, per_example=per_example)
         if missing := kernels.missing(program):
             raise Stays(f"it uses ops that have no GPU kernel ({', '.join(missing)})")
+        if len(memory.programs) >= _MOST_KEPT:
+            memory.programs.clear()
         memory.programs[key] = given, program, loops
     return memory.programs[key][1:]
 
@@ -215,8 +216,9 @@ def _shrinkage(program: Program) -> float:
 def _cost(move: _Move) -> str | None:
     """Why a map would cost more on the devices than it saves, whichever others move."""
     ops = programs.operations(move.program.function.graph)
-    if len(ops) > _MOST_OPS:
-        return f"its {len(ops):,} ops would take long to start on every device"
+    traced = datasets.functions(move.link)[0].function.graph.get_operations()
+    if (count := max(len(ops), len(traced))) > _MOST_OPS:
+        return f"its {count:,} ops would take long to start on every device"
     if move.loops or any(op.type in programs.WHILES for op in ops):
         return "it loops, so the host would launch its ops one example at a time"
     return None

@@ -16,8 +16,8 @@ from tfmulti.partition.rules.elementwise import ELEMENTWISE
 # Ops that cannot fail on an example for which their branch was not meant. Integer division can.
 _FALLIBLE = ("CheckNumerics", "Div", "FloorDiv", "FloorMod", "Mod", "Pow", "Truncate")
 _ON_ANY_VALUES = """
-    AdjustContrastv2 AdjustHue AdjustSaturation BiasAdd Const DivNoNan HSVToRGB Identity
-    ImageProjectiveTransformV3 NoOp Pack RGBToHSV Shape Unpack
+    AdjustContrastv2 AdjustHue AdjustSaturation BiasAdd Const DivNoNan EnsureShape HSVToRGB
+    Identity NoOp Pack RGBToHSV Shape Unpack
 """
 _HARMLESS = {
     *(name for name in ELEMENTWISE.split() if not name.startswith(_FALLIBLE)),
@@ -25,8 +25,9 @@ _HARMLESS = {
 }
 # Nor can these, if the numbers that they take as shapes, axes and bounds are constants.
 _WITH_CONSTANTS = """
-    BroadcastTo ConcatV2 ExpandDims Fill MatMul Max Mean Min RandomStandardNormal
-    RandomUniform Reshape ReverseV2 Squeeze StridedSlice Sum Tile Transpose
+    BroadcastTo ConcatV2 ExpandDims Fill ImageProjectiveTransformV3 MatMul Max Mean Min
+    RandomStandardNormal RandomUniform RandomUniformInt Reshape ReverseV2 Squeeze StridedSlice Sum
+    Tile Transpose
 """
 
 
@@ -74,9 +75,16 @@ def _is_harmless(op: tf.Operation) -> bool:
         return _can_select(op)
     numbers = (each for each in op.inputs if each.dtype in (tf.int32, tf.int64))
     return op.type in _HARMLESS or (
-        op.type in _WITH_CONSTANTS.split()
-        and all(tf.get_static_value(each) is not None for each in numbers)
+        op.type in _WITH_CONSTANTS.split() and all(map(_is_constant, numbers))
     )
+
+
+def _is_constant(tensor: tf.Tensor) -> bool:
+    op = tensor.op
+    if op.type == "Shape":
+        return bool(op.inputs[0].shape.is_fully_defined())
+    is_computed = bool(op.inputs) and not op.op_def.is_stateful
+    return op.type == "Const" or (is_computed and all(map(_is_constant, op.inputs)))
 
 
 def _joined(images: tf.Tensor) -> tf.Tensor:
@@ -101,9 +109,10 @@ def _over_pixels(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) 
 
 
 def _mirror_pad(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
-    if varies[1]:
+    margins = None if varies[1] else tf.get_static_value(inputs[1])
+    if margins is None:
         return None
-    return Replay().emit(op, [inputs[0], tf.pad(inputs[1], [[1, 0], [0, 0]])])[0]
+    return tf.pad(inputs[0], [[0, 0], *margins.tolist()], op.get_attr("mode").decode())
 
 
 def _reverse(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
@@ -177,8 +186,13 @@ def effects(program: Program) -> list[str]:
 def looped(program: Program, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Run a program on each example of `tensors` in turn."""
     takes, gives = program.arguments, datasets.tensor_specs(program.gives)
+
+    @tf.autograph.experimental.do_not_convert
+    def one(example: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return _cast(program.play(Replay(), _cast(example, takes)), _wide(gives))
+
     results = tf.map_fn(
-        lambda example: _cast(program.play(Replay(), _cast(example, takes)), _wide(gives)),
+        one,
         _cast(tensors, _wide(takes)),
         fn_output_signature=_wide(gives),
         parallel_iterations=1,  # or draws with one seed could reach different examples
@@ -218,12 +232,12 @@ def vectorized(program: Program) -> tuple[Program, list[str]]:
             # Picking every example of an argument needs no copy.
             return inputs[0] if any(inputs[0] is tensor for tensor in tensors) else None
 
+        @tf.autograph.experimental.do_not_convert
+        def one(example: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            return program.play(_ForExamples(), example)
+
         with graphs.vectorizing({**_RULES, "GatherV2": pick}, on_loop):
-            return list(
-                tf.vectorized_map(
-                    lambda example: program.play(_ForExamples(), example), list(tensors)
-                )
-            )
+            return list(tf.vectorized_map(one, list(tensors)))
 
     if not loops:
         with contextlib.suppress(ValueError, TypeError, AssertionError, NotImplementedError):

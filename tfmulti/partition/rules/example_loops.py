@@ -65,7 +65,8 @@ class ExampleLoops:
         empty = [op("TensorListReserve", constant(-1), count, element_dtype=d) for d in dtypes]
         carried = [constant(0), *empty]
         number, *lists = (block.argument(each.dtype) for each in carried)
-        test.results = [op("Less", [test.argument(each.dtype) for each in carried][0], count)]
+        tested, *_ = (test.argument(each.dtype) for each in carried)
+        test.results = [op("Less", tested, count)]
 
         given = dict(zip(loop.writes, lists, strict=True))
         given |= dict.fromkeys(loop.counters, op("AddV2", number, batch.division.start))
