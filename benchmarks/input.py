@@ -119,7 +119,7 @@ def host_cost(steps: int = 100) -> None:
         """The host's CPU time between the first step's end and the last one's."""
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: ends.append(time.process_time())
+            on_train_batch_end=lambda *_, **__: ends.append(time.process_time())
         )
         model.fit(data, steps_per_epoch=count + 1, callbacks=[clock], shuffle=False, verbose=0)
         return 1000 * (ends[-1] - ends[0]) / count

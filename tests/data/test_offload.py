@@ -145,6 +145,10 @@ def widen(x):
     return tf.cast(x, tf.float32)
 
 
+def from_array(numbers):
+    return tf.gather(np.zeros((1000, 1000)), numbers)
+
+
 def lengthy(x):
     return functools.reduce(lambda y, _: tf.sin(y), range(20), x)
 
@@ -157,6 +161,7 @@ def lengthy(x):
         (lambda: bytes_().map(widen).map(lambda x: x[:, :2, :2]).map(double), 1, "shrinks"),
         (lambda: bytes_().map(widen).map(lengthy).map(double), 1, "take long to start"),
         (lambda: bytes_().map(lambda x: tf.map_fn(double, widen(x))), 0, "it loops"),
+        (lambda: tf.data.Dataset.range(4).batch(2).map(from_array), 0, "8.0 MB of data"),
         (lambda: bytes_().map(lambda x: {"image": x}), 0, "computes nothing"),
         (lambda: tf.data.Dataset.range(4, output_type="int32").batch(2).map(double), 0, "int32"),
         (lambda: tf.data.Dataset.from_tensors((["a"], [1.0])).map(lambda _, x: -x), 0, "text"),

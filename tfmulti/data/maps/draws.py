@@ -186,7 +186,8 @@ class Drawing(Replay):
         seeds = {n: self._read(each) for n, each in enumerate(variables) if n not in kept}
         self._seeds = list(seeds.values())
         pairs = zip(numbers, program.captured(), strict=True)
-        results = self.run(graph, [*tensors, *(seeds.get(n, handle) for n, handle in pairs)])
+        captured = [handle if n is None else seeds.get(n, handle) for n, handle in pairs]
+        results = self.run(graph, [*tensors, *captured])
         for seed in seeds.values():
             self._write(seed, moves_on=program.per_example)
         return results

@@ -32,9 +32,9 @@ def ending_in(op: tf.Operation) -> Histogram | None:
     for number in reversed(range(bins)):
         total, term = _inputs(total, "AddV2")
         count, mask = _inputs(term, "Mul")
-        matches, axes = _inputs(count, "Sum")
+        matches, _ = _inputs(count, "Sum")
         given, compared = _inputs(matches, "Equal")
-        if given is None or given.dtype != tf.int32 or count.shape.rank != 0 or axes is None:
+        if count is None or given is None or given.dtype != tf.int32 or count.shape.rank != 0:
             return None
         is_bin = _equals(compared, number) and _equals(mask, np.arange(bins) == number)
         if not is_bin or (values is not None and given is not values):

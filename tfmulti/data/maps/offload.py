@@ -10,7 +10,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import keras
 import tensorflow as tf
+from rich.filesize import decimal
 
+from tfmulti.aliases import Function
 from tfmulti.compat import datasets
 from tfmulti.compat.graph import functions
 from tfmulti.compat.state import variables
@@ -28,6 +30,7 @@ _BARRIERS = {
 _MOST_KEPT = 64  # programs in a `Memory`
 # What the `offload` setting moves at most.
 _MOST_OPS = 3000  # in a map, of which every GPU gets a copy
+_MOST_HELD = 2**22  # bytes of a map's constants and variables, such as an array that it indexes
 _MOST_GROWTH = 1.5  # of the bytes that travel, so a crop from 256 to 224 pixels still moves
 
 
@@ -176,13 +179,16 @@ def _is_compiled(op: tf.Operation) -> bool:
     return op.type in programs.CALLS and bool(op.node_def.attr[functions.MUST_COMPILE].b)
 
 
-def _possible(dataset: tf.data.Dataset, memory: Memory) -> Choice:
-    """All the maps that can move."""
+def _possible(dataset: tf.data.Dataset, memory: Memory, *, bulky: bool) -> Choice:
+    """All the maps that can move, with or without the `bulky` ones, which are slow to examine."""
     link, passed = dataset, list[tf.data.Dataset]()
     moves: list[_Move] = []
     while not datasets.has_note(link):  # at a note, tfmulti's own pipeline ends
         kind, kinds = datasets.kind(link), list(map(datasets.kind, passed))
         if kind == "map":
+            function = datasets.functions(link)[0].function
+            if not bulky and (reason := _bulk(function, function.graph.get_operations())):
+                return Choice(moves, link, reason)
             try:
                 program, loops = _movable(link, "batch" in kinds, memory)
             except Stays as stays:
@@ -213,15 +219,22 @@ def _shrinkage(program: Program) -> float:
     return sum(map(_bytes, takes)) / max(sum(map(_bytes, gives)), 1)
 
 
+def _bulk(function: Function, ops: Sequence[tf.Operation]) -> str | None:
+    """Why a function is too large for every device to get a copy."""
+    if len(ops) > _MOST_OPS:
+        return f"its {len(ops):,} ops would take long to start on every device"
+    held = [op.outputs[0] for op in ops if op.type == "Const"]
+    held += [each for each in function.captured_inputs if each.dtype != tf.resource]
+    size = sum((t.shape.num_elements() or 0) * t.dtype.size for t in [*held, *function.variables])
+    return f"every device would need its {decimal(size)} of data" if size > _MOST_HELD else None
+
+
 def _cost(move: _Move) -> str | None:
     """Why a map would cost more on the devices than it saves, whichever others move."""
     ops = programs.operations(move.program.function.graph)
-    traced = datasets.functions(move.link)[0].function.graph.get_operations()
-    if (count := max(len(ops), len(traced))) > _MOST_OPS:
-        return f"its {count:,} ops would take long to start on every device"
     if move.loops or any(op.type in programs.WHILES for op in ops):
         return "it loops, so the host would launch its ops one example at a time"
-    return None
+    return _bulk(move.program.function, ops)
 
 
 def _unfit_start(program: Program) -> str | None:
@@ -255,7 +268,7 @@ def _worthwhile(choice: Choice) -> Choice:
 
 def by_default(dataset: tf.data.Dataset, memory: Memory) -> Choice:
     """What the `offload` setting would move."""
-    return _worthwhile(_possible(dataset, memory))
+    return _worthwhile(_possible(dataset, memory, bulky=False))
 
 
 def is_on(group: Group) -> bool:
@@ -286,7 +299,7 @@ def offload(dataset: tf.data.Dataset) -> tf.data.Dataset:
         [0, 2, 4, 6]
     """
     device_maps.require_dataset(dataset, "offload")
-    choice = _possible(dataset, Memory())
+    choice = _possible(dataset, Memory(), bulky=True)
     for move in choice.moves:
         device_maps.warn_of_loops(located(move.link), move.loops)
     logger.info("%s", choice.report())
