@@ -106,28 +106,24 @@ def host_cost(steps: int = 100) -> None:
     images = np.zeros((FLAGS.batch_size, 64, 64, 3), np.uint8)
     batches = tf.data.Dataset.from_tensors((images, np.zeros(len(images), np.int64))).repeat()
     plain = batches.map(lambda x, y: (augmentation(x, training=True), y), AUTOTUNE).prefetch(1)
-    rivals = {
-        "on the host": plain.shuffle(1),  # which no map moves past
-        "offload by hand": tfmulti.offload(plain),
-        "unedited": plain,
-    }
+    rivals = {"offload by hand": tfmulti.offload(plain), "unedited": plain}
     hidden = [layers.Conv2D(256, 5), layers.GlobalAveragePooling2D()]
     model = keras.Sequential([keras.Input(images.shape[1:]), *hidden, layers.Dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
 
-    def step_ms(data: tf.data.Dataset, count: int) -> float:
+    def step_ms(data: tf.data.Dataset) -> float:
         """The host's CPU time between the first step's end and the last one's."""
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda *_, **__: ends.append(time.process_time())
         )
-        model.fit(data, steps_per_epoch=count + 1, callbacks=[clock], shuffle=False, verbose=0)
-        return 1000 * (ends[-1] - ends[0]) / count
+        model.fit(data, steps_per_epoch=steps + 1, callbacks=[clock], shuffle=False, verbose=0)
+        return 1000 * (ends[-1] - ends[0]) / steps
 
     costs: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(FLAGS.rounds):
         for name, data in rivals.items():
-            costs[name].append(step_ms(data, 4 if name == "on the host" else steps))
+            costs[name].append(step_ms(data))
     medians = {name: statistics.median(each) for name, each in costs.items()}
     figures = ", ".join(f"{name} {cost:.1f}" for name, cost in medians.items())
     ratio = medians["unedited"] / medians["offload by hand"]

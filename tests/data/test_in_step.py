@@ -142,7 +142,7 @@ def outcome(scope, **options):
 
     held_out = rows().map(lambda x, y: (unit(x), y)).batch(7)
     data = rows().shuffle(5, seed=1).batch(7).map(prepared).prefetch(1)
-    more = {"class_weight": {0: 1, 1: 3}, "validation_data": held_out, "shuffle": False}
+    more = {"class_weight": {0: 1, 1: 3, 2: 0.5}, "validation_data": held_out, "shuffle": False}
     history = model.fit(data, epochs=2, verbose=0, **more)
     outputs = model.predict(held_out, verbose=0)
     return {**result(model, history), "outputs": outputs, "seed": flip.generator.state.numpy()}

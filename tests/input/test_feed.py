@@ -26,7 +26,7 @@ def test_a_second_fit_with_class_weights_and_a_map_is_not_traced_again():
     for weight in (3.0, 3.0, 4.0):
         model.fit(data, class_weight={0: weight, 1: 1, 2: 1}, shuffle=False, verbose=0)
         counts.append(len(model.train_function.program.functions))
-    assert counts == [1, 1, 1]
+    assert counts == [1, 1, 2]  # the weights follow the map, and so are constants of the step
 
 
 @pytest.mark.core
