@@ -73,7 +73,7 @@ def traits(dataset: tf.data.Dataset) -> Traits:
             restarts |= not is_read_once
             buffered += _buffered(node)
         # The threads of a parallel map draw in any order, so no replay would repeat their draws.
-        races = kind == "map" and hasattr(node, "_num_parallel_calls") and not _is_deterministic()
+        races = kind == "map" and datasets.is_parallel(node) and not _is_deterministic()
         for traced in datasets.functions(node):
             function = traced.function
             outside |= any(tensor.dtype == tf.variant for tensor in function.captured_inputs)

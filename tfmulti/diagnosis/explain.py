@@ -10,13 +10,13 @@ import tensorflow as tf
 from rich.filesize import decimal
 
 from tfmulti.aliases import Data
-from tfmulti.data.maps.device_maps import detach
+from tfmulti.data.maps.offload import Memory
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.diagnosis import samples
 from tfmulti.errors import Error
-from tfmulti.input import batches
+from tfmulti.input import batches, offloading
 from tfmulti.partition.summary import Summary
 from tfmulti.tables import Table, Tabular
 from tfmulti.training import op_sources, trainer
@@ -120,7 +120,9 @@ def explain(model: keras.Model | Step, data: Data, *, batch_size: int = 32) -> E
             "On one device there is nothing to explain. Build the model inside a scope of several "
             "devices, such as tfmulti.scope(virtual_devices=2)."
         )
-    data, transform = detach(data) if isinstance(data, tf.data.Dataset) else (data, None)
+    transform = None
+    if isinstance(data, tf.data.Dataset):
+        data, transform = offloading.split(group, data, Memory())
     is_call = isinstance(model, Step) and len(samples.lengths(data)) > 1
     if is_call:
         data = iter([tuple(data)])  # the arguments of one call, of which some are not the batch

@@ -186,6 +186,7 @@ class Node:
     values: Sequence[Array] = ()  # of a constant: one, or one for each of this worker's devices
     length: int | None = None  # of the vector that a collective sends
     spans: bool = False  # a branch or loop in which the devices work together: one op for all
+    local: bool = False  # a loop that each device runs by itself, over its own examples
     repeats: int = 1  # an estimate of how often a loop runs
     is_counted: bool = False  # a loop that XLA can see to run a fixed number of times
     transfer: Transfer | None = None

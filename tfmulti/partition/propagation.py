@@ -36,13 +36,15 @@ from tfmulti.partition.layouts import (
 from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer
 from tfmulti.partition.resplitting import Resplitter
-from tfmulti.partition.rules import RULES, lists, random, strings
+from tfmulti.partition.rules import RULES, lists, numbering, random, strings
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
+from tfmulti.partition.rules.example_loops import ExampleLoops
 from tfmulti.partition.shapes import constants, inference, sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.sharding import in_place, variables
 from tfmulti.partition.traced import (
+    MAPS,
     SHAPE_READERS,
     SLICE_MEAN,
     SPARSE_GRADIENT,
@@ -75,6 +77,7 @@ class Propagation:
         self.resplitter: Resplitter | None = None
         self.splits = True  # else every op runs whole
         self._split_lists, self._compiled = split_lists, compiled
+        self._example_loops = ExampleLoops(self)
         self._has_gpus = any("GPU" in device for device in builder.mesh.devices)
 
     def run(
@@ -125,6 +128,10 @@ class Propagation:
 
     def _outputs(self, site: Site) -> list[Value]:
         op, inputs = site.op, site.inputs
+        if self.splits and (picked := numbering.own_entries(self, site)):
+            return [picked]
+        if self.splits and not self._is_for_xla(op) and (own := self._example_loops.outputs(site)):
+            return own
         if op.bodies:
             return control_flow.partition(self, site)
         if isinstance(op, nesting.Inherited):
@@ -395,7 +402,7 @@ class Propagation:
         return {
             "name": op.name,
             "after": list(site.after),
-            "compiled": op.compiled or (self._compiled and op.type in random.STATELESS),
+            "compiled": op.compiled or (self._is_for_xla(op) and op.type in random.STATELESS),
             "on_host": op.on_cpu
             and self._has_gpus
             and all(v.dtype != tf.resource for v in site.inputs),
@@ -403,7 +410,7 @@ class Propagation:
         }
 
     def _is_for_xla(self, op: Op) -> bool:
-        return self._compiled or op.compiled
+        return op.compiled or (self._compiled and MAPS not in op.name)
 
     def add(self, site: Site, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Add the op as it is, for each device's own inputs."""

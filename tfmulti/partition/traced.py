@@ -15,6 +15,7 @@ from tfmulti.partition import effects
 # The step may give an Identity one of these names, to say what the graph cannot.
 SPARSE_GRADIENT = "tfmulti_sparse_gradient"  # all-gather it here, once for all of its users
 SLICE_MEAN = "tfmulti_slice_mean"  # replace each example by the mean of its device's examples
+MAPS = "tfmulti_maps"  # the name scope of a dataset's maps, which XLA must leave as they are
 
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 CONTROL_FLOW = {

@@ -40,6 +40,7 @@ def init(
     peer_timeout: float | None = None,
     worker_data: str | None = None,
     xla_collectives: bool | str | None = None,
+    offload: bool | str | None = None,
 ) -> tf.distribute.Strategy:
     """Train every Keras model that this process builds from now on on several devices.
 
@@ -63,6 +64,8 @@ def init(
             "own" part. Default: "auto", which refuses what it cannot prove to be either.
         xla_collectives: Whether collectives may run inside XLA: "auto", which first checks their
             values on the GPUs, True or False.
+        offload: Whether a dataset's last maps move to the devices: "auto", which moves them on two
+            or more GPUs, True or False.
 
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.

@@ -30,7 +30,6 @@ from tfmulti.partition.partitioner import Argument, Partitioned, Signature
 from tfmulti.partition.summary import Summary
 from tfmulti.training import op_sources, recovery, sharding, signatures, stuck, trace
 from tfmulti.training.arguments import check_iterators
-from tfmulti.training.maps import Maps
 from tfmulti.training.retracing import Traces
 from tfmulti.training.signatures import Operand, Signatures
 
@@ -161,7 +160,6 @@ class Program:
     ) -> None:
         self._group, self._function, self._name = group, function, name
         self._eager, self._compiled = eager, compiled
-        self._maps = Maps(group)
         self._traces: dict[_Kind, Traces[_Trace]] = {}
         self._calls: dict[tuple[object, ...], _Call] = {}  # by the shapes of a batch
         self._generation = variables.generation()
@@ -181,7 +179,6 @@ class Program:
 
     def __call__(self, batch: Batch) -> Nest:
         stuck.check(self._group)
-        batch = self._maps(batch) if batch.transform else batch
         if self._eager or tf.config.functions_run_eagerly():
             return self._eagerly(batch)
         call, tensors = self._prepare(batch)
@@ -212,7 +209,6 @@ class Program:
 
     def summary(self, batch: Batch) -> Summary:
         """How the step is partitioned for such a batch. It is not run."""
-        batch = self._maps(batch) if batch.transform else batch
         # As on GPUs, where no device has the whole of an input.
         batch = dataclasses.replace(batch, parts=batch.by_device(self._group))
         return self._prepare(batch)[0].partitioned.summary
@@ -233,7 +229,7 @@ class Program:
             )
         element = batch.form.fill(distribution.all_gather(self._group, batch))
         with trace.on_one_device(self._group), tf.device(self._group.devices[0]):
-            return self._function(element)
+            return self._function(trace.mapped(element, batch.transform))
 
     def _prepare(self, batch: Batch) -> tuple[_Call, list[tf.Tensor]]:
         if self._generation != variables.generation():
@@ -245,7 +241,8 @@ class Program:
                 each.partitioned.clear()
         counts = batch.device_counts(self._group)
         columns = self._columns(batch, counts)
-        kind = (batch.form.key, *((type(c[0]), c[0].dtype, c[0].shape.rank) for c in columns))
+        types = ((type(c[0]), c[0].dtype, c[0].shape.rank) for c in columns)
+        kind = (batch.form.key, batch.transform, *types)
         key = (kind, counts, batch.zipped, *(tuple(t.shape) for column in columns for t in column))
         call = self._calls.get(key) or self._call(kind, batch, columns, counts)
         if call is None:
@@ -339,7 +336,9 @@ class Program:
         def kept(function: Function, specs: Sequence[tf.TypeSpec]) -> _Trace:
             return _Trace(self._group, self._name, function, specs)
 
-        make = functools.partial(trace.trace, self._group, self._function, batch.form)
+        make = functools.partial(
+            trace.trace, self._group, self._function, batch.form, batch.transform
+        )
         known = self._traces.setdefault(kind, Traces(make, kept))
         return known.of(specs, batch.divided, varies=batch.varies)
 

@@ -18,6 +18,7 @@ from tfmulti.compat.graph import tracing
 from tfmulti.compat.state import lazy_sync
 from tfmulti.devices import mirroring, model_state, slices
 from tfmulti.devices.group import Group
+from tfmulti.input import batches
 from tfmulti.input.batches import Batch
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
@@ -126,7 +127,6 @@ class SplitIfLarge(Program):
     def __call__(self, batch: Batch) -> Nest:
         if self._splits or tf.config.functions_run_eagerly():
             return super().__call__(batch)
-        batch = self._maps(batch) if batch.transform else batch
         call = self._prepare(batch)[0]
         summary = call.partitioned.summary
         gains = _is_worth_splitting(self._group, summary, batch.total)
@@ -138,6 +138,10 @@ class SplitIfLarge(Program):
                 self._announce(model, choice, summary, batch.total)
         if self._splits:
             return super().__call__(batch)
+        if batch.transform:  # XLA compiles all of an unsplit trace, and must not get the maps
+            with tf.device(self._group.devices[0]):
+                batch = batches.of(batch.transform(batch.form.fill(_concatenated(batch))))
+            call = self._prepare(batch)[0]
         began = time.perf_counter()
         try:
             with tf.device(self._group.devices[0]):

@@ -13,11 +13,11 @@ import tensorflow as tf
 from tfmulti.aliases import Function, Nest, NestFunction
 from tfmulti.compat.graph import calls, gradients, tracing
 from tfmulti.compat.state import variables
-from tfmulti.data.maps.device_maps import detach
+from tfmulti.data.maps.offload import Memory
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
-from tfmulti.input import batches
+from tfmulti.input import batches, offloading
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.feed import Feed
 from tfmulti.input.results import Reading, Results
@@ -69,6 +69,7 @@ class Step:
         self._traced_in: collections.deque[int] = collections.deque(maxlen=_TRACES)  # which calls
         self._is_warned_of_traces = False
         self._runners: dict[tuple[Group | None, bool], Program | OnOneDevice] = {}
+        self.maps = Memory()
         self._name = getattr(self._function, "__name__", type(self._function).__name__)
         functools.update_wrapper(self, self._function, updated=())
 
@@ -192,8 +193,8 @@ class Step:
                     return self._on_devices(group, run, batch)
                 return run(batch.form.fill(batch.parts[0]), batch.transform)
 
-        source, maps = detach(dataset)
         with peers.call(group, self._name):
+            source, maps = offloading.split(group, dataset, self.maps)
             shared = Distributor(group, source, maps=maps) if group.workers > 1 else None
         compiled = self._is_compiled(group)
         whole = Feed(group, source, maps, distributor=shared, compiled=compiled)

@@ -13,13 +13,13 @@ import tensorflow as tf
 from tfmulti.aliases import Logs, Nest
 from tfmulti.compat import callbacks
 from tfmulti.compat.patching import patches
-from tfmulti.data.maps import device_maps
+from tfmulti.data.maps import device_maps, offload
 from tfmulti.devices import group as groups
 from tfmulti.devices.slices import example_count, has_examples
 from tfmulti.diagnosis.bench.runs import Order
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
-from tfmulti.input import batches
+from tfmulti.input import batches, offloading
 
 WARM_UP = 3  # calls that trace, or that drain what was prefetched meanwhile
 WINDOW_SECONDS = 0.2
@@ -55,8 +55,8 @@ class _Input:
         self._call, self.maps = call, None
         if isinstance(call["x"], tf.data.Dataset):
             self._data, self._is_arrays = call["x"], False
-            if groups.owner(model):
-                self._data, self.maps = device_maps.detach(self._data)
+            if group := groups.owner(model):
+                self._data, self.maps = offloading.split(group, self._data, offload.Memory())
         else:
             self._data, self._is_arrays = self._adapted(call["batch_size"])
         first = next(iter(self._data), None)

@@ -141,8 +141,8 @@ class Scaling(Tabular):
             own = ", or the loop's own code," * self.is_loop
             lines.append(
                 f"The input{own} is the bottleneck: replayed input is {gain:.1f} times as fast on "
-                f"{_devices(point.devices)}. Parallelize and prefetch it, or try "
-                "tfmulti.offload(dataset)."
+                f"{_devices(point.devices)}. Add tfmulti.Monitor() to the callbacks for advice "
+                "on this pipeline."
             )
         larger = [self.best(size) for size in self.sizes if size > chosen.batch_size]
         fastest = max(larger, key=lambda point: point.speed, default=chosen)

@@ -15,6 +15,7 @@ from tfmulti.diagnosis.monitor.gpu_usage import Gauges
 from tfmulti.diagnosis.monitor.step_timer import StepTimer, Totals
 from tfmulti.diagnosis.monitor.time_spent import Ledger, Spent
 from tfmulti.hardware.gpus import GIB
+from tfmulti.input import offloading
 from tfmulti.training import small_models
 
 
@@ -22,7 +23,7 @@ class Fit:
     """The measurements of a running `fit` of `model` on `data`."""
 
     def __init__(self, model: keras.Model, data: object) -> None:
-        self._model, self._setup = model, _setup_of(data)
+        self._model, self._setup = model, _setup_of(data, groups.owner(model))
         self._timer = StepTimer(model)
         self._run = {True: Totals(), False: Totals()}  # by whether the steps were steady
         self._epoch = {True: Totals(), False: Totals()}
@@ -100,7 +101,7 @@ def _dense_gradients(model: keras.Model) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(w.shape, w.dtype) for w in model.trainable_weights if id(w) not in sparse]
 
 
-def _setup_of(data: object) -> Setup:
+def _setup_of(data: object, group: groups.Group | None) -> Setup:
     if isinstance(data, keras.utils.PyDataset):
         return Setup("PyDataset", data.workers, data.use_multiprocessing)
     if hasattr(data, "num_workers"):
@@ -108,4 +109,5 @@ def _setup_of(data: object) -> Setup:
     if isinstance(data, Iterator):
         return Setup("generator")
     is_arrays = all(hasattr(leaf, "__array__") for leaf in tf.nest.flatten(data))
-    return Setup("arrays" if is_arrays else "tf.data")
+    remedies = functools.partial(offloading.remedies, group, data)
+    return Setup("arrays" if is_arrays else "tf.data", for_dataset=remedies)

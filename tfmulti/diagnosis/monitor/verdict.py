@@ -105,8 +105,9 @@ class Report(Tabular):
 
     def _advise(self, cause: str, share: float) -> str:
         setup = self._setup
+        for_input = advice.for_input(setup) if cause == "input" else ""  # it traces the maps
         subject, remedy = {
-            "input": ("Training waits for input", advice.for_input(setup)),
+            "input": ("Training waits for input", for_input),
             "compute": ("Computing takes", advice.for_compute(setup, is_split=self.split)),
             "communication": (
                 "Keeping the devices in step takes",

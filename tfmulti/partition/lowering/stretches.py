@@ -4,6 +4,7 @@ Unlike the clusters that TensorFlow would find, such functions update variables 
 """
 
 import collections
+import dataclasses
 
 import tensorflow as tf
 
@@ -23,6 +24,7 @@ from tfmulti.partition.nodes import (
     needs,
 )
 from tfmulti.partition.rules import random
+from tfmulti.partition.traced import MAPS
 
 STRETCH = "StatefulPartitionedCall"
 
@@ -43,9 +45,12 @@ def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozen
         chosen -= loop_variables.left_out(block)
     last = _first_devices_own(block) if everything and not block.depth else set()
     chosen |= set(filter(_uses_own_variable, last)) - unsized
-    if with_lists := tensor_lists.users(block):
-        fits = everything and with_lists <= chosen and tensor_lists.have_fixed_shapes(block)
-        if not (fits and tensor_lists.stay_within(block, _places(block, chosen, last, borders))):
+    maps = of_maps(block)
+    chosen -= maps
+    rest = dataclasses.replace(block, nodes=[node for node in block.nodes if node not in maps])
+    if with_lists := tensor_lists.users(rest):
+        fits = everything and with_lists <= chosen and tensor_lists.have_fixed_shapes(rest)
+        if not (fits and tensor_lists.stay_within(rest, _places(block, chosen, last, borders))):
             chosen -= with_lists
     for node in block.nodes:
         for body in node.bodies if node not in chosen else ():
@@ -74,6 +79,15 @@ def _compile(block: Block, unsized: set[Node], everything: bool, borders: frozen
         for node in body.nodes:
             node.block, calls[node] = body, call
     _connect(block, calls)
+
+
+def of_maps(block: Block) -> set[Node]:
+    """The nodes of a dataset's maps, with those that partitioning has added for them."""
+    found = {node for node in block.nodes if MAPS in node.name}
+    for node in reversed(block.nodes):
+        if node in found:
+            found.update(tensor.node for tensor in (*node.inputs, *captures(node)))
+    return found
 
 
 def _sized_by_data(block: Block) -> set[Node]:

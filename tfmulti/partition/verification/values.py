@@ -25,6 +25,7 @@ from tfmulti.partition.nodes import (
     Node,
     Tensor,
     Unsplit,
+    writes,
 )
 from tfmulti.partition.traced import SHAPE_READERS
 from tfmulti.partition.verification.fault import FaultError
@@ -109,6 +110,10 @@ class _Checker:
         return [differs] * len(node.dtypes)
 
     def _control_flow(self, node: Node) -> list[bool]:
+        if node.local:
+            if node.spans or writes(node):
+                raise FaultError(f"the loop {node.name} is each device's own, but affects others")
+            return [True] * len(node.dtypes)
         for body in node.bodies:
             self.block(body)
         if node.type != "While":
