@@ -48,7 +48,7 @@ class Feed:
         self._dataset = self._distributor.dataset if self._distributor else dataset
         self._length = None if self._distributor else length
         self.meter = meter
-        self.keeps_whole = False  # the step is too small to split
+        self.keeps_whole = False  # the step's mesh divides batches in its own way
         # None stands for a part that is missing, however the dataset carries it.
         spec = tf.nest.map_structure(
             lambda leaf: leaf if isinstance(leaf, _SPECS) else None, dataset.element_spec
@@ -93,7 +93,7 @@ class Feed:
 
     def _sent(self, batch: Batch) -> Batch:
         batch = carriers.carried(batch) if self._compiled else batch
-        if self.keeps_whole or 0 in batch.device_counts(self._group):  # it will not be split
+        if self.keeps_whole or 0 in batch.device_counts(self._group):
             return batch
         if batch.divided not in self._senders:
             self._senders[batch.divided] = self._sender(batch.divided, batch.parts[0])

@@ -165,7 +165,7 @@ class Program:
         self._generation = variables.generation()
         self._key = recovery.collectives_key(group)
         self._has_warned = False
-        self._takes_whole = False  # a mesh divides batches otherwise than the feed does
+        self.takes_whole = False  # a mesh divides batches otherwise than the feed does
 
     @property
     def functions(self) -> list[Function]:
@@ -246,7 +246,7 @@ class Program:
         key = (kind, counts, batch.zipped, *(tuple(t.shape) for column in columns for t in column))
         call = self._calls.get(key) or self._call(kind, batch, columns, counts)
         if call is None:
-            self._takes_whole = True
+            self.takes_whole = True
             self._calls.clear()
             return self._prepare(batch)
         if len(self._calls) < _MOST_SHAPES:
@@ -256,7 +256,7 @@ class Program:
     def _columns(self, batch: Batch, counts: tuple[int, ...]) -> list[Sequence[Tensor]]:
         """Each tensor of the batch: whole, or as the slices of this worker's devices."""
         group = self._group
-        if self._takes_whole:
+        if self.takes_whole:
             return [[tensor] for tensor in distribution.all_gather(group, batch)]
         if len(batch.parts) == 1 == group.workers:
             may_cut = group.has_gpus and all(counts)
@@ -285,7 +285,7 @@ class Program:
         operands = self._operands(batch, columns, counts)
         chosen = self._trace(kind, batch, [operand.spec for operand in operands])
         if chosen.grid:
-            if not self._takes_whole:
+            if not self.takes_whole:
                 return None
             rows = chosen.grid.batch.size if chosen.grid.batch else 1
             operands = self._operands(batch, columns, slices.counts(batch.total, rows))
@@ -303,7 +303,7 @@ class Program:
     def _operands(
         self, batch: Batch, columns: Sequence[Sequence[Tensor]], counts: tuple[int, ...]
     ) -> list[Operand]:
-        is_part, operands = self._group.workers > 1 and not self._takes_whole, []
+        is_part, operands = self._group.workers > 1 and not self.takes_whole, []
         for column, divided in zip(columns, batch.divided, strict=True):
             spec = tf.type_spec_from_value(column[0])
             if divided and all(counts):

@@ -208,6 +208,7 @@ class Step:
                         drift.undo(group, run.functions)
                     return
                 result = watchers.run(self, batch, functools.partial(on_devices, batch))
+            whole.keeps_whole = isinstance(run, Program) and run.takes_whole
             yield result
 
     @property

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import REPLICATED, Site, Split, Value, is_sharded
+from tfmulti.partition.nesting import Inherited
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor
 from tfmulti.partition.rules import random
 from tfmulti.partition.rules.numbering import Partitioning, batch_of, scalar
@@ -51,8 +52,11 @@ class ExampleLoops:
         return self._split(site, loop) if loop else None
 
     def _can_copy(self, site: Site) -> bool:
-        streams = () if self._step.builder.mesh.same_draws else random.STREAMS
-        ops = (op for body in site.op.bodies for op in body.walk())
+        mesh = self._step.builder.mesh
+        streams = () if mesh.same_draws or len(mesh.axes) > 1 else random.STREAMS
+        ops = [op for body in site.op.bodies for op in body.walk()]
+        if any(isinstance(op, Inherited) for op in ops):
+            return False
         return not any(is_sharded(value.layout) for value in site.inputs) and all(
             (op.effect in _HARMLESS or op.type in streams) and not op.compiled for op in ops
         )
