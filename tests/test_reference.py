@@ -124,7 +124,7 @@ def test_options_of_a_command(command):
     assert first_column(section, "Option") <= usage
     assert usage <= first_column(section, "Option") | first_column("Commands", "Option")
     if "[SETTINGS]" in block(section):
-        usage |= {f"--{each.name}" for each in OPTIONS if each.help} - {"--trial"}
+        usage |= {f"--{each.name}" for each in OPTIONS if each.help}
     assert usage == options.keys()
 
     for option, default in options.items():

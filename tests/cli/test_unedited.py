@@ -134,7 +134,7 @@ def test_a_script_with_its_own_strategy_and_device_settings(script):
     mirrored, plain, alone = results(done)
     assert [mirrored, plain] == [(2, "float32", pytest.approx(alone[2], abs=1e-5))] * 2
     assert alone[0] == 1
-    for line in ("Using 2 logical devices", "MirroredStrategy is tfmulti's", "too small to gain"):
+    for line in ("Using 2 logical devices", "MirroredStrategy is tfmulti's"):
         assert done.stderr.count(line) == 1
 
 

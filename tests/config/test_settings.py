@@ -167,7 +167,6 @@ def test_a_bad_variable_is_named(monkeypatch):
         ("--nowait", {}),
         ("--xla=auto", {}),
         ("--noxla", {"xla": False}),
-        ("--notrial", {"trial": False}),
         ("--enable_xla", {"xla": True}),
         ("--all_reduce_alg=ring", {"all_reduce": "ring"}),
         ("--all_reduce_alg=hierarchical_copy", {"all_reduce": "one_device"}),

@@ -182,13 +182,6 @@ def test_the_verdict_is_the_largest_share_in_the_table(weights, validating):
     assert rows[report.bottleneck] == max(rows.values())
 
 
-def test_a_small_model_under_init_is_said_to_be_on_one_device(clock):
-    tfmulti.init(devices="cpu", virtual_devices=2)
-    report = watched(net(8), repeated(4, 3))
-    assert (report.devices, report.communication) == (1, 0)
-    assert "too small to gain" in str(report)
-
-
 @pytest.mark.core
 @pytest.mark.parametrize(("devices", "over"), [(1, False), (2, False), (3, True)])
 @pytest.mark.parametrize(("wait", "own", "said"), [(3, 0, "input"), (0, 3, "the loop's own code")])

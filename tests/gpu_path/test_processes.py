@@ -155,16 +155,14 @@ def test_launch_gives_an_unedited_script_every_gpu(machine):
         gpus = tf.config.list_physical_devices("GPU")
         tf.config.set_visible_devices(gpus[0], "GPU")
         tf.config.experimental.set_memory_growth(gpus[0], True)
-        for name, width in (("narrow", 4), ("wide", 1024)):
-            model = keras.Sequential([keras.layers.Dense(width)], name=name)
-            model.compile("sgd", "mse")
-            x = np.zeros((3 * 4096 + 5, width), "float32")
-            model.fit(x, x, batch_size=4096, verbose=0)
+        model = keras.Sequential([keras.layers.Dense(4)])
+        model.compile("sgd", "mse")
+        x = np.zeros((3 * 8 + 5, 4), "float32")
+        model.fit(x, x, batch_size=8, verbose=0)
         tf.config.experimental.set_memory_growth(gpus[1], False)
         """)
     )
     done = command("launch", machine.folder / "train.py", timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]
     assert "Using 2 GPUs" in done.stderr
-    assert "narrow is too small" in done.stderr
-    assert len(record.take_collectives(machine.folder)) == 4  # one for each step of `wide`
+    assert len(record.take_collectives(machine.folder)) == 4  # one for each step

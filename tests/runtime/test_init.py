@@ -27,11 +27,7 @@ from tests.training.kit import (
 )
 from tests.training.programs import Lazy
 from tfmulti.compat.state import variables
-from tfmulti.partition.summary import Summary
 from tfmulti.runtime import init as init_module
-from tfmulti.training import small_models
-
-MB = 10**6
 
 
 def init(devices, **settings):
@@ -46,27 +42,10 @@ def normalized():
     return mlp(layers.BatchNormalization())
 
 
-@pytest.fixture
-def splits(monkeypatch):
-    """Sets the number of examples from which a step is worth splitting."""
-
-    def from_batch(size):
-        monkeypatch.setattr(
-            small_models, "_is_worth_splitting", lambda g, s, examples: examples >= size
-        )
-
-    from_batch(0)
-    monkeypatch.setattr(small_models, "_LONG_SECONDS", float("inf"))
-    return from_batch
-
-
 @pytest.mark.core
-@pytest.mark.parametrize(
-    ("devices", "least"), [pytest.param(1, 0, marks=pytest.mark.thorough), (3, 0), (2, 99)]
-)
-def test_gives_one_devices_result(devices, least, path, splits, caplog):
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.thorough), 3])
+def test_gives_one_devices_result(devices, path):
     expected = trained(plain, build=normalized)
-    splits(least)
     strategy = init(devices)
     model = built(plain, normalized)
     assert model.distribute_strategy.num_replicas_in_sync == strategy.num_replicas_in_sync
@@ -74,7 +53,6 @@ def test_gives_one_devices_result(devices, least, path, splits, caplog):
     assert copies(model) == devices
     if devices > 1:
         assert_copies_equal([*model.weights, *model.optimizer.variables])
-    assert caplog.text.count("too small to gain") == bool(least)
     assert not tf.distribute.has_strategy()
 
 
@@ -94,61 +72,7 @@ def test_takes_shard_like_any_other_setting(shard):
     assert any(map(variables.is_sharded, model.optimizer.variables))
 
 
-@pytest.mark.thorough
-def test_a_small_model_is_compiled_if_it_asks(splits, path):
-    expected = trained(plain, build=normalized)
-    splits(99)
-    init(2)
-    assert_same(trained(plain, build=normalized, jit_compile=True), expected)
-
-
-def test_a_small_model_is_split_once_its_batch_is_large_enough(splits, caplog):
-    def run():
-        model = built(plain, normalized, lambda: sgd(momentum=0.9))
-        for size in (5, 5, 23, 5):
-            model.train_on_batch(X[:size], LABELS[:size])
-        return {**result(model), "predicted": model.predict(X, verbose=0)}
-
-    expected = run()
-    splits(20)
-    init(2)
-    assert_same(run(), expected)
-    assert "now trains on all 2 devices" in caplog.text
-
-
-def test_a_step_that_takes_long_is_split_whatever_was_counted(splits, monkeypatch):
-    splits(99)
-    monkeypatch.setattr(small_models, "_LONG_SECONDS", -1)
-    init(2)
-    model = built(plain)
-    model.fit(X, LABELS, batch_size=2, verbose=0)
-    assert not small_models.trains_whole(model)
-
-
-def test_a_block_and_mirror_split_even_a_small_model(splits):
-    splits(99)
-    init(2)
-    for model in (built(on(2)), tfmulti.mirror(built(plain))):
-        model.train_on_batch(X, LABELS)
-        assert not small_models.trains_whole(model)
-
-
-@pytest.mark.parametrize(
-    ("work", "collectives", "gradients", "favourable", "typical"),
-    [
-        (1e7, 1, 0.4 * MB, False, False),  # a dense net on digits, at a batch of 32
-        (1e9, 1, 0.1 * MB, True, False),  # a small CNN on them, at 128
-        (6e10, 105, 14 * MB, True, False),  # MobileNet at 64
-        (3e12, 101, 100 * MB, True, True),  # ResNet-50 at 256
-    ],
-)
-def test_which_steps_gain_from_two_gpus(work, collectives, gradients, favourable, typical):
-    summary = Summary(collectives, reduced=gradients, split_work=work)
-    assert (small_models.FAVOURABLE.gain(summary, 2) > 0) == favourable
-    assert (small_models.TYPICAL.gain(summary, 2) > 0) == typical
-
-
-def test_calling_it_again_is_harmless(splits, caplog):
+def test_calling_it_again_is_harmless(caplog):
     expected = trained(plain)
     first = init(2, dtype="fp32")
     model = built(plain)
@@ -174,7 +98,7 @@ def test_holds_after_clear_session_after_a_block_and_on_other_threads():
             assert (copies(model), model.compute_dtype) == (2, "float16")
 
 
-def test_lazy_loaded_and_split_models(tmp_path, splits):
+def test_lazy_loaded_and_split_models(tmp_path):
     expected = trained(plain, build=Lazy)
     init(2)
     model = built(plain, Lazy)
@@ -194,7 +118,7 @@ def test_lazy_loaded_and_split_models(tmp_path, splits):
         pytest.param(tf.function(jit_compile=True), marks=pytest.mark.thorough),
     ],
 )
-def test_a_scripts_own_loop_takes_turns_with_fit(wrap, splits):
+def test_a_scripts_own_loop_takes_turns_with_fit(wrap):
     def run():
         model, optimizer = built(plain, normalized), sgd(momentum=0.9)
 
@@ -236,7 +160,6 @@ def test_a_scripts_mirrored_strategy_is_ours(caplog):
     assert strategy is ours is tf.distribute.MirroredStrategy()
     assert_same(trained(strategy.scope, build=normalized), expected)
     assert caplog.text.count("script's MirroredStrategy is tfmulti's") == 1
-    assert "too small" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import tensorflow as tf
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, assert_copies_equal, built, plain
 from tfmulti.compat.state import variables
-from tfmulti.training import small_models
 
 RATES = [0.3, 0.01]
 
@@ -84,8 +83,7 @@ def expected(tmp_path_factory):
         pytest.param(as_a_mirrored_strategy_under_init, 2, marks=pytest.mark.thorough),
     ],
 )
-def test_every_trial_has_the_devices_and_the_dtype(way, devices, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(small_models, "_is_worth_splitting", lambda *_: True)
+def test_every_trial_has_the_devices_and_the_dtype(way, devices, expected, tmp_path):
     with way(devices="cpu", virtual_devices=devices, dtype="fp16") as options:
         losses, seen, best = search(tmp_path, **options)
     assert set(seen) == {(devices, "mixed_float16")}

@@ -18,11 +18,9 @@ from tests.training.kit import (
     every_variable_checked,
     net,
     on,
-    plain,
     trained,
 )
 from tests.training.programs import Custom, Penalty, Tally, mean_error
-from tfmulti.runtime import scope as scopes
 
 
 def with_noise(grads):
@@ -107,14 +105,6 @@ def test_a_fault_of_the_step_is_shown_as_it_is():
     model = built(on(2), lambda: Custom(lambda *_: {}["missing"]), loss=None)
     with pytest.raises(KeyError, match="missing"):
         model.fit(X, TARGETS, **FIT)
-
-
-def test_trial_is_accepted_and_says_once_that_it_is_needless(caplog):
-    scopes._say_no_trial.cache_clear()
-    caplog.set_level("INFO", "tfmulti")
-    assert_same(trained(on(2, trial=False)), trained(plain))
-    with on(2, trial=True)():
-        assert caplog.text.count("no longer needed") == 1
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])

@@ -20,7 +20,7 @@ from tfmulti.runtime import common_seed, launched
 MAX_WORKERS = 256
 
 _CHOOSING = ("devices", "num_gpus", "wait")
-_SETTINGS = [option for option in OPTIONS if option.help and option.name != "trial"]
+_SETTINGS = [option for option in OPTIONS if option.help]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -59,7 +59,6 @@ OPTIONS = (
         values.choice("none", "optimizer", "weights", synonyms={"false": "none"}),
         "What the devices divide to save memory: none (default), optimizer or weights.",
     ),
-    Option("trial", values.boolean, "Has no effect.", True),
     Option("peer_timeout", values.seconds, "Seconds to wait for another worker (default 300)."),
     Option(
         "worker_data",

@@ -28,7 +28,6 @@ class Settings:
     offload: Literal["auto"] | bool = "auto"
     all_reduce: Literal["auto", "nccl", "ring", "one_device"] = "auto"
     shard: Literal["none", "optimizer", "weights"] = "none"
-    trial: bool | None = None  # accepted, and has no effect
     peer_timeout: float = 300.0
     worker_data: Literal["auto", "same", "own"] = "auto"
     rehearse: bool = False

@@ -86,6 +86,12 @@ def of(variable: Variable, devices: int) -> VariableLayout | None:
     return request.layout(variable.path, variable.shape)
 
 
+def is_on_mesh(variable: Variable) -> bool:
+    """Whether it is sharded on a mesh whose devices do not all share the batch."""
+    is_sharded = variables.is_sharded(variable)
+    return is_sharded and not variables.storage(variable).shards.layout.grid.is_flat
+
+
 @contextlib.contextmanager
 def like(weight: Variable) -> Iterator[None]:
     """The optimizer's variables that are made in this block lie as `weight` does."""

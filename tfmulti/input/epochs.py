@@ -15,7 +15,7 @@ from tfmulti.compat import epochs as compat
 from tfmulti.compat import keras_models
 from tfmulti.data import builders
 from tfmulti.data.maps.offload import Memory
-from tfmulti.devices import model_state
+from tfmulti.devices import keras_layouts, model_state
 from tfmulti.devices.group import HOST, Group
 from tfmulti.input import arrays, distribution, offloading, replay, starvation, validation
 from tfmulti.input.batches import Batch, Transform
@@ -104,6 +104,7 @@ class Epochs(compat.Epochs):
         length = self.data_adapter.num_batches if compat.holds_arrays(self) else None
         xla = bool(group.jit_compile(model.jit_compile)) and keras_models.supports_xla(model)
         self._feed = Feed(group, self._dataset, transform, timer, distributor, length, xla)
+        self._feed.keeps_whole = any(map(keras_layouts.is_on_mesh, model.weights))
         # On one device Keras is fastest when it can fetch inside its own graph.
         in_graph = self.steps_per_execution > 1 or not compat.FETCHES_EAGERLY
         timed = training and not in_graph
@@ -137,10 +138,6 @@ class Epochs(compat.Epochs):
     @property
     def _moved(self) -> int:
         return len(self._maps.chain) if self._maps else 0
-
-    def keep_whole(self, is_whole: bool) -> None:
-        """Whether later batches stay on the host, uncut."""
-        self._feed.keeps_whole = is_whole
 
     def expect_backups(self) -> None:
         """From now on `count_step` is called after each step, and `position` at any time."""

@@ -36,7 +36,6 @@ def init(
     xla: bool | str | None = None,
     all_reduce: str | None = None,
     shard: str | None = None,
-    trial: bool | None = None,
     peer_timeout: float | None = None,
     worker_data: str | None = None,
     xla_collectives: bool | str | None = None,
@@ -58,7 +57,6 @@ def init(
         all_reduce: "auto", "nccl", "ring" or "one_device".
         shard: To save GPU memory, divide the optimizer's state among the devices ("optimizer"),
             or the weights as well ("weights"). Default: "none".
-        trial: Has no effect. Accepted so that older programs run.
         peer_timeout: Seconds to wait for another worker. Default: 300.
         worker_data: Whether several workers' inputs are one source ("same") or each worker's
             "own" part. Default: "auto", which refuses what it cannot prove to be either.

@@ -15,7 +15,7 @@ from tfmulti.log import logger
 from tfmulti.model_parallel import is_split
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
-from tfmulti.training import generation, small_models
+from tfmulti.training import generation
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -111,9 +111,6 @@ def _move(model: Model, group: Group) -> Model:
             has,
             wanted,
         )
-    if small_models.is_allowed(model):
-        small_models.forbid(model)
-        groups.forget_functions(model)
     with groups.running(group):
         mirroring.move_model(group, model)
         generation.attach(model)

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 
@@ -12,7 +11,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import Original, T
 from tfmulti.compat import keras_models
-from tfmulti.compat.state import lazy_sync, variables
+from tfmulti.compat.state import variables
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, model_state
@@ -22,7 +21,7 @@ from tfmulti.log import logger
 from tfmulti.model_parallel.split import is_split
 from tfmulti.multiworker import agreement, peers
 from tfmulti.runtime import distribution
-from tfmulti.training import generation, out_of_memory, small_models, trainer
+from tfmulti.training import generation, out_of_memory, trainer
 
 # The model whose loop is running, since Keras does not tell its epoch iterator.
 _looping: contextvars.ContextVar[keras.Model | None] = contextvars.ContextVar("loop", default=None)
@@ -41,9 +40,7 @@ def new_model(original: Original[None], model: keras.Model) -> None:
     generation.attach(model)
     group = groups.current()
     if group and groups.is_default_current():
-        groups.assign(model, group := distribution.for_mesh(group))
-        if keras.distribution.distribution() is None:
-            small_models.allow(group, model)
+        groups.assign(model, distribution.for_mesh(group))
     elif group and tf.distribute.get_strategy() is group.strategy:
         groups.assign(model, distribution.for_mesh(group))
         keras_models.forget_strategy(model)
@@ -112,10 +109,7 @@ def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: obje
             model.name,
             group.replicas,
         )
-    history = loop(original, model, *args, **kwargs)
-    if small_models.is_allowed(model):
-        lazy_sync.catch_up(map(variables.storage, mirroring.state_of(model)))
-    return history
+    return loop(original, model, *args, **kwargs)
 
 
 def make_function(kind: str) -> Callable[..., object]:
@@ -126,10 +120,7 @@ def make_function(kind: str) -> Callable[..., object]:
         group = groups.owner(model)
         if group is None or (getattr(model, name) is not None and not force):
             return original(model, force)
-        if group.replicas > 1 and small_models.is_allowed(model):
-            program = functools.partial(small_models.SplitIfLarge, model, kind)
-            vars(model)[name] = trainer.Mirrored(group, model, kind, program)
-        elif group.replicas > 1:
+        if group.replicas > 1:
             vars(model)[name] = trainer.Mirrored(group, model, kind)
         else:
             original(model, force)
@@ -148,10 +139,7 @@ def epoch_iterator(
     model = _looping.get()
     group = None if model is None else groups.owner(model)
     if group:
-        data = Epochs(group, model, **arguments)
-        kind = "train" if "class_weight" in arguments else "test" if "y" in arguments else "predict"
-        small_models.note_data(model, kind, data)
-        return data
+        return Epochs(group, model, **arguments)
     # Keras makes tensors of whole arrays, which would take the memory of a split model's first GPU.
     with tf.device(groups.HOST) if is_split(model) else contextlib.nullcontext():
         return original(distribute_strategy=distribute_strategy, **arguments)

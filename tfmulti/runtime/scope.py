@@ -1,7 +1,6 @@
 """`tfmulti.scope()`."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TypeAlias
@@ -14,7 +13,6 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.devices.xla import compile_cache
 from tfmulti.errors import RequestError
-from tfmulti.log import logger
 from tfmulti.multiworker import peers, random_state
 from tfmulti.runtime import launched, overview, strategy, workers
 from tfmulti.runtime.placement import place
@@ -60,7 +58,6 @@ def scope(
     xla: bool | str | None = None,
     all_reduce: str | None = None,
     shard: str | None = None,
-    trial: bool | None = None,
     peer_timeout: float | None = None,
     worker_data: str | None = None,
     xla_collectives: bool | str | None = None,
@@ -83,7 +80,6 @@ def scope(
         all_reduce: "auto", "nccl", "ring" or "one_device".
         shard: To save GPU memory, divide the optimizer's state among the devices ("optimizer"),
             or the weights as well ("weights"). Default: "none".
-        trial: Has no effect. Accepted so that older programs run.
         peer_timeout: Seconds to wait for another worker. Default: 300.
         worker_data: Whether several workers' inputs are one source ("same") or each worker's
             "own" part. Default: "auto", which refuses what it cannot prove to be either.
@@ -119,8 +115,6 @@ def open_group(**arguments: object) -> Group:
 
     launched.stand_down()
     settings = settings_module.resolve(**arguments)
-    if settings.trial is not None:
-        _say_no_trial()
     with groups.outside_scope():
         cluster, settings = workers.discover(settings)
         placement = place(settings)
@@ -132,8 +126,3 @@ def open_group(**arguments: object) -> Group:
     hooks.install(group)
     overview.announce(placement, group)
     return group
-
-
-@functools.cache
-def _say_no_trial() -> None:
-    logger.info("The setting `trial` is no longer needed: every step gives one device's result.")

@@ -61,9 +61,7 @@ class Step:
 class Mirrored(Step):
     """A model's train, test or predict function on several devices."""
 
-    def __init__(
-        self, group: Group, model: keras.Model, kind: str, program: Callable[..., Program] = Program
-    ) -> None:
+    def __init__(self, group: Group, model: keras.Model, kind: str) -> None:
         step = getattr(model, f"{kind}_step")
         if kind == "train" and is_library(step) and model.built and not model.optimizer.built:
             optimizers.build(group, model.optimizer, model.trainable_weights)
@@ -71,7 +69,7 @@ class Mirrored(Step):
         super().__init__(model)
         self._group = group
         self._kind = kind
-        self.program = program(
+        self.program = Program(
             group,
             step,
             f"The {kind}_step of {model.name}",

@@ -133,12 +133,8 @@ def catch_up(variables: Iterable[tf.Variable]) -> None:
             variable.is_behind = bool(variable.unseen)
 
 
-def fall_behind(variables: Iterable[tf.Variable]) -> list[tf.Variable]:
-    """Note that only the first copies were written. Returns the variables that cannot lag."""
-    others = []
+def fall_behind(variables: Iterable[tf.Variable]) -> None:
+    """Note that only the first copies were written."""
     for variable in variables:
         if type(variable) is _Lagging:
             variable.is_behind = True
-        else:
-            others.append(variable)
-    return others

@@ -26,7 +26,7 @@ from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import survey
 from tfmulti.runtime import mirror, placement, scope
-from tfmulti.training import small_models, watchers
+from tfmulti.training import watchers
 from tfmulti.training.step import Step
 
 _CHOICE = ("devices", "num_gpus", "max_gpus", "virtual_devices", "distribution_strategy")
@@ -144,8 +144,8 @@ def _take_over(model: keras.Model, count: int) -> None:
         keras_models.forget_strategy(model)
         mirror.mirror(model)
     group = groups.owner(model)
-    # `multi_gpu_model(model, 2)` leaves it on fewer, and `init` may keep it on one.
-    if group and (group.replicas < count or small_models.is_allowed(model)):
+    # `multi_gpu_model(model, 2)` leaves it on fewer.
+    if group and group.replicas < count:
         mirror.mirror(model)
 
 

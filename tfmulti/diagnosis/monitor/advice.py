@@ -34,7 +34,6 @@ class Setup:
     is_half: bool = False
     is_eager: bool = False
     is_grouped: bool = False  # steps_per_execution is above 1
-    is_small: bool = False  # `init` keeps the step on one device
     is_loop: bool = False  # a hand-written one
     for_dataset: Callable[[], str] = lambda: data_advice.FOR_ANY  # the remedies of tf.data's
 
@@ -79,7 +78,7 @@ def for_fixed_cost(setup: Setup, batch_size: int, devices: int) -> str:
     if setup.is_eager:
         return "The step runs eagerly. Leave run_eagerly and tf.config.run_functions_eagerly off."
     other = " Or use fewer devices." if devices > 1 else ""
-    if devices == 1 and not (setup.is_grouped or setup.is_loop or setup.is_small):
+    if devices == 1 and not (setup.is_grouped or setup.is_loop):
         other = " Or raise steps_per_execution."
     return f"The batches are too small. {_larger(batch_size)}{other}"
 

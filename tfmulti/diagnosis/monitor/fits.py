@@ -16,7 +16,6 @@ from tfmulti.diagnosis.monitor.step_timer import StepTimer, Totals
 from tfmulti.diagnosis.monitor.time_spent import Ledger, Spent
 from tfmulti.hardware.gpus import GIB
 from tfmulti.input import offloading
-from tfmulti.training import small_models
 
 
 class Fit:
@@ -82,7 +81,6 @@ class Fit:
             ),
             is_eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             is_grouped=model.steps_per_execution > 1,
-            is_small=small_models.trains_whole(model),
         )
         place, passes = reports.Place.of_model(model), functools.partial(timings.passes, model)
         gradients, timed = _dense_gradients(model), functools.partial(passes, timer.sample)

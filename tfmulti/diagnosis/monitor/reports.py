@@ -19,7 +19,6 @@ from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware import survey
 from tfmulti.hardware.gpus import Gpu
 from tfmulti.log import logger
-from tfmulti.training import small_models
 
 _ENOUGH_READINGS = 6  # for the GPUs' load to tell compute from overhead
 _COMPUTING = 0.4  # of a step
@@ -44,7 +43,7 @@ class Place:
     @classmethod
     def of_model(cls, model: keras.Model) -> "Place":
         group, plan = groups.owner(model), getattr(model, "split_plan", None)
-        if group and (small_models.trains_whole(model) or model.run_eagerly):
+        if group and model.run_eagerly:
             return cls(None, group.devices[:1], 1)
         if not group and plan:
             return cls(None, [stage.device for stage in plan.stages], len(plan.stages), True)

@@ -134,9 +134,7 @@ class Report(Tabular):
                 f"{self.seconds:.1f} s. The shares leave it out, since a longer run does not "
                 "repeat it."
             )
-        if self._setup.is_small:
-            notes.append("The step is too small to gain from several devices, so it ran on one.")
-        elif self.idle_devices:
+        if self.idle_devices:
             notes.append(
                 f"The model is in no scope, so it used 1 of {self.idle_devices + 1} devices. "
                 "Build it inside `with tfmulti.scope():`."
