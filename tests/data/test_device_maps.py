@@ -86,7 +86,7 @@ def test_labels_are_mixed_as_the_images_are(mixer):
     ("data", "fn", "reason"),
     [
         (lambda: tfmulti.dataset(tf.ragged.range([1, 2]), batch_size=2), abs, "than dense tensors"),
-        (lambda: tf.data.Dataset.range(4).batch(4), lambda n: n[n > 1], "depend on the data"),
+        (lambda: tf.data.Dataset.range(4).batch(4), lambda n: n[n > 1], "not known before it runs"),
         (lambda: tf.data.Dataset.range(4).batch(4), lambda n: tf.reshape(n, [2, 2]), "only some"),
     ],
 )

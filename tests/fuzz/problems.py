@@ -205,7 +205,7 @@ def _copies(variable):
         return getattr(variable, "values", None) or [variable]
     layout, own = variable.shards.layout, variable.shards.own()
     first = layout.cut(variable.whole())
-    is_copied = all(np.array_equal(*pair, equal_nan=True) for pair in zip(own, first, strict=True))
+    is_copied = all(np.allclose(*pair, 1e-12, 1e-12, True) for pair in zip(own, first, strict=True))
     return [variable] if is_copied else [variable, tf.zeros(0)]
 
 

@@ -44,6 +44,7 @@ from tests.training.meshes import (
 )
 from tfmulti.compat.state import variables
 from tfmulti.compat.state.sharded import ShardedVariable
+from tfmulti.training import out_of_memory
 
 FIT = {"batch_size": 5, "shuffle": False, "verbose": 0}
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
@@ -352,3 +353,13 @@ def test_a_loop_of_ones_own_follows_the_layouts_after_init(xla):
     model, got = run()
     assert_same(got, want)
     assert shard_shapes(model.get_layer("up0").kernel) == {(16, 32)}
+
+
+def test_a_full_gpu_is_told_of_its_share_of_the_weights():
+    model = built(mesh((1, 4), PAIRS), pairs)
+    needs = out_of_memory.of_model(model, "predict", {"x": X})
+    whole, split = 4 * model.count_params(), 4 * 4 * 16 * 64
+    assert needs.laid_out == (whole - split * 3 / 4) / whole
+    assert "layouts for more of the weights" in out_of_memory.describe(
+        "in fit", needs, 1, 4, "none"
+    )

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfmulti
-from tests.training import replay
+from tests.training import meshes, replay, test_generation
 from tests.training.cases import CASES
 from tests.training.kit import (
     FIT,
@@ -77,6 +77,29 @@ def test_sparse_gradients_evaluate_and_predict(runs):
 
     assert_same(run(on(2, xla=True, shard="optimizer")), run(plain))
     assert runs()
+
+
+@pytest.mark.slow
+def test_a_language_model_with_layouts(runs):
+    def run(scope):
+        model = built(scope, lambda: meshes.language_model(0.2), loss=meshes.from_logits())
+        return result(model, model.fit(*meshes.TEXT, batch_size=8, shuffle=False, verbose=0))
+
+    assert_same(run(meshes.mesh((1, 2), xla=True)), run(on(1, xla=True)))
+    assert runs() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", ["weights", pytest.param("none", marks=pytest.mark.thorough)])
+def test_generate(shard, runs, monkeypatch):
+    prompts = {name: value[:4] for name, value in test_generation.PROMPTS.items()}
+    monkeypatch.setattr(test_generation, "PROMPTS", prompts)
+    got, want = (
+        test_generation.generated(scope, test_generation.Writer, jit_compile=True)[1]
+        for scope in (on(2, shard=shard), plain)
+    )
+    np.testing.assert_array_equal(got, want)
+    assert runs() == 2
 
 
 @pytest.mark.slow

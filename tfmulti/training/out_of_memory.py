@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tfmulti.aliases import Data, Function, Nest, Optimizer, Variable
 from tfmulti.compat import callbacks
 from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring
+from tfmulti.devices import keras_layouts, mirroring
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.rescue import rescuing
 
@@ -38,6 +38,7 @@ class Needs:
     gradients: int
     state: int | None
     activations: int | None
+    laid_out: float | None = None  # on a mesh, the share of the weights that a GPU holds
 
 
 def is_full(error: BaseException) -> bool:
@@ -72,6 +73,13 @@ def describe(action: str, needs: Needs | None, room: int, gpus: int, shard: str)
 
 
 def _on_each_gpu(needs: Needs, gpus: int, shard: str) -> dict[str, int | None]:
+    if share := needs.laid_out:  # how the activations are divided depends on each layer
+        return {
+            "weights": int(needs.weights * share),
+            "gradients": int(needs.gradients * share),
+            "optimizer's state": needs.state and int(needs.state * share),
+            "activations": None,
+        }
     for_state = 1 if shard == "none" else gpus
     return {
         "weights": needs.weights // (gpus if shard == "weights" else 1),
@@ -85,6 +93,8 @@ def _advice(needs: Needs | None, room: int, gpus: int, shard: str) -> str:
     def total(setting: str) -> int:
         return sum(filter(None, _on_each_gpu(needs, gpus, setting).values())) if needs else 0
 
+    if needs and needs.laid_out:
+        return "Try a smaller batch_size, more GPUs, or layouts for more of the weights."
     if needs and 2 * (needs.activations or 0) // gpus > total(shard):
         if not needs.gradients:
             return "Try a smaller batch_size."
@@ -111,6 +121,7 @@ def of_model(model: keras.Model, call: str, arguments: Mapping[str, Data]) -> Ne
         _size(model.trainable_weights * trains),
         _attempt(lambda: sum(_state_size(each, model) for each in optimizers)),
         _attempt(lambda: _model_activations(model, call, arguments, trains)),
+        _laid_out(model.weights),
     )
 
 
@@ -118,7 +129,17 @@ def of_trace(function: Function) -> Needs:
     """For the concrete function of a step."""
     weights = _size(variable for variable in function.variables if variable.trainable)
     others = _size(function.variables) - weights
-    return Needs(weights, weights, others, _attempt(lambda: _kept(function.graph)) or None)
+    activations = _attempt(lambda: _kept(function.graph)) or None
+    return Needs(weights, weights, others, activations, _laid_out(function.variables))
+
+
+def _laid_out(weights: Sequence[Variable]) -> float | None:
+    if not any(map(keras_layouts.is_on_mesh, weights)):
+        return None
+    stored = map(variables.storage, weights)
+    return _size(v.shards.parts[0] if variables.is_sharded(v) else v for v in stored) / _size(
+        weights
+    )
 
 
 def _attempt(estimate: Callable[[], int]) -> int | None:

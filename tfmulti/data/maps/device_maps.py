@@ -135,7 +135,7 @@ def _inferred(program: Program) -> list[tf.TensorSpec]:
         examples = some_batch(program)[0].shape[:1]
         shapes = [examples.concatenate(shape[1:]) for shape in shapes]
     if not all(shape.is_fully_defined() for shape in shapes):
-        raise Stays("the shapes of its results depend on the data")
+        raise Stays("the shapes of its results are not known before it runs")
     return [tf.TensorSpec(s, t.dtype) for s, t in zip(shapes, function.outputs, strict=True)]
 
 

@@ -17,6 +17,8 @@ _FOR_TENSORFLOW = (b"\xff\xd8\xff", b"\x89PN")
 _NO_PIXELS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 # A JPEG or PNG file without one of these marks has no orientation, and so needs no Python.
 _MAY_BE_TURNED = r"\C*(Exif|eXIf|exif|tiff:Orientation)\C*"
+# A JPEG's metadata comes before its tables, so here there is none: they follow the JFIF header.
+_BARE_JPEG = (b"\xff\xd8\xff\xe0\x00\x10", b"\xff\xdb")
 # By EXIF orientation: whether the axes are swapped, and which are then reversed.
 _TURNS = {
     2: (0, 0, 1),
@@ -49,7 +51,10 @@ def resized(data: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
         return tf.reverse(pixels, tf.boolean_mask([0, 1], tf.ensure_shape(reverses, [2])))
 
     def by_tensorflow() -> tf.Tensor:
-        may_be_turned = tf.strings.regex_full_match(data, _MAY_BE_TURNED)
+        start = tf.strings.substr(data, 0, 22) + 22 * b" "  # for a file that is cut short
+        is_bare = tf.reduce_all(tf.strings.substr(start, [0, 20], [6, 2]) == _BARE_JPEG)
+        searched = tf.strings.substr(data, 0, tf.where(is_bare, 0, -1))
+        may_be_turned = tf.strings.regex_full_match(searched, _MAY_BE_TURNED)
         return tf.cond(may_be_turned, turned, lambda: _resize(_by_tensorflow(data), size))
 
     def by_pillow() -> tf.Tensor:
