@@ -36,6 +36,7 @@ from tests.training.meshes import (
     PAIRS,
     TEXT,
     VOCABULARY,
+    WIDTH,
     from_logits,
     language_model,
     mesh,
@@ -125,6 +126,16 @@ def test_a_pair_of_layers_costs_one_all_reduce_each_way():
     assert shard_shapes(up) == shard_shapes(down) == {(16, 16)}
     slots = [v for v in model.optimizer.variables if "up0_kernel" in v.name]
     assert [shard_shapes(slot) for slot in slots] == [{(16, 16)}]
+
+
+def test_no_weight_or_gradient_travels_whatever_the_layouts():
+    """The attention's gradient arrives split by heads, where these kernels are split by rows."""
+    by_rows = {".*(query|key|value)/kernel": ("model", None, None), ".*/bias": ()}
+    layouts = {path: axes for path, axes in MEGATRON.items() if "query" not in path} | by_rows
+    model = built(mesh((1, 4), layouts), language_model, optimizers.Adam, from_logits())
+    model.train_on_batch(TEXT[0][:3, :1], TEXT[1][:3, :1])
+    [partitioned] = model.train_function.program.partitioned
+    assert max(partitioned.summary.traffic) < 4 * WIDTH * WIDTH
 
 
 def test_the_logits_of_a_split_vocabulary_are_never_gathered():

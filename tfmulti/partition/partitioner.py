@@ -275,7 +275,8 @@ class _Attempt:
         pairs = list(zip(tensors, given, strict=True))
         arguments = [self._value(tensor, argument, divisions) for tensor, argument in pairs]
         weights = {value.shape for value in arguments if value.dtype == tf.resource}
-        propagation.mirrored = {s for s in weights if s and s not in propagation.shardings}
+        propagation.mirrored = {*map(sizes.elements, weights)}
+        propagation.mirrored -= {*map(sizes.elements, propagation.shardings)}
         if self._has_batch:
             resplitter = Resplitter(builder, self._shapes, propagation.divisions, weights)
             resplitter.given = dict(zip(self.symbols, varying, strict=True))

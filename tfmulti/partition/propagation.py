@@ -73,7 +73,7 @@ class Propagation:
         self.convert = Converter(builder, shapes, self._redo)
         self.divisions: list[Division] = []
         self.shardings: dict[Shape | None, Split] = {}  # by the shapes of sharded variables
-        self.mirrored: set[Shape] = set()  # the shapes that only other variables have
+        self.mirrored: set[int] = set()  # the numbers of elements that only other variables have
         self.resplitter: Resplitter | None = None
         self.splits = True  # else every op runs whole
         self._split_lists, self._compiled = split_lists, compiled
@@ -374,6 +374,8 @@ class Propagation:
     def _redo(self, value: Value, split: Split) -> None:
         """Make a replicated value split from the start, and not whole and then sliced."""
         site = value.origin
+        if site and in_place.may_be_gradient(value, split, self.shardings, self.builder.mesh):
+            self._split_otherwise(site, value, split)
         if site is None or value.empty or value not in site.whole:
             return
         rule = self._rule(site)[0]
@@ -386,6 +388,19 @@ class Propagation:
                 part.converted, part.known = whole.converted, whole.known
                 whole.converted.setdefault(REPLICATED, whole)
                 whole.converted.setdefault(part.layout, part)
+
+    def _split_otherwise(self, site: Site, value: Value, split: Split) -> None:
+        """Make a weight's gradient again as the weight is split, and gather activations for it."""
+        rule = self._rule(site)[0]
+        plan = rule and self._plan(site, rule, len(site.inputs), split)
+        is_new = split != value.layout and split not in value.converted
+        if rule and plan and is_new and site.inputs and in_place.moves_no_weight(site, plan):
+            terms, wanted = site.inputs[0], plan.inputs[0]
+            if in_place.sums_products(site) and terms.origin and isinstance(wanted, Split):
+                self._split_otherwise(terms.origin, terms, wanted)
+            [part] = self._on_slices(site, rule, plan, [value.shape])
+            part.converted = value.converted
+            value.converted.update({value.layout: value, part.layout: part})
 
     def _slice_mean(self, site: Site) -> Value:
         [value], op = site.inputs, self.builder.op

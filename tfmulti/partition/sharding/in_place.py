@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfmulti.partition import work
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split, Value, is_sharded
+from tfmulti.partition.nodes import Mesh
 from tfmulti.partition.rules.base import PartlyKnown, Plan
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape
@@ -21,11 +22,11 @@ _GROWTH = 2  # of a weight that is prepared for its product, as when int4 is unp
 
 
 def cheapest(
-    site: Site, plans: Iterable[Plan], shapes: Sequence[PartlyKnown], mirrored: Collection[Shape]
+    site: Site, plans: Iterable[Plan], shapes: Sequence[PartlyKnown], mirrored: Collection[int]
 ) -> Plan | None:
     """The plan that sends least, or None if the op should run whole.
 
-    `mirrored` has the shapes of the variables that are not sharded.
+    `mirrored` has the numbers of elements of the variables that are not sharded.
     """
 
     def sent(plan: Plan) -> int:
@@ -34,7 +35,7 @@ def cheapest(
         return sums + sum(map(_sent, site.inputs, plan.inputs))
 
     best = min(plans, key=sent, default=None)
-    if best and work.is_heavy(site.op.type) and tuple(shapes[0] or ()) in mirrored:
+    if best and work.is_heavy(site.op.type) and _elements(shapes[0]) in mirrored:
         # It is the gradient of such a variable, so it would be gathered next.
         gathered = sum(_sent(value, REPLICATED) for value in site.inputs)
         return best if sent(best) + _elements(shapes[0]) <= gathered else None
@@ -46,6 +47,34 @@ def is_weight(site: Site, output: Value) -> bool:
     most = max((sizes.elements(v.shape) for v in site.inputs if v.is_weight), default=0)
     is_light = not work.is_heavy(site.op.type) and is_sharded(output.layout)
     return is_light and sizes.elements(output.shape) <= _GROWTH * most
+
+
+def may_be_gradient(
+    value: Value, wanted: Split, sharded: Collection[Shape | None], mesh: Mesh
+) -> bool:
+    """Whether a value is as large as a `sharded` variable, and would be gathered to be split so.
+
+    The backward pass splits a gradient as its activations happen to be, which is not always how
+    the weight is.
+    """
+    if not (mesh.in_place and is_sharded(wanted) and is_sharded(value.layout) and value.origin):
+        return False
+    op = value.origin.op
+    is_plain = len(op.dtypes) == 1 and op.dtypes[0].is_floating and not op.is_stateful
+    is_large = sizes.elements(value.shape) in map(sizes.elements, sharded)
+    return is_plain and is_large and not value.is_weight and REPLICATED not in value.converted
+
+
+def sums_products(site: Site) -> bool:
+    """Whether it adds up the gradients of a weight that a product has broadcast over the batch."""
+    terms = site.inputs[0]
+    is_product = terms.origin is not None and work.is_heavy(terms.origin.op.type)
+    return site.op.type == "Sum" and is_product and is_sharded(terms.layout)
+
+
+def moves_no_weight(site: Site, plan: Plan) -> bool:
+    pairs = zip(site.inputs, plan.inputs, strict=True)
+    return not any(value.is_weight and _sent(value, layout) for value, layout in pairs)
 
 
 def pays(step: Function, sharded: Mapping[Output, int], room: int) -> bool:
