@@ -12,7 +12,8 @@ from tensorflow.python.util import nest
 
 from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
-from tfmulti.partition.partitioner import Argument, Partitioned, Signature, Varying
+from tfmulti.partition.partitioner import Partitioned
+from tfmulti.partition.signature import Argument, Signature, Varying
 
 # Each device's number of examples.
 COUNTS = strategies.lists(strategies.integers(1, 3), min_size=2, max_size=3).map(tuple)

@@ -8,7 +8,7 @@ from tests.partition import test_state
 from tests.partition.steps import assert_matches, normal
 from tests.training.kit import on
 from tfmulti.partition import control_flow, partial_sums, partitioner, pinning
-from tfmulti.partition.layouts import PARTIAL
+from tfmulti.partition.layouts import PARTIAL, REPLICATED
 from tfmulti.partition.lowering import collectives, stretches
 from tfmulti.partition.rules import RULES
 from tfmulti.partition.verification.fault import FaultError
@@ -61,7 +61,7 @@ def sum_of_one_slice(patch):
 
     def rule(site):
         found = usual(site)
-        found.otherwise = partitioner.REPLICATED if found.otherwise is PARTIAL else None
+        found.otherwise = REPLICATED if found.otherwise is PARTIAL else None
         return found
 
     patch.setitem(RULES, "Sum", rule)

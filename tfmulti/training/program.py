@@ -13,25 +13,24 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat.graph import tracing
-from tfmulti.compat.state import lazy_sync, mirrored, sharded, variables
+from tfmulti.compat.state import lazy_sync, variables
 from tfmulti.devices import mirroring, slices
 from tfmulti.devices.grid import Grid
-from tfmulti.devices.group import HOST, Group, is_on
+from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.xla import teams
 from tfmulti.devices.xla.team import Team
-from tfmulti.errors import Error
 from tfmulti.input import distribution
 from tfmulti.input.batches import Batch
 from tfmulti.log import logger
-from tfmulti.multiworker import agreement, lookups, peers, traces
+from tfmulti.multiworker import agreement, peers, traces
 from tfmulti.partition import traced
 from tfmulti.partition.nodes import Mesh
-from tfmulti.partition.partitioner import Argument, Partitioned, Signature
+from tfmulti.partition.partitioner import Partitioned
 from tfmulti.partition.summary import Summary
 from tfmulti.training import op_sources, recovery, sharding, signatures, stuck, trace
-from tfmulti.training.arguments import check_iterators
 from tfmulti.training.retracing import Traces
-from tfmulti.training.signatures import Operand, Signatures
+from tfmulti.training.signatures import Operand
+from tfmulti.training.traced_step import TracedStep
 
 LEAST_SPLIT = 0.75  # of a step's work; below that it gets a warning
 _MOST_SHAPES = 1000  # that are remembered, so that ever new lengths do not fill the memory
@@ -59,89 +58,11 @@ def mesh_of(group: Group, grid: Grid | None = None) -> Mesh:
     )
 
 
-class _Trace:
-    """One trace of the step, and its partitioned forms."""
-
-    def __init__(
-        self, group: Group, name: str, function: Function, specs: Sequence[tf.TypeSpec]
-    ) -> None:
-        self.function, self.specs = function, specs
-        self.ops = traced.read(function)
-        self.held = function.variables  # the graph alone would let them go
-        self.partitioned: dict[Signature, Partitioned] = {}
-        self._is_late = tracing.has_late_captures(function)
-        captured = function.captured_inputs
-        if group.workers > 1:
-            captured = traces.agree(name, self.ops, captured)
-            lookups.agree_on_step(name, function)
-            check_iterators(group, name, self.ops)
-            agreement.equalize("a step", [v for v in _unsharded_variables(function) if v.trainable])
-        owners = [mirrored.owner(tensor) for tensor in captured]
-        self.mirrored = [owner for owner in owners if owner is not None]
-        self.foreign = _foreign(group, self.mirrored, captured)
-        foreign = set(map(id, self.foreign))
-        self.sharded = [v for v in map(sharded.owner, captured) if v is not None]
-        if any(v.distribute_strategy is not group.strategy for v in self.sharded):
-            raise Error(
-                f"{name} uses a variable that another scope has sharded. Build its model in this "
-                "scope, or call tfmulti.mirror(model) here."
-            )
-        self.grid = sharding.grid_of(name, self.sharded)
-        plain = [variable for variable in self.held if not variables.is_sharded(variable)]
-        shapes = {id(variable.handle): variable.shape for variable in plain}
-        on_first_device = {
-            id(variable.handle)
-            for variable in plain
-            if not mirroring.stays_on_host(variable) and is_on(variable, group.devices[0])
-        }
-        self._copies: list[list[tf.Tensor] | None] = []
-        arguments = []
-        for tensor, owner in zip(captured, owners, strict=True):
-            if (divided := sharded.owner(tensor)) is not None:
-                arguments.append(_sharded(divided))
-                self._copies.append([part.handle for part in divided.shards.parts])
-                continue
-            copies = None
-            if owner is not None and id(owner) not in foreign:
-                copies = [copy.handle for copy in variables.copies(owner)]
-            elif group.prefetch and tensor.dtype.is_floating and not self._is_late:
-                copies = [_on(device, tensor) for device in group.devices]
-            is_handle = tensor.dtype in (tf.resource, tf.variant)
-            shape = shapes.get(id(tensor), tf.TensorShape(None)) if is_handle else tensor.shape
-            fixed = shape.is_fully_defined() and (is_handle or not self._is_late)
-            arguments.append(
-                Argument(
-                    tuple(shape) if fixed else None,
-                    by_device=bool(copies),
-                    on_first_device=id(tensor) in on_first_device,
-                    holds=owner.dtype if owner is not None and copies else None,
-                )
-            )
-            self._copies.append(copies)
-        self.signatures = Signatures(specs, arguments)
-        self._captures = self._for_each_device(captured)
-
-    def unsharded(self) -> list[tf.Variable]:
-        """`held` lacks the variables of which the step takes only the handle."""
-        return list(
-            {id(v): v for v in (*self.mirrored, *_unsharded_variables(self.function))}.values()
-        )
-
-    def captures(self) -> list[tf.Tensor]:
-        if self._is_late:
-            return self._for_each_device(self.function.captured_inputs)
-        return self._captures
-
-    def _for_each_device(self, captured: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        pairs = zip(self._copies, captured, strict=True)
-        return [each for copies, tensor in pairs for each in copies or [tensor]]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Call:
     """How batches of one shape are run."""
 
-    trace: _Trace
+    trace: TracedStep
     partitioned: Partitioned
     numbers: list[tf.Tensor]
 
@@ -160,7 +81,7 @@ class Program:
     ) -> None:
         self._group, self._function, self._name = group, function, name
         self._eager, self._compiled = eager, compiled
-        self._traces: dict[_Kind, Traces[_Trace]] = {}
+        self._traces: dict[_Kind, Traces[TracedStep]] = {}
         self._calls: dict[tuple[object, ...], _Call] = {}  # by the shapes of a batch
         self._generation = variables.generation()
         self._key = recovery.collectives_key(group)
@@ -315,7 +236,7 @@ class Program:
                 )
         return operands
 
-    def _partition(self, chosen: _Trace, call: signatures.Call) -> Partitioned:
+    def _partition(self, chosen: TracedStep, call: signatures.Call) -> Partitioned:
         def attempt(ops: traced.Function) -> Partitioned | None:
             mesh = mesh_of(self._group, chosen.grid)
             team = functools.partial(_team_of, self._group)
@@ -332,9 +253,9 @@ class Program:
                 return made
         raise traces.differing(self._name)
 
-    def _trace(self, kind: _Kind, batch: Batch, specs: Sequence[tf.TypeSpec]) -> _Trace:
-        def kept(function: Function, specs: Sequence[tf.TypeSpec]) -> _Trace:
-            return _Trace(self._group, self._name, function, specs)
+    def _trace(self, kind: _Kind, batch: Batch, specs: Sequence[tf.TypeSpec]) -> TracedStep:
+        def kept(function: Function, specs: Sequence[tf.TypeSpec]) -> TracedStep:
+            return TracedStep(self._group, self._name, function, specs)
 
         make = functools.partial(
             trace.trace, self._group, self._function, batch.form, batch.transform
@@ -367,42 +288,9 @@ def _team_of(group: Group) -> Team:
         return teams.of(group)
 
 
-def _foreign(
-    group: Group, held: Sequence[tf.Variable], captured: Sequence[tf.Tensor]
-) -> list[tf.Variable]:
-    """The mirrored variables whose first copy must not stand for each device's own.
-
-    Another scope has mirrored them, or a function that was traced outside writes each copy itself.
-    """
-    given = set(map(id, captured))
-    return [
-        variable
-        for variable in held
-        if variable.distribute_strategy is not group.strategy
-        or any(id(copy.handle) in given for copy in variables.copies(variable)[1:])
-    ]
-
-
-def _sharded(variable: sharded.ShardedVariable) -> Argument:
-    cuts = variable.shards.layout.shardings
-    return Argument(tuple(variable.shape), by_device=True, shardings=cuts, holds=variable.dtype)
-
-
 def _cut_on_its_gpu(tensor: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
     """Cut a tensor that is on a GPU there. The step would copy it to the host to cut it."""
     if not isinstance(tensor, tf.Tensor) or "GPU" not in tensor.backing_device:
         return [tensor]
     with tf.device(tensor.backing_device):
         return list(tf.split(tensor, counts))
-
-
-def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
-    with tf.device(device):
-        return tf.identity(tensor)
-
-
-def _unsharded_variables(function: Function) -> list[tf.Variable]:
-    """A function's unsharded variables, in the order of its captures, as on all workers."""
-    by_handle = {id(v.handle): v for v in function.variables if not variables.is_sharded(v)}
-    handles = [tensor for tensor in function.captured_inputs if id(tensor) in by_handle]
-    return [by_handle[id(h)] if mirrored.owner(h) is None else mirrored.owner(h) for h in handles]

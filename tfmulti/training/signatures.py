@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import tensorflow as tf
 
 from tfmulti.devices import slices
-from tfmulti.partition.partitioner import Argument, Dimension, Signature, Varying
+from tfmulti.partition.signature import Argument, Dimension, Signature, Varying
 
 
 @dataclasses.dataclass(frozen=True)
