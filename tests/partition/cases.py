@@ -363,6 +363,12 @@ IMAGES = {
     ),
     "area": lambda o: raw.ResizeArea(images=forward(o.images)[0], size=[3, 2]),
     "lanczos": lambda o: tf.image.resize(o.images, [3, 5], "lanczos3"),
+    "crops": lambda o: tf.image.crop_and_resize(
+        np.arange(18, dtype="float32").reshape(2, 3, 3, 1),
+        *forward(tf.tile(tf.sigmoid(o.images[:, 0, 0, :2]), [1, 2])),
+        tf.cast(o.images[:, 0, 0, 2] > 1, tf.int32),
+        (2, 2),
+    ),
     "lrn": lambda o: tf.nn.lrn(o.images, 1),
     **each(
         "ExtractGlimpse ExtractGlimpseV2",

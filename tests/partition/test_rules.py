@@ -80,7 +80,7 @@ STATEFUL = {
     "RandomPoissonV2": lambda x: tf.random.poisson(tf.shape(x), 9.0, seed=1),
     "Multinomial": lambda x: tf.random.categorical(tf.zeros_like(x), 50, seed=1),
 }
-DRAWS = [*STATELESS, *STATEFUL]
+DRAWS = [*STATELESS, *STATEFUL, "StatelessMultinomial"]
 
 
 @seeded(8)
@@ -90,6 +90,7 @@ def test_draws_with_a_seed_tensor_are_those_of_one_device(counts, m, unknown):
         drawn = {name: _stateless(name)(tf.shape(x)) for name in STATELESS}
         drawn["double"] = _counted("StatelessRandomNormalV2", dtype=tf.float64)(tf.shape(x))
         drawn["turned"] = tf.transpose(_stateless(STATELESS[0])(tf.reverse(tf.shape(x), [0])))
+        drawn["classes"] = tf.random.stateless_categorical(x, 1, [1, 2])
         return {name: each * tf.ones_like(x, each.dtype) for name, each in drawn.items()}
 
     inputs = [uniform("bm", b=sum(counts), m=m)]
