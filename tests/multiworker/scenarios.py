@@ -298,6 +298,31 @@ def own_padding():
 
 
 @scenario
+def iterators_in_steps():
+    """For each way to read: the sum of equal data, that of the chief's, and the refusal."""
+
+    def once(batches):
+        return tf.reduce_sum(next(batches))
+
+    def to_the_end(batches):
+        total = 0.0
+        for batch in batches:
+            total += tf.reduce_sum(batch)
+        return total
+
+    def run(function, added, **settings):
+        with on(1, **settings)():
+            step = tfmulti.step(function)
+        try:
+            return float(step(iter(Dataset.from_tensor_slices(np.float32(IDS + added)).batch(12))))
+        except tf.errors.OpError as error:
+            return error.message
+
+    own = place()[0]
+    return [(run(f, 0), run(f, own, worker_data="same"), run(f, own)) for f in (once, to_the_end)]
+
+
+@scenario
 def different_paths():
     model, _ = tallying()
     if tfmulti.is_chief():

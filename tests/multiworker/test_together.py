@@ -33,6 +33,7 @@ OTHERS = [
     "own_ops",
     "chiefs_prints",
     "own_padding",
+    "iterators_in_steps",
     "different_paths",
     "unequal_devices",
     "harmless_errors",
@@ -92,6 +93,13 @@ def test_data_that_differs_is_reported(two):
 def test_all_workers_refuse(two, name, words):
     for message in two(name):
         assert re.search(words, message), message
+
+
+def test_an_iterator_in_a_step_must_give_all_workers_the_same(two):
+    for found in two("iterators_in_steps"):
+        for (equal, chiefs, refusal), want in zip(found, (IDS[:12].sum(), IDS.sum()), strict=True):
+            assert equal == chiefs == want
+            assert "different data from an iterator" in refusal
 
 
 def test_a_worker_gets_the_predictions_for_its_own_rows(two):

@@ -70,7 +70,8 @@ def interrupted(call, after):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_moment(path):
+@pytest.mark.parametrize("lines", [41, pytest.param(13, marks=pytest.mark.thorough)])
+def test_ctrl_c_at_any_moment(lines, path):
     model = normalized(2)
     rates = itertools.cycle([0.01, 0.02, 0.03])
     schedule = keras.callbacks.LearningRateScheduler(lambda _: next(rates))
@@ -79,7 +80,7 @@ def test_ctrl_c_at_any_moment(path):
         return model.fit(X[:22], LABELS[:22], **FIT | {"epochs": 1}, callbacks=[schedule])
 
     fit()
-    for after in itertools.count(0, 13):
+    for after in itertools.count(0, lines):
         if not interrupted(fit, after):
             break
         assert_copies_equal(state(model))

@@ -164,6 +164,7 @@ OVER_CLASSES = {
 
 
 @pytest.mark.parametrize("shape", [(2, 2), thorough((1, 4))])
+@pytest.mark.parametrize("path", ["rehearsal", thorough("cpu")], indirect=True)
 def test_ops_over_split_classes_and_their_gradients(shape, path):
     def outputs(scope, wrap):
         with scope():
@@ -198,6 +199,7 @@ def test_a_convolution_is_split_by_channels():
     assert tfmulti.explain(model, (X, LABELS), batch_size=1).shard_gather_bytes < kernel / 2
 
 
+@pytest.mark.parametrize("path", ["rehearsal", thorough("cpu")], indirect=True)
 def test_the_batchs_axis_may_come_last_and_the_devices_in_any_order(path):
     @contextlib.contextmanager
     def scope():
@@ -300,6 +302,7 @@ def test_weights_on_two_meshes_are_refused_in_one_step():
 
 @pytest.mark.parametrize("mode", ["int8", thorough("int4")])
 @pytest.mark.parametrize("how", ["shard", thorough("layout")])
+@pytest.mark.parametrize("path", ["rehearsal", thorough("cpu")], indirect=True)
 def test_quantized_weights_are_sharded_and_train_with_lora(mode, how, path, monkeypatch):
     def build():
         model = pairs()

@@ -63,6 +63,7 @@ class Mesh:
     same_draws: bool = False  # stateful random ops draw whole, so that they equal one device's
     xla_order: tuple[int, ...] = ()  # if the collectives run inside XLA, the device of each rank
 
+    compares_data: bool = False  # workers check that an iterator gives all of them the same
     grid: Grid | None = None  # how the devices are arranged, unless they all share the batch
     along: Axis | None = None  # the axis that is being partitioned along, unless it has them all
     in_place: bool = False  # sharded weights are multiplied where they lie, and not gathered

@@ -17,6 +17,7 @@ from tfmulti.partition import (
     partial_sums,
     resplitting,
     work,
+    worker_values,
 )
 from tfmulti.partition.conversions import Converter
 from tfmulti.partition.effects import Effect
@@ -33,8 +34,7 @@ from tfmulti.partition.layouts import (
     Value,
     is_sharded,
 )
-from tfmulti.partition.lowering import collectives
-from tfmulti.partition.nodes import Block, Builder, Node, Tensor, Transfer
+from tfmulti.partition.nodes import Block, Builder, Node, Tensor
 from tfmulti.partition.resplitting import Resplitter
 from tfmulti.partition.rules import RULES, lists, numbering, random, strings
 from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
@@ -336,23 +336,12 @@ class Propagation:
         if op.type in lists.EMPTY and self._split_lists:
             outputs[0].empty = True
             outputs[0].shape = lists.reserved(site)
-        if not op.is_stateful:
+        is_own = node.once and (not resources or op.type.startswith("Iterator"))
+        if worker_values.is_data(site) or (op.is_stateful and is_own):
+            worker_values.agree(self.builder, site, outputs)
+        elif not op.is_stateful:
             site.whole = outputs
-        elif node.once and (not resources or op.type.startswith("Iterator")):
-            self._agree(op, outputs)
         return outputs
-
-    def _agree(self, op: Op, outputs: Sequence[Value]) -> None:
-        """Python and random draws may give each worker something else, so the chief's counts."""
-        mesh = self.builder.mesh
-        for value in outputs:
-            if (
-                mesh.workers > 1
-                and not mesh.is_outer
-                and value.dtype not in (tf.resource, tf.variant)
-            ):
-                transfer = Transfer("all-reduce", value.shape, value.dtype, op)
-                value.tensor = collectives.from_chief(self.builder, value.tensor, transfer)
 
     def _split_again(self, site: Site, value: Value) -> Value:
         """After an op that ran whole, go on with slices if its output has the batch's axis."""

@@ -9,7 +9,6 @@ from tfmulti.aliases import Nest
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.input import batches, distribution
-from tfmulti.log import logger
 from tfmulti.partition import iterators, traced
 
 _COMPOSITES = (tf.data.Iterator, tf.data.Dataset, tf.experimental.ExtensionType, tf.IndexedSlices)
@@ -62,16 +61,9 @@ def batch_of(group: Group, arguments: Nest) -> batches.Batch:
 
 
 def check_iterators(group: Group, name: str, step: traced.Function) -> None:
-    """Inside a step the workers cannot compare their data, so they take it for one source."""
-    if not iterators.are_read(step) or group.settings.worker_data == "same":
-        return
-    remedy = "If each has data of its own, call next(iterator) outside and pass the batch."
-    if group.settings.worker_data == "own":
-        raise Error(f"{name} reads an iterator, so the workers must have the same data. {remedy}")
-    if not group.worker:
-        logger.warning(
-            "%s reads an iterator, so the workers must have the same data. Say so with "
-            'worker_data="same". %s',
-            name,
-            remedy,
+    """What a step reads from an iterator is its whole batch, and no worker's own part."""
+    if group.settings.worker_data == "own" and iterators.are_read(step):
+        raise Error(
+            f"{name} reads an iterator, so the workers must have the same data. If each has data "
+            "of its own, call next(iterator) outside and pass the batch."
         )

@@ -54,6 +54,7 @@ def mesh_of(group: Group, grid: Grid | None = None) -> Mesh:
         recovery.collectives_key(group),
         group.settings.num_packs,
         group.same_draws,
+        compares_data=group.settings.worker_data == "auto",
         grid=grid,
     )
 
