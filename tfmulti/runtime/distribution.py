@@ -26,6 +26,9 @@ def install() -> None:
     patches.replace("distribution_lib.get_device_count", _count_devices)
     patches.replace("distribution_lib.initialize", _initialize)
     patches.replace("distribution_lib.distribute_tensor", _distribute_tensor)
+    # Keras would cut the data for each process, and tfmulti divides it among the workers itself.
+    patches.replace("distribution_lib.num_processes", lambda: 1)
+    patches.replace("distribution_lib.process_id", lambda: 0)
 
 
 def for_mesh(group: Group, mesh: keras.distribution.DeviceMesh | None = None) -> Group:

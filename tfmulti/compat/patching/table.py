@@ -140,7 +140,7 @@ PATCHES = (
         ("tf.compat.v1", "reset_default_graph", "`clear_session` would drop the open scope."),
         (
             "distribution_lib",
-            "list_devices get_device_count initialize distribute_tensor",
+            "list_devices get_device_count initialize distribute_tensor num_processes process_id",
             "`keras.distribution` shows the scope's devices, and has what it has on JAX.",
         ),
         ("Variable", "_initialize", "A weight lies as its layout in `keras.distribution` says."),

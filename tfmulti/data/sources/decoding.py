@@ -50,19 +50,20 @@ def resized(data: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
         pixels = tf.transpose(pixels, tf.where(swaps, [1, 0, 2], [0, 1, 2]))
         return tf.reverse(pixels, tf.boolean_mask([0, 1], tf.ensure_shape(reverses, [2])))
 
-    def by_tensorflow() -> tf.Tensor:
-        start = tf.strings.substr(data, 0, 22) + 22 * b" "  # for a file that is cut short
-        is_bare = tf.reduce_all(tf.strings.substr(start, [0, 20], [6, 2]) == _BARE_JPEG)
-        searched = tf.strings.substr(data, 0, tf.where(is_bare, 0, -1))
-        may_be_turned = tf.strings.regex_full_match(searched, _MAY_BE_TURNED)
-        return tf.cond(may_be_turned, turned, lambda: _resize(_by_tensorflow(data), size))
+    def as_stored() -> tf.Tensor:
+        return _resize(_by_tensorflow(data), size)
 
     def by_pillow() -> tf.Tensor:
         given = tf.io.decode_raw(data, tf.uint8)  # NumPy's strings lose the zeros at their end
         return _resize(tf.numpy_function(_or_nothing, [given], tf.uint8, False), size)
 
-    is_common = tf.reduce_any(tf.strings.substr(data, 0, 3) == _FOR_TENSORFLOW)
-    return tf.ensure_shape(tf.cond(is_common, by_tensorflow, by_pillow), [*size, 3])
+    start = tf.strings.substr(data, 0, 22) + 22 * b" "  # for a file that is cut short
+    is_common = tf.reduce_any(tf.strings.substr(start, 0, 3) == _FOR_TENSORFLOW)
+    is_bare = tf.reduce_all(tf.strings.substr(start, [0, 20], [6, 2]) == _BARE_JPEG)
+    searched = tf.strings.substr(data, 0, tf.where(is_bare, 0, -1))
+    may_be_turned = tf.cast(tf.strings.regex_full_match(searched, _MAY_BE_TURNED), tf.int32)
+    ways = [as_stored, turned, by_pillow]
+    return tf.ensure_shape(tf.switch_case(tf.where(is_common, may_be_turned, 2), ways), [*size, 3])
 
 
 def fault(path: Path) -> str | None:
