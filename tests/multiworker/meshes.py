@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tests.multiworker.scenarios import place
+from tests.training import test_generation
 from tests.training.kit import FIT, LABELS, X, built, plain, result
 from tests.training.meshes import PAIRS, pairs, parallel
 
@@ -24,6 +25,10 @@ def program():
     return {**result(model, history), "predictions": model.predict(X, verbose=0)}
 
 
+def tokens(scope):
+    return test_generation.generated(scope, test_generation.Writer)[1]
+
+
 if __name__ == "__main__":
     keras.distribution.initialize()
     found = []
@@ -31,4 +36,7 @@ if __name__ == "__main__":
         with parallel(shape, PAIRS, names).scope():
             found.append(program())
     worker = place()[0]
-    Path(f"meshes.{worker}.pickle").write_bytes(pickle.dumps(found))
+    written = [tokens(parallel((2, 2), test_generation.LAYOUTS).scope)]
+    if worker == 0:  # which has the whole of this model
+        written.append(tokens(plain))
+    Path(f"meshes.{worker}.pickle").write_bytes(pickle.dumps((found, written)))

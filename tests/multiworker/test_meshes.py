@@ -2,12 +2,13 @@
 
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.multiworker import kit
-from tests.multiworker.meshes import MESHES, program
+from tests.multiworker.meshes import MESHES, program, tokens
 from tests.null_driver import TFMULTI
-from tests.training.kit import assert_same
+from tests.training.kit import assert_same, plain
 
 
 @pytest.mark.slow
@@ -23,7 +24,8 @@ def test_an_unedited_script_matches_one_device(tmp_path):
     )
     assert done.returncode == 0, done.stderr[-6000:]
     want = program()
-    for found in kit.results(tmp_path, 2, done.stderr, "meshes"):
+    for found, written in kit.results(tmp_path, 2, done.stderr, "meshes"):
         assert len(found) == len(MESHES)
         for got in found:
             assert_same(got, want)
+        np.testing.assert_array_equal(written, [tokens(plain)] * len(written))
