@@ -40,6 +40,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_script_with_flags_writes_nothing(run, tmp_path):
     script = """
     import tfmulti

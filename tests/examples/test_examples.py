@@ -53,6 +53,7 @@ print("Class:", keras.saving.load_model("new folder/m.keras").predict(image, ver
 """
 
 
+@pytest.mark.slow
 def test_mnist_saves_a_model_that_plain_keras_loads(stripes):
     flags = [f"--data={stripes}", "--epochs=4", "--batch_size=17", "--output=new folder/m.keras"]
     done = run(EXAMPLES / "mnist.py", *TWO_CPUS, *flags, cwd=stripes)

@@ -31,6 +31,7 @@ def pipelined(request, caplog):
 @pytest.mark.parametrize(
     ("devices", "micro_batches"), [pytest.param(1, 2, marks=pytest.mark.thorough), (2, 1), (3, 4)]
 )
+@pytest.mark.slow
 def test_fit_evaluate_and_predict(devices, micro_batches):
     def compile(model):
         optimizer = optimizers.AdamW(0.02, global_clipnorm=0.3, use_ema=True)

@@ -35,6 +35,7 @@ def adam(model):
     model.compile(keras.optimizers.Adam(0.02), "mse")
 
 
+@pytest.mark.slow
 def test_the_saved_file_is_ordinary_and_can_be_split_again(tmp_path):
     data = x, _ = one_batch()
     model, plain = kit.assert_trains_the_same(mlp, data, adam, devices=3, micro_batches=2)

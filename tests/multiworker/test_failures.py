@@ -13,6 +13,8 @@ import tfmulti
 from tests.multiworker import kit
 from tests.multiworker.forks import loopback
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def held():

@@ -9,6 +9,8 @@ from keras import layers, losses, metrics
 from tests.partition.kit import Input, Step, uniform, with_gradients
 from tests.training.test_sweeps import make_metric, public
 
+pytestmark = pytest.mark.slow
+
 GATHERING = {
     "CutMix": "blends each example with another",
     "MixUp": "blends each example with another",

@@ -25,6 +25,7 @@ EXAMPLES = [4, pytest.param(40, marks=pytest.mark.thorough)]
 
 @pytest.mark.parametrize("examples", EXAMPLES)
 @pytest.mark.parametrize("family", [*FAMILIES, "gathered"])
+@pytest.mark.slow
 def test_ops_give_on_slices_what_they_give_whole(family, examples):
     @seeded(examples)
     @hypothesis.given(SETUPS)

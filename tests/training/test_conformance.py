@@ -33,8 +33,8 @@ CORE = {
 }
 EVERYWHERE = {(2, "cpu"): pytest.mark.thorough, (3, "rehearsal"): ()}
 FOR_CORE = {
-    (1, "cpu"): pytest.mark.core,
-    (2, "cpu"): (),
+    (1, "cpu"): [pytest.mark.core, pytest.mark.slow],
+    (2, "cpu"): pytest.mark.slow,
     (3, "cpu"): pytest.mark.thorough,
     (2, "rehearsal"): pytest.mark.thorough,
     (3, "rehearsal"): pytest.mark.core,

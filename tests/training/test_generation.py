@@ -133,7 +133,7 @@ SCOPES = {
 @pytest.mark.parametrize(
     ("name", "xla"),
     [
-        *(("copies", True), ("shards", False), ("2x2", True)),
+        *(("copies", True), ("shards", False), pytest.param("2x2", True, marks=pytest.mark.slow)),
         *(thorough("shards", True), thorough("1x4", True), thorough("2x2", False)),
     ],
 )

@@ -92,13 +92,14 @@ def shard_shapes(variable):
     [
         ((1, 4), MEGATRON, "LoRA", False, False),
         ((2, 2), BOTH_AXES, "clipping and dropout", True, False),
-        pytest.param((2, 2), MEGATRON, "clipping and dropout", True, True, marks=pytest.mark.slow),
+        ((2, 2), MEGATRON, "clipping and dropout", True, True),
         thorough((1, 4), MEGATRON, "clipping and dropout", True, True),
         thorough((4, 1), BOTH_AXES, "clipping and dropout", True, False),
         thorough((2, 2), BOTH_AXES, "LoRA", False, False),
         thorough((4, 1), BOTH_AXES, "LoRA", True, True),
     ],
 )
+@pytest.mark.slow
 def test_a_language_model_matches_one_device(shape, layouts, recipe, rehearse, xla, monkeypatch):
     monkeypatch.setenv("TFMULTI_REHEARSE", str(rehearse))
     with every_variable_checked():
@@ -238,6 +239,7 @@ def test_a_mesh_may_have_only_some_of_the_devices():
     assert shard_shapes(split.get_layer("up0").kernel) == {(16, 32)}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh_and_in_plain_keras(tmp_path):
     class StopError(Exception):
         pass
@@ -303,6 +305,7 @@ def test_weights_on_two_meshes_are_refused_in_one_step():
 @pytest.mark.parametrize("mode", ["int8", thorough("int4")])
 @pytest.mark.parametrize("how", ["shard", thorough("layout")])
 @pytest.mark.parametrize("path", ["rehearsal", thorough("cpu")], indirect=True)
+@pytest.mark.slow
 def test_quantized_weights_are_sharded_and_train_with_lora(mode, how, path, monkeypatch):
     def build():
         model = pairs()
@@ -341,6 +344,7 @@ def test_the_copies_of_a_shard_are_made_equal_after_an_epoch(monkeypatch):
 
 
 @pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.slow
 def test_a_loop_of_ones_own_follows_the_layouts_after_init(xla):
     def run():
         model = built(plain, pairs)

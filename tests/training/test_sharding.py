@@ -133,6 +133,7 @@ def reference(name):
     ],
     indirect=["path"],
 )
+@pytest.mark.slow
 def test_any_optimizer_on_shapes_that_do_not_divide(name, shard, devices, path):
     model = built(on(devices, shard=shard), **{"build": odd, **PROGRAMS[name]})
     assert_same(result(model, model.fit(TOKENS, LABELS, **FIT)), reference(name), 5e-4)
@@ -143,6 +144,7 @@ def test_any_optimizer_on_shapes_that_do_not_divide(name, shard, devices, path):
 @pytest.mark.parametrize(
     "shard", [pytest.param("optimizer", marks=pytest.mark.thorough), "weights"]
 )
+@pytest.mark.slow
 def test_under_xla_and_on_devices_in_another_order(shard, monkeypatch):
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
     with on(3, shard=shard, xla=True)():

@@ -29,6 +29,8 @@ from tests.training.kit import (
     trained,
 )
 
+pytestmark = pytest.mark.slow
+
 SETUPS = pytest.mark.parametrize(
     ("devices", "path"),
     [pytest.param(2, "cpu", marks=pytest.mark.thorough), (3, "rehearsal")],
@@ -82,7 +84,6 @@ def with_losses(scope, names):
 
 @SETUPS
 @pytest.mark.parametrize("names", in_groups(public(losses, losses.Loss), 8), ids="+".join)
-@pytest.mark.slow
 def test_losses(names, devices, path):
     assert_same(with_losses(on(devices), names), on_one_device(with_losses, names))
 
@@ -182,7 +183,6 @@ def reusable(devices, path):
     batch_size=strategies.integers(1, 12),
     devices=strategies.integers(1, 4),
 )
-@pytest.mark.slow
 def test_any_rows_batch_size_and_devices(path, rows, batch_size, devices):
     def run(model, start):
         model.set_weights(start)
