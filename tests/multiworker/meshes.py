@@ -25,8 +25,12 @@ def program():
     return {**result(model, history), "predictions": model.predict(X, verbose=0)}
 
 
-def tokens(scope):
-    return test_generation.generated(scope, test_generation.Writer)[1]
+def tokens(scope, *, again=False):
+    """Those of two calls, and with `again` of a third."""
+    model, found = test_generation.generated(scope, test_generation.Writer)
+    if again:
+        found.append(model.generate(test_generation.PROMPTS, test_generation.STOPS)["token_ids"])
+    return found
 
 
 if __name__ == "__main__":
@@ -37,6 +41,5 @@ if __name__ == "__main__":
             found.append(program())
     worker = place()[0]
     written = [tokens(parallel((2, 2), test_generation.LAYOUTS).scope)]
-    if worker == 0:  # which has the whole of this model
-        written.append(tokens(plain))
+    written.append(tokens(plain, again=worker == 0))  # which has the whole of this model
     Path(f"meshes.{worker}.pickle").write_bytes(pickle.dumps((found, written)))

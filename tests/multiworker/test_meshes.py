@@ -23,9 +23,10 @@ def test_an_unedited_script_matches_one_device(tmp_path):
         timeout=900,
     )
     assert done.returncode == 0, done.stderr[-6000:]
-    want = program()
-    for found, written in kit.results(tmp_path, 2, done.stderr, "meshes"):
+    want, calls = program(), tokens(plain, again=True)
+    for worker, (found, written) in enumerate(kit.results(tmp_path, 2, done.stderr, "meshes")):
         assert len(found) == len(MESHES)
         for got in found:
             assert_same(got, want)
-        np.testing.assert_array_equal(written, [tokens(plain)] * len(written))
+        np.testing.assert_array_equal(written[0], calls[:2])
+        np.testing.assert_array_equal(written[1], calls[: 3 - worker])
