@@ -8,7 +8,6 @@ from tests.gpu_path.kit import on
 from tests.null_driver import record
 from tests.training.cases import CASES
 from tests.training.kit import FIT
-from tests.training.test_conformance import CORE
 
 # These read a computed value back from a GPU, as they do on one. Here that value is noise.
 NEED_VALUES = {
@@ -19,6 +18,11 @@ NEED_VALUES = {
     "strings_of_any_length": "Keras builds the vocabulary's table from a range made on the GPU",
 }
 FOR_ELEVEN = {"fixed_batch_size", "memory_bank", "stateful_rnn"}  # examples in a batch
+# One for each kind of op or collective that takes another way without XLA.
+WITHOUT_XLA = {
+    *("batch_norm_in_a_branch", "batch_norm_masked", "dropout", "gan", "metric_objects"),
+    *("overflow_on_one_replica", "own_loop", "sparse_gradients", "stateful_rnn", "uneven"),
+}
 
 
 @pytest.mark.parametrize(
@@ -29,7 +33,7 @@ FOR_ELEVEN = {"fixed_batch_size", "memory_bank", "stateful_rnn"}  # examples in 
         for setup, marks in [
             ((2, "auto", 11 if name in FOR_ELEVEN else 22), ()),  # even, to run inside XLA
             ((2, "auto", 11), [pytest.mark.thorough]),
-            ((3, False, 11), [pytest.mark.thorough] * (name not in CORE)),
+            ((3, False, 11), [] if name in WITHOUT_XLA else [pytest.mark.thorough]),
         ]
     ],
 )
@@ -42,4 +46,4 @@ def test_runs_on_every_gpu(name, gpus, xla, batch_size, collectives):
 
 
 def test_the_exceptions_are_in_the_table():
-    assert NEED_VALUES.keys() <= CASES.keys()
+    assert NEED_VALUES.keys() | WITHOUT_XLA <= CASES.keys()
