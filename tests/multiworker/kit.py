@@ -13,7 +13,12 @@ ROOT = Path(__file__).parents[2]
 
 def launch(folder, workers, scenarios, *options):
     """Run `tests.multiworker.scenarios` under `tfmulti launch`, and return the ended process."""
-    program = ["-m", "tests.multiworker.scenarios", str(folder), *scenarios]
+    program = ["tests.multiworker.scenarios", str(folder), *scenarios]
+    return launch_module(folder, workers, program, *options)
+
+
+def launch_module(folder, workers, program, *options):
+    """The same for any `program`, which is a module's name and its arguments."""
     command = [
         *TFMULTI,
         "launch",
@@ -21,6 +26,7 @@ def launch(folder, workers, scenarios, *options):
         "--devices=cpu",
         *options,
         "--",
+        "-m",
         *program,
     ]
     return subprocess.run(

@@ -1,13 +1,10 @@
 """Variables that are sharded over real workers, of which only the chief reads, writes or saves."""
 
-import subprocess
-
 import keras
 import pytest
 
 from tests.multiworker import kit
 from tests.multiworker.sharding import program
-from tests.null_driver import TFMULTI
 from tests.training.kit import assert_same, plain, result
 
 
@@ -16,15 +13,7 @@ from tests.training.kit import assert_same, plain, result
 )
 @pytest.mark.slow
 def test_workers_match_one_device_and_the_chief_saves_alone(shard, workers, tmp_path, monkeypatch):
-    launch = [*TFMULTI, "launch", f"--workers={workers}", "--devices=cpu", "--"]
-    done = subprocess.run(
-        [*launch, "-m", "tests.multiworker.sharding", shard],
-        env=kit.environment(),
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    done = kit.launch_module(tmp_path, workers, ["tests.multiworker.sharding", shard])
     assert done.returncode == 0, done.stderr[-6000:]
     (tmp_path / "plain").mkdir()
     monkeypatch.chdir(tmp_path / "plain")

@@ -108,10 +108,6 @@ def laid_out(layout: VariableLayout | None) -> Iterator[None]:
         _layout.reset(token)
 
 
-def given_layout() -> VariableLayout | None:
-    return _layout.get()
-
-
 def is_asked(group: Group) -> bool:
     """Whether a layout or the group's setting covers a variable that is made now."""
     layout = _layout.get()

@@ -19,7 +19,7 @@ from tfmulti.partition.nodes import Builder, Tensor
 from tfmulti.partition.resplitting import Resplitter
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
-from tfmulti.partition.traced import SHAPE_READERS, Function, Op, Output
+from tfmulti.partition.traced import Function, Op, Output, assembled
 
 # The types of the ops that `mark` adds. Each takes tensors of a batch.
 _CUT = "CutBatch"  # gives them split, though a device may get no example
@@ -103,11 +103,8 @@ class _Copy:
     def function(
         self, arguments: list[Output], results: Sequence[Output], effects: Sequence[Op]
     ) -> Function:
-        returned = list(map(self.of, results))
-        readers = (op for op in self._ops if op.type not in SHAPE_READERS)
-        uses = collections.Counter([*(each for op in readers for each in op.inputs), *returned])
         needed = [self._copies[op] for op in effects if op in self._copies]
-        return Function(arguments, self._ops, returned, needed, uses)
+        return assembled(arguments, self._ops, list(map(self.of, results)), needed)
 
 
 def _guarded(function: Function) -> Function:

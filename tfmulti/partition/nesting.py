@@ -15,7 +15,7 @@ from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.partition import traced
 from tfmulti.partition.conversions import Converter
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Site, Split, Value
-from tfmulti.partition.lowering import collectives
+from tfmulti.partition.lowering import collectives, identical
 from tfmulti.partition.nodes import ALL_REDUCE, FROM_CHIEF, Block, Builder, Node, Tensor, captures
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape
@@ -132,7 +132,7 @@ class _Reader:
 
 def _constant(node: Node) -> Op:
     assert node.type == "Const"
-    if any(not np.array_equal(each, node.values[0]) for each in node.values[1:]):
+    if identical.differs(Tensor(node)):
         return Inherited(_DIFFERING, _DIFFERING, [], node.dtypes, node=node)
     attrs: dict[str, AttrValue] = {name: values[0] for name, values in node.varying.items()}
     return Op("Const", node.name or "Const", [], node.dtypes, {**node.attrs, **attrs})
