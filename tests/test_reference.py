@@ -24,7 +24,7 @@ from tfmulti.diagnosis.check import CheckReport
 from tfmulti.diagnosis.explain import Explanation, Gather
 from tfmulti.diagnosis.monitor.gpu_usage import GpuUse
 from tfmulti.diagnosis.monitor.verdict import Report
-from tfmulti.model_parallel.plan import Plan, Stage
+from tfmulti.model_parallel.plan import SplitPlan, Stage
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
@@ -35,7 +35,7 @@ RESULTS = {
     "Monitor": (Report, GpuUse),
     "check": (CheckReport,),
     "explain": (Explanation, Gather),
-    "split_model": (Plan, Stage),
+    "split_model": (SplitPlan, Stage),
 }
 
 

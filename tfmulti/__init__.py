@@ -55,6 +55,9 @@ __all__ = ["Error", *_HOMES]
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tfmulti' has no attribute {name!r}")
+    if name not in ("define_flags", "is_chief"):
+        # Under `tfmulti launch` this imports our hooks, which must find no module half imported.
+        importlib.import_module("keras")
     value = getattr(importlib.import_module(f"tfmulti.{_HOMES[name]}"), name)
     globals()[name] = value
     return value

@@ -1,7 +1,6 @@
 """Names for the kinds of value that pass between Keras, TensorFlow and tfmulti."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import numpy.typing as npt
@@ -30,8 +29,6 @@ InputDataset: TypeAlias = "tf.data.Dataset | tf.distribute.DistributedDataset"
 NestFunction: TypeAlias = Callable[..., Nest]
 
 Logs: TypeAlias = "dict[str, Nest] | None"
-FilePath: TypeAlias = str | os.PathLike[str]
-Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 
 class Original(Protocol[T_co]):

@@ -27,3 +27,8 @@ logger = logging.getLogger("tfmulti")
 logger.addHandler(_Fallback())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 device" or "2 devices"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -47,9 +47,8 @@ class Table:
         table = f"<table><thead>{line('th', self.headings)}</thead><tbody>{body}</tbody></table>"
         notes = "".join(f"<p>{_escaped(note)}</p>" for note in self.notes)
         # The classes keep Jupyter from reading dollar signs as mathematics.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore">{title}{table * bool(body)}{notes}</div>'
-        )
+        shown = table if body else ""
+        return f'<div class="tex2jax_ignore mathjax_ignore">{title}{shown}{notes}</div>'
 
 
 class _Printer(Protocol):

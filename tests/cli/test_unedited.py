@@ -154,13 +154,14 @@ def test_a_script_that_opens_a_scope_is_left_to_do_so(script):
     assert done.stderr.count("Using ") == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_workers_with_init(script):
     path = script(
         TRAINING,
         """
         train()
-        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+        options = tf.distribute.experimental.CommunicationOptions()
+        with tf.distribute.MultiWorkerMirroredStrategy(communication_options=options).scope():
             train()
         """,
     )

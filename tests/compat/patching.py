@@ -17,8 +17,8 @@ from keras import callbacks, layers
 import tfmulti
 from tests.training.kit import FIT, LABELS, X, built, mlp, on, plain
 from tfmulti.compat.graph import open_sizes
-from tfmulti.compat.patching import patches, scripts, table
-from tfmulti.runtime import hooks, init
+from tfmulti.compat.patching import patches, table
+from tfmulti.runtime import hooks, init, unedited
 
 # Only the user's program imports Keras 2.
 OWNERS = [label for label in table.OWNERS if not label.startswith("tf_keras")]
@@ -70,8 +70,7 @@ def install_all():
         split.compile("sgd", "sparse_categorical_crossentropy")
     split.train_on_batch(X, LABELS)
     tfmulti.dataset(X, batch_size=4)
-    scripts.before_devices_are_listed(lambda: None)
-    scripts.before_devices_are_used(lambda: None)
+    unedited.install_for_launch()
     with open_sizes.forbidden():
         pass
     tfmulti.init(devices="cpu", virtual_devices=2)

@@ -34,6 +34,11 @@ def test_exactly_the_names_in_the_table_are_replaced(told):
     assert set(told["replaced"]) | in_some_releases == listed
 
 
+def test_each_name_has_one_hook():
+    names = [name for patch in table.PATCHES for name in patch.names]
+    assert len(names) == len(set(names))
+
+
 def markdown():
     lines = ["| Installed by | Replaced | Why |", "|---|---|---|"]
     for (when, reason), patches in itertools.groupby(table.PATCHES, lambda p: (p.when, p.reason)):

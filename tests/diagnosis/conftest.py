@@ -6,26 +6,28 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from tfmulti.diagnosis.monitor import clock as real_clock
-from tfmulti.diagnosis.monitor import step_timer, timings
+from tfmulti.diagnosis.monitor import costs, fits
+from tfmulti.diagnosis.monitor.fit_timer import FitTimer
+from tfmulti.input import stopwatch
 from tfmulti.training import step as step_module
-from tfmulti.training import watchers
+from tfmulti.training import traffic, watchers
 
 
 class Clock:
     def __init__(self, monkeypatch):
         self.seconds, self._patch = 1.0, monkeypatch
-        monkeypatch.setattr(real_clock, "now", lambda: self.seconds)
+        monkeypatch.setattr(stopwatch, "now", lambda: self.seconds)
 
     def sleep(self, seconds):
         self.seconds += seconds
 
     def plant(self, model, *, step, wait=0, compute=0, communication=0, validation=0, tracing=0):
         """Give each batch of the model's `fit` these seconds, and its first calls `tracing`."""
-        self._patch.setattr(timings, "passes", lambda *_: (0, compute))
-        self._patch.setattr(timings, "communication", lambda *_: communication)
-        self._patch.setattr(timings, "dispatch", lambda *_: step - compute - communication)
-        fetch = step_timer.StepTimer._fetch
+        estimate = costs.Costs(step - compute - communication, compute, 0)
+        self._patch.setattr(costs, "of", lambda *_: estimate)
+        self._patch.setattr(traffic, "seconds", lambda *_: communication)
+        self._patch.setattr(fits, "_traces", lambda _: [None])
+        fetch = FitTimer._fetch
 
         def slowly(batches):
             for batch in batches:
@@ -37,15 +39,13 @@ class Clock:
 
             def call(batches):
                 logs = function(batches)
-                each = seconds + wait_in_graph * isinstance(batches, tf.data.Iterator)
+                each = seconds + (wait_in_graph if isinstance(batches, tf.data.Iterator) else 0)
                 self.sleep(each * model.steps_per_execution + next(extras))
                 return logs
 
             return call
 
-        self._patch.setattr(
-            step_timer.StepTimer, "_fetch", lambda own, batches: fetch(own, slowly(batches))
-        )
+        self._patch.setattr(FitTimer, "_fetch", lambda own, batches: fetch(own, slowly(batches)))
         model.make_train_function()
         model.make_test_function()
         vars(model).update(
@@ -60,7 +60,7 @@ class Clock:
 
         class Slow:
             def fetching(self):
-                clock.sleep(wait * (not clock.has_batch))
+                clock.sleep(0 if clock.has_batch else wait)
                 clock.has_batch = True
                 return contextlib.nullcontext()
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tfmulti
 from tests.diagnosis.kit import arrays, net, repeated, scope
 from tests.null_driver import Gpu, command
-from tfmulti.diagnosis.bench import fit_timing, loop_timing, plot, runs
+from tfmulti.diagnosis.bench import fit_timing, loop_timing, plot, runs, windows
 from tfmulti.diagnosis.bench.scaling import Point, Scaling
 from tfmulti.hardware import limits
 
@@ -87,7 +87,7 @@ def test_a_script_with_no_scope(run):
     assert rows == [[b, n, i] for b in ("24", "48") for n in "12" for i in ("real", "replayed")]
     assert "logical CPU devices sharing one processor" in result.stdout
     assert "batch 96 on 1 device: the data has fewer examples" in result.stdout
-    assert "Recommendation: Use " in result.stdout
+    assert "Use 1 device at batch 24: logical devices share one processor" in result.stdout
 
 
 @pytest.mark.slow
@@ -144,20 +144,22 @@ def test_a_loop_of_steps_with_no_scope(run, tmp_path):
 def test_a_loop_is_timed_on_its_own_input_and_replayed(calls, clock, monkeypatch):
     told = {}
     monkeypatch.setattr(loop_timing, "tell", told.update)
-    watch = loop_timing.Stopwatch(4, 2, (), sys.exit)
+    monkeypatch.setattr(windows, "tell", told.update)
+    watch = loop_timing.LoopTimer(windows.Windows(4, 2), (), sys.exit)
     weight = tf.Variable(1.0)
 
-    def train():
+    @tfmulti.step
+    def training():
         with tf.GradientTape() as tape:
-            tape.gradient(2 * weight, weight)
-        clock.sleep(0.1)
+            loss = 2 * weight
+        return tape.gradient(loss, weight)
 
-    training, other = object(), object()
+    other = tfmulti.step(lambda: 2 * weight)
     with contextlib.suppress(SystemExit):
-        watch.run(other, np.zeros(50), lambda: clock.sleep(9))  # an evaluation comes first
+        watch.run(other, np.zeros(50), lambda: (other(), clock.sleep(9)))  # an evaluation
         for _ in range(calls):
             clock.sleep(0.3)
-            watch.run(training, np.zeros(8), train)
+            watch.run(training, np.zeros(8), lambda: (training(), clock.sleep(0.1)))
     if calls == 3:
         with pytest.raises(tfmulti.Error, match="after 3 steps"):
             watch.measure()
@@ -254,6 +256,7 @@ def scaling(*speeds, spread=0.01, replayed=1, others=0, **options):
         (scaling(100, 130, spread=0.3), 1, "not clearly faster"),
         (scaling(100, 101, replayed=5), 1, "input is the bottleneck"),
         (scaling(100, 190, others=0.6), 2, "up to 60% of the CPU"),
+        (scaling(100, 190, shared=True), 1, "cannot show what more GPUs would give"),
         (scaling(100, 190, scoped=False), 2, "tfmulti.scope()"),
     ],
 )

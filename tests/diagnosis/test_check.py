@@ -7,7 +7,8 @@ from keras import layers, ops
 import tfmulti
 from tests.training.kit import LABELS, SPARSE, TARGETS, X, mlp, net, on
 from tests.training.programs import Gan, Lazy
-from tfmulti.diagnosis import samples
+from tfmulti.devices.slices import example_count
+from tfmulti.input import samples
 
 
 def compiled(make, optimizer="adam", loss=SPARSE):
@@ -72,7 +73,7 @@ def test_names_the_first_layer_that_batch_norm_per_device_changes():
         (mlp, (X, LABELS), "must return a compiled model"),
         (None, (X, LABELS), "takes a function"),
         (compiled(mlp), (X, LABELS[:5]), "differ in length"),
-        (compiled(mlp), iter(()), "no batches"),
+        (compiled(mlp), iter(()), "no examples"),
     ],
 )
 def test_bad_arguments(build, data, message):
@@ -153,7 +154,15 @@ def test_check_and_explain_take_a_list_of_batches():
         ([[X, X], LABELS], [20, 3]),
         ([{"in": X}, {"out": X}], [20, 3]),
         (((X, X), (X, X)), [20, 3]),
+        ((X, None, LABELS), [20, 3]),
     ],
 )
 def test_a_list_of_batches_is_told_from_arrays(data, sizes):
-    assert [len(np.asarray(tf.nest.flatten(b)[0])) for b in samples.batches(data, 20)] == sizes
+    assert [len(tf.nest.flatten(b)[0]) for b in samples.some(data, 20, 9)] == sizes
+
+
+@pytest.mark.parametrize("kind", [tf.RaggedTensor.from_tensor, tf.sparse.from_dense])
+def test_ragged_and_sparse_arrays_are_cut_as_fit_cuts_them(kind):
+    x, y = samples.first((kind(X), LABELS), 5)
+    assert (type(x), int(example_count(x))) == (type(kind(X)), 5)
+    np.testing.assert_array_equal(y, LABELS[:5])

@@ -70,7 +70,7 @@ def test_fit_warns_once_if_much_of_the_work_runs_whole(caplog):
     [
         (1, lambda model: (model, X), "virtual_devices=2"),
         (2, lambda model: (mlp, X), "takes a Keras model"),
-        (2, lambda model: (model, iter(())), "no batches"),
+        (2, lambda model: (model, iter(())), "no examples"),
         (2, lambda model: (model, (X, LABELS[:3])), "differ in length"),
     ],
 )

@@ -41,5 +41,5 @@ def test_a_saved_model_needs_no_tfmulti(tmp_path):
     [{"rate": 0}, {"rate": "1e-3"}, {"rule": "cube"}, {"batch_size": 0}, {"warmup_steps": 0.1}],
 )
 def test_wrong_arguments_are_named(wrong):
-    with pytest.raises(tfmulti.Error, match=f"^{next(iter(wrong))} must"):
+    with pytest.raises(tfmulti.Error, match=f"^{next(iter(wrong))} (must|is)"):
         tfmulti.scaled_learning_rate(**{"rate": 1, "base_batch_size": 1, "batch_size": 2, **wrong})

@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+from unittest import mock
 
 import keras
 import numpy as np
@@ -12,8 +13,11 @@ import tfmulti
 from tests.diagnosis.kit import arrays, fit, net, repeated, scope, watched
 from tests.null_driver import GIB, Gpu
 from tfmulti.devices import group as groups
-from tfmulti.diagnosis.monitor import gpu_usage, reports, timings
+from tfmulti.diagnosis.monitor import fit_timer, gpu_usage, reports
 from tfmulti.diagnosis.monitor.verdict import Report
+from tfmulti.input.batches import examples_in
+from tfmulti.partition.lowering import scheduling
+from tfmulti.training import traffic
 
 
 def shares(report):
@@ -54,32 +58,60 @@ def test_the_parts_of_a_step(devices, planted, verdict, said, clock):
     assert sum(shares(report)) == pytest.approx(1)
 
 
-def test_communication_is_what_the_gradients_size_adds(path, monkeypatch):
-    def bytes_summed(call):
-        return sum(tensor.numpy().nbytes for tensor in call())
-
-    monkeypatch.setattr(timings, "fastest", bytes_summed)
+def test_communication_is_what_the_traffics_size_adds(path, monkeypatch):
+    monkeypatch.setattr(traffic, "fastest", lambda call: call().numpy().nbytes)
+    monkeypatch.setattr(traffic, "_MOST", 80_000)
     with scope(2):
         group = groups.current()
-    assert timings.communication(group, [tf.TensorSpec([200, 100])] * 2) == 2 * 4 * (20_000 - 1)
+    assert traffic.seconds(group, 60_000) == 60_000 - 4
+    assert traffic.seconds(group, 160_000) == 2 * (80_000 - 4)
+
+
+def in_steps_of_a_second(clock, model, data):
+    with mock.patch.object(fit_timer, "examples_in", lambda b: clock.sleep(1) or examples_in(b)):
+        return watched(model, data)
 
 
 @pytest.mark.parametrize(
-    ("milliseconds", "compute"),
+    ("shard", "times", "said"), [("none", 1, "fewer devices"), ("weights", 1.5, "Sharded weights")]
+)
+def test_the_traffic_is_that_of_the_partitioned_step(shard, times, said, clock, monkeypatch):
+    """Sharded weights are gathered twice and their gradients scattered, each half an all-reduce."""
+    sizes = []
+    monkeypatch.setattr(traffic, "seconds", lambda _, size: sizes.append(size) or 0.9)
+    monkeypatch.setattr(scheduling, "BUCKET_BYTES", 1 << 16)
+    with tfmulti.scope(devices="cpu", virtual_devices=2, shard=shard):
+        model = net(*[256] * 5)
+    report = in_steps_of_a_second(clock, model, repeated(4, 3, 256))
+    assert sizes == [pytest.approx(times * 4 * model.count_params(), rel=0.15)]
+    assert report.bottleneck == "communication" and said in report.advice
+
+
+def convolutional():
+    layers = [keras.layers.Reshape((32, 32, 1)), *(keras.layers.Conv2D(32, 3) for _ in range(3))]
+    pooled = [keras.layers.GlobalMaxPool2D(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((1024,)), *layers, *pooled])
+    model.compile("adam", "mse")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "rows", "devices", "verdict"),
     [
-        ({1: 6, 2: 19}, 6),  # large weights, and a quicker kernel for one row
-        ({1: 6, 2: 19, 8: 22}, 3.5),
-        ({1: 6, 2: 22, 8: 19}, 0),  # noise must not make a share negative
-        ({1: 10, 2: 20}, 10),  # each row is the work
-        ({1: 10, 2: 20, 8: 80}, 70),
+        (lambda: net(8), 32, 0, "overhead"),
+        (lambda: net(*[8] * 9, optimizer="adam"), 32, 2, "overhead"),
+        pytest.param(convolutional, 16, 0, "compute", marks=pytest.mark.core),
+        (convolutional, 16, 2, "compute"),
+        (lambda: net(1024, optimizer="adam"), 1024, 1, "compute"),
+        (lambda: net(1024, optimizer="adam"), 2, 1, "overhead"),
+        (lambda: net(1024, optimizer="adam"), 3, 3, "communication"),
     ],
 )
-def test_only_what_grows_with_the_examples_is_compute(milliseconds, compute, monkeypatch):
-    monkeypatch.setattr(timings, "_trace", lambda *_: lambda x, y: milliseconds[len(x)])
-    monkeypatch.setattr(timings, "_seconds", lambda call: call())
-    rows = max(milliseconds)
-    fixed, whole = timings.passes(net(8), next(iter(repeated(rows, 1))), rows)
-    assert whole - fixed == pytest.approx(compute)
+def test_without_loads_the_steps_own_trace_divides_its_time(build, rows, devices, verdict, clock):
+    with scope(devices):
+        model = build()
+    report = in_steps_of_a_second(clock, model, repeated(rows, 3, model.input_shape[1]))
+    assert report.bottleneck == verdict
 
 
 @pytest.mark.parametrize(
@@ -166,7 +198,7 @@ def test_the_time_between_epochs_counts(clock):
 def test_half_precision_is_advised_only_for_a_model_without_it(
     dtype, is_advised, clock, monkeypatch
 ):
-    monkeypatch.setattr(reports.Place, "on_gpus", True)
+    monkeypatch.setattr(reports.Venue, "on_gpus", True)
     with tfmulti.scope(devices="cpu", virtual_devices=1, dtype=dtype):
         model = net(8)
     clock.plant(model, step=0.1, compute=0.1)
@@ -185,7 +217,7 @@ def test_the_verdict_is_the_largest_share_in_the_table(weights, validating):
 @pytest.mark.core
 @pytest.mark.parametrize(("devices", "over"), [(1, False), (2, False), (3, True)])
 @pytest.mark.parametrize(("wait", "own", "said"), [(3, 0, "input"), (0, 3, "the loop's own code")])
-def test_a_loop_of_steps(devices, over, wait, own, said, clock, monkeypatch):
+def test_a_loop_of_steps(devices, over, wait, own, said, clock):
     with scope(devices):
         model = net(8)
 
@@ -196,7 +228,6 @@ def test_a_loop_of_steps(devices, over, wait, own, said, clock, monkeypatch):
         model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
 
     data = tf.data.Dataset.from_tensor_slices(arrays(38)).batch(4)
-    monkeypatch.setattr(timings, "dispatch", lambda *_: 0.1)
     with tfmulti.Monitor() as monitor, clock.planted_in_steps(step=1, wait=wait):
         for _ in train.over(data) if over else (train(*batch) for batch in data):
             clock.sleep(own)

@@ -9,7 +9,7 @@ from tests import null_driver
 from tfmulti.config.settings import resolve
 from tfmulti.hardware import numbering, nvml
 from tfmulti.hardware.gpus import Gpu
-from tfmulti.hardware.selection import Plan
+from tfmulti.hardware.selection import GpuPlan
 from tfmulti.runtime import strategy
 from tfmulti.runtime.placement import Placement
 
@@ -26,7 +26,7 @@ def gpus(driver_here):
 
 def placed(*gpus):
     devices = tuple(f"/device:CPU:{i + 1}" for i in range(len(gpus)))
-    return Placement(devices, True, False, "", Plan(gpus))
+    return Placement(devices, True, False, "", GpuPlan(gpus))
 
 
 CASES = [

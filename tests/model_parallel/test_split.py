@@ -177,9 +177,9 @@ def unbuilt():
         (mlp, {"at": ["a"]}, "the model starts there"),
         (unbuilt, {"at": ["b", "c"]}, "3 stages, but the scope has only 2 devices"),
         (unbuilt, {"at": [1]}, "layers or their names"),
-        (unbuilt, {"micro_batches": 0}, "micro_batches must be a whole number"),
-        (unbuilt, {"micro_batches": 2.5}, "micro_batches must be a whole number"),
-        (unbuilt, {"batch_size": "8"}, "batch_size must be a whole number"),
+        (unbuilt, {"micro_batches": 0}, "micro_batches is 0. It takes a whole number"),
+        (unbuilt, {"micro_batches": 2.5}, "micro_batches is 2.5. It takes a whole number"),
+        (unbuilt, {"batch_size": "8"}, "batch_size is '8'. It takes a whole number"),
     ],
 )
 def test_bad_input(source, options, message):

@@ -411,7 +411,7 @@ def fail_with(fault, moment="on_epoch_begin"):
     on(1, peer_timeout=8)().__enter__()
     broken = callbacks.LambdaCallback(**{moment: lambda *_, **__: fault()})
     return refusal(
-        lambda: model.fit(X, LABELS, **FIT, callbacks=[broken] * (worker == workers - 1))
+        lambda: model.fit(X, LABELS, **FIT, callbacks=[broken] if worker == workers - 1 else [])
     )
 
 

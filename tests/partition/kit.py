@@ -102,7 +102,7 @@ class Step:
                 continue
             copies.append((variable, [_copy(variable, device) for device in self._devices]))
             tensors += [copy.handle for copy in copies[-1][1]]
-        numbers = [*self._varying, *[self.counts] * ("b" in self.unknown)]
+        numbers = [*self._varying, *([self.counts] if "b" in self.unknown else [])]
         with _unoptimized():
             return self.partitioned([*tensors, *map(tf.constant, numbers)]), copies
 

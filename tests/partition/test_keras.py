@@ -156,7 +156,8 @@ STEPS = {
 
 @pytest.mark.parametrize("unknown", [pytest.param("", marks=pytest.mark.thorough), "b"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in SLOW)) for name in STEPS]
+    "name",
+    [pytest.param(name, marks=pytest.mark.thorough if name in SLOW else ()) for name in STEPS],
 )
 def test_it_is_right_on_slices_and_gathers_only_if_listed(name, unknown):
     keras.utils.set_random_seed(0)

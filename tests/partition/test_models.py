@@ -81,7 +81,7 @@ LARGE = {"ResNet50", "EfficientNetB0"}  # MobileNet has the same kinds of layer
 
 @pytest.mark.parametrize("any_size", [pytest.param(False, marks=pytest.mark.thorough), True])
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LARGE)) for n in MODELS]
+    "name", [pytest.param(n, marks=pytest.mark.thorough if n in LARGE else ()) for n in MODELS]
 )
 def test_no_activation_is_gathered(name, any_size):
     model = built(on(3), MODELS[name], metrics=["accuracy"])

@@ -172,8 +172,8 @@ def test_weights_are_copied_only_after_another_function_wrote_them(monkeypatch):
     model, train = trainer()
     halve = tf.function(lambda: model.weights[0].assign(model.weights[0] / 2))
     train(X, LABELS), halve(), train(X, LABELS)
-    copied, usual = [], lazy_sync._Lagging.copy_first
-    monkeypatch.setattr(lazy_sync._Lagging, "copy_first", lambda v: copied.append(usual(v)))
+    copied, usual = [], lazy_sync.MayLag.copy_first
+    monkeypatch.setattr(lazy_sync.MayLag, "copy_first", lambda v: copied.append(usual(v)))
     train(X, LABELS)
     assert not copied
     halve(), train(X, LABELS)

@@ -18,7 +18,7 @@ from keras.callbacks import CallbackList
 from tfmulti.aliases import Array, Logs, Original
 from tfmulti.checkpoint import folder, inventory, saving, state, values
 from tfmulti.checkpoint.fits import Fit
-from tfmulti.checkpoint.folder import METADATA, WEIGHTS, Claim
+from tfmulti.checkpoint.folder import METADATA, WEIGHTS, FolderClaim
 from tfmulti.checkpoint.loading import Loader, WeightsLoader
 from tfmulti.checkpoint.progress import Progress, describe
 from tfmulti.checkpoint.state import Running, State
@@ -48,7 +48,7 @@ class _Use:
     """What a backup callback does for a model."""
 
     counting: Sequence[keras.callbacks.Callback] = ()  # the callbacks that it covers
-    claim: Claim | None = None  # the chief's, for the running or latest fit
+    claim: FolderClaim | None = None  # the chief's, for the running or latest fit
     written: int | None = None  # the variables' checksum, if the running hook has backed them up
 
 
@@ -84,18 +84,18 @@ def finish(backups: Iterable[Backup]) -> None:
         claim.folder.finish(claim)
 
 
-def arrange(original: Original[None], callbacks: CallbackList, model: keras.Model) -> None:
+def listed_in(callbacks: CallbackList) -> list[Backup]:
+    return [c for c in callbacks.callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+
+
+def arrange(callbacks: CallbackList, model: keras.Model) -> None:
     """Put a backup after the callbacks that count, so that it holds what they made of the epoch."""
-    if isinstance(model, keras.Model) and groups.owner(model):
-        listed = callbacks.callbacks
-        counting = [each for each in listed if isinstance(each, _COUNTING)]
-        for backup in [
-            each for each in listed if isinstance(each, keras.callbacks.BackupAndRestore)
-        ]:
-            _use(backup, model).counting = counting
-            if counting and listed.index(backup) < (last := listed.index(counting[-1])):
-                listed.insert(last, listed.pop(listed.index(backup)))
-    original(callbacks, model)
+    listed = callbacks.callbacks
+    counting = [callback for callback in listed if isinstance(callback, _COUNTING)]
+    for backup in listed_in(callbacks):
+        _use(backup, model).counting = counting
+        if counting and listed.index(backup) < (last := listed.index(counting[-1])):
+            listed.insert(last, listed.pop(listed.index(backup)))
 
 
 def back_up(original: Original[None], backup: Backup) -> None:
@@ -191,7 +191,7 @@ def _find(group: Group, backup: Backup) -> str | None:
     return str(name) if name else None
 
 
-def _claim(backup: Backup) -> Claim:
+def _claim(backup: Backup) -> FolderClaim:
     params = backup.params or {}
     length = [params.get("epochs"), params.get("steps")]
     data, initial_epoch = "", 0

@@ -25,7 +25,7 @@ WEIGHTS, METADATA = "latest.weights.h5", "training_metadata.json"
 
 
 @dataclasses.dataclass
-class Claim:
+class FolderClaim:
     """A fit's place in the folder."""
 
     folder: "Folder"
@@ -59,9 +59,9 @@ class Folder:
         self.path = path
         self._finished: list[Fit] = []
         self._left: set[str] = set()  # the places of their backups
-        self._open: Claim | None = None  # of the last fit, unless it has finished
+        self._open: FolderClaim | None = None  # of the last fit, unless it has finished
 
-    def claim(self, model: keras.Model, fit: Fit) -> Claim:
+    def claim(self, model: keras.Model, fit: Fit) -> FolderClaim:
         """Begin a fit. The claim has a `place` if there is a backup to resume."""
         trainer = getattr(model, "optimizer", None) or model
         if self._open:
@@ -77,10 +77,10 @@ class Folder:
             self._finished = list(writer.earlier)
             _warn_of_settings(fit, writer.fit)
         origin = Origin(fit, list(self._finished), layers)
-        self._open = Claim(self, origin, weakref.ref(trainer), place)
+        self._open = FolderClaim(self, origin, weakref.ref(trainer), place)
         return self._open
 
-    def finish(self, claim: Claim) -> None:
+    def finish(self, claim: FolderClaim) -> None:
         if claim is self._open:
             self._open = None
             self._finished.append(claim.origin.fit)
@@ -100,7 +100,7 @@ class Folder:
         self._left.discard(place)
         return place
 
-    def _after_interruption(self, stopped: Claim, fit: Fit, trainer: object) -> Fit:
+    def _after_interruption(self, stopped: FolderClaim, fit: Fit, trainer: object) -> Fit:
         """The script tries that fit again, goes on to its next, or runs from its start."""
 
         def call(fit: Fit) -> object:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import keras
 
 from tfmulti.aliases import Original, T
+from tfmulti.multiworker import agreement
 
 
-class _Copy(NamedTuple):
+class _LocalCopy(NamedTuple):
     path: Path  # where the script asked to save
     folder: "tempfile.TemporaryDirectory[str]"
 
@@ -24,7 +25,7 @@ class _LocalCopies:
     """The script's last save and each `ModelCheckpoint`'s, in folders that go when Python ends."""
 
     def __init__(self) -> None:
-        self._copies: dict[str | None, _Copy] = {}  # by the checkpoint's pattern of names
+        self._copies: dict[str | None, _LocalCopy] = {}  # by the checkpoint's pattern of names
         self._pattern: str | None = None
         self._shared: set[str | None] = set()
 
@@ -52,7 +53,7 @@ class _LocalCopies:
         with contextlib.suppress(OSError):  # the chief has the file, so training can go on
             folder = tempfile.TemporaryDirectory(prefix="tfmulti-")
             write(os.path.join(folder.name, os.path.basename(path)))
-            self._copies[self._pattern] = _Copy(Path(path).absolute(), folder)
+            self._copies[self._pattern] = _LocalCopy(Path(path).absolute(), folder)
 
     def in_place_of(self, path: object) -> object:
         """A copy's path if `path` names a missing file that it stands for, or else `path`."""
@@ -74,4 +75,4 @@ def load_model(original: Original[T], filepath: object, *args: object, **kwargs:
 def load_weights(
     original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
 ) -> T:
-    return original(model, _copies.in_place_of(filepath), *args, **kwargs)
+    return agreement.forget(original, model, _copies.in_place_of(filepath), *args, **kwargs)

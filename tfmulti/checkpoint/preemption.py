@@ -1,19 +1,19 @@
 """On SIGTERM or SIGUSR1, all workers stop after the same step, back up and exit.
 
-These are the hooks around `fit` and its callbacks. They act only where a model of a scope trains
-with a `BackupAndRestore`, and they also keep its `Progress` up to date.
+This applies only where a model of a scope trains with a `BackupAndRestore`.
 """
 
+import contextlib
 import dataclasses
 import math
 import signal
 import time
-from typing import NoReturn, cast
+from collections.abc import Iterator
+from typing import NoReturn
 
 import keras
 from keras.callbacks import CallbackList
 
-from tfmulti.aliases import Logs, Original, T
 from tfmulti.checkpoint import backup as backups
 from tfmulti.checkpoint.progress import Progress
 from tfmulti.checkpoint.signals import Notices
@@ -28,7 +28,7 @@ from tfmulti.multiworker import peers
 _SECONDS, _MOST_STEPS = 0.1, 20
 
 
-class _Watch:
+class FitWatch:
     """One `fit`'s watch for a signal."""
 
     def __init__(self, callbacks: CallbackList, progress: Progress) -> None:
@@ -50,9 +50,10 @@ class _Watch:
         if self.progress.group.workers == 1:
             self._agreed = 0 if stops else self.notices.first
             return self._agreed
-        self._steps += after_step
-        if after_step and self._steps < self._interval:
-            return 0
+        if after_step:
+            self._steps += 1
+            if self._steps < self._interval:
+                return 0
         now = time.monotonic()
         fitting = math.ceil(self._steps * _SECONDS / max(now - self._asked_at, 1e-6))
         own = [self.notices.first, stops, min(max(fitting, 1), _MOST_STEPS)]
@@ -68,6 +69,11 @@ class _Watch:
         if number := self.signal(after_step=after_step):
             self._back_up(number)
             self._exit(number)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.progress.begin_epoch(epoch)
+        if self.progress.has_trained:
+            self.check()
 
     def check_while_resuming(self) -> None:
         """Exit if there was a signal. The backup that is being resumed is still the latest."""
@@ -98,115 +104,56 @@ class _Fitting:
     """The part of a model's state that exists while the model is inside `fit`."""
 
     initial_epoch: int
-    watch: _Watch | None = None  # set once training begins with a backup
+    watch: FitWatch | None = None  # set once training begins with a backup
 
 
-def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: object) -> T:
-    """Give the signals their handlers back, however `fit` ends."""
+@contextlib.contextmanager
+def fitting(model: keras.Model, initial_epoch: int) -> Iterator[None]:
+    """Around `fit`. The signals get their handlers back, however it ends."""
     state = model_state.of(model)
     if state.find(_Fitting):
-        return original(model, *args, **kwargs)
-    fitting = state.put(_Fitting(int(cast(int, kwargs.get("initial_epoch", 0)))))
+        yield
+        return
+    running = state.put(_Fitting(initial_epoch))
     try:
-        history = original(model, *args, **kwargs)
-        if fitting.watch:
-            backups.finish(fitting.watch.progress.backups)
-        return history
+        yield
+        if running.watch:
+            backups.finish(running.watch.progress.backups)
     finally:
         state.remove(_Fitting)
-        if watch := fitting.watch:
+        if watch := running.watch:
             backups.untrack(watch.progress)
             watch.notices.release()
 
 
-def train_begin(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    model, fitting = compat.model_of(callbacks), _fitting(callbacks)
-    group = groups.owner(model) if fitting else None
-    listed = [each for each in callbacks.callbacks if isinstance(each, backups.Backup)]
+@contextlib.contextmanager
+def beginning(callbacks: CallbackList) -> Iterator[None]:
+    """Around `on_train_begin`. If the callbacks hold a backup, a watch begins."""
+    model, running = compat.model_of(callbacks), _fitting(callbacks)
+    group = groups.owner(model) if running else None
+    listed = backups.listed_in(callbacks)
     data = epochs.of_training(model) if group and listed else None
-    if not fitting or not group or not data or fitting.watch:
-        original(callbacks, *args, **kwargs)
+    if not running or not group or not data or running.watch:
+        yield
         return
     compat.call_in_order(callbacks)
-    progress = Progress(group, model, listed, data, fitting.initial_epoch)
-    watch = fitting.watch = _Watch(callbacks, progress)
+    progress = Progress(group, model, listed, data, running.initial_epoch)
+    watch = running.watch = FitWatch(callbacks, progress)
     progress.on_replay = watch.check_while_resuming
     backups.track(progress)
     watch.notices.hold()
-    original(callbacks, *args, **kwargs)
+    yield
     watch.notices.hold()  # a callback may have set a handler
     progress.load_before_epoch(callbacks.params.get("epochs", 0))
 
 
-def epoch_begin(
-    original: Original[None], callbacks: CallbackList, epoch: int, *args: object, **kwargs: object
-) -> None:
-    if watch := _watch(callbacks):
-        watch.progress.begin_epoch(epoch)
-        if watch.progress.has_trained:
-            watch.check()
-    original(callbacks, epoch, *args, **kwargs)
-
-
-def batch_end(
-    original: Original[None], callbacks: CallbackList, batch: int, logs: Logs = None
-) -> None:
-    if watch := _watch(callbacks):
-        watch.progress.end_step(logs)
-    original(callbacks, batch, logs)
-    if watch:
-        backups.amend(callbacks, "on_train_batch_end", "on_batch_end")
-        watch.check(after_step=True)
-
-
-def test_begin(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    if watch := _watch(callbacks):
-        watch.progress.begin_validation()
-    original(callbacks, *args, **kwargs)
-
-
-def test_batch_end(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    """Validation is cut short and not left, since its callbacks may have swapped the weights."""
-    original(callbacks, *args, **kwargs)
-    if (watch := _watch(callbacks)) and watch.signal(after_step=True):
-        watch.progress.model.stop_evaluating = True
-
-
-def epoch_end(
-    original: Original[None], callbacks: CallbackList, epoch: int, logs: Logs = None
-) -> None:
-    if watch := _watch(callbacks):
-        watch.check()
-        watch.progress.end_epoch(logs)
-    original(callbacks, epoch, logs)
-    if watch:
-        backups.amend(callbacks, "on_epoch_end")
-
-
-def train_end(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    """Check again afterwards: the backup is then deleted, and the model is not yet saved."""
-    if watch := _watch(callbacks):
-        watch.progress.ended = True
-        watch.check()
-    original(callbacks, *args, **kwargs)
-    if watch:
-        watch.check()
+def watch_of(callbacks: CallbackList) -> FitWatch | None:
+    """The watch of the running `fit`, if these are its callbacks."""
+    running = _fitting(callbacks)
+    watch = running.watch if running else None
+    return watch if watch and watch.callbacks is callbacks else None
 
 
 def _fitting(callbacks: CallbackList) -> _Fitting | None:
     model = compat.model_of(callbacks)
     return None if model is None else model_state.of(model).find(_Fitting)
-
-
-def _watch(callbacks: CallbackList) -> _Watch | None:
-    fitting = _fitting(callbacks)
-    watch = fitting.watch if fitting else None
-    return watch if watch and watch.callbacks is callbacks else None

@@ -42,7 +42,7 @@ class Progress:
         self._resumed: tuple[State, Loader] | None = None
         self._is_loaded = True  # false while the backup has variables that the step has yet to show
         self._function = model.train_function  # a `Monitor` is about to wrap it
-        if isinstance(self._function, trainer.Step):
+        if isinstance(self._function, trainer.LoopFunction):
             self._function.watch()
         data.expect_backups()
 
@@ -136,9 +136,9 @@ class Progress:
                     "steps from here on."
                 )
 
-    def _step(self) -> trainer.Step | None:
+    def _step(self) -> trainer.LoopFunction | None:
         functions = (self.model.train_function, self._function)
-        return next((each for each in functions if isinstance(each, trainer.Step)), None)
+        return next((each for each in functions if isinstance(each, trainer.LoopFunction)), None)
 
     def _handles(self) -> list[tf.Tensor]:
         seeds = {id(copy.handle) for seed in self.data.seeds for copy in variables.copies(seed)}

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import functools
 import glob
@@ -26,6 +27,10 @@ from tfmulti.hardware.clusters.cluster import is_chief
 from tfmulti.multiworker import peers
 
 _HERE, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+# The path that the running export writes, and the one that it was asked for.
+_exporting: contextvars.ContextVar[tuple[str, str] | None] = contextvars.ContextVar(
+    "export", default=None
+)
 
 
 class SaveError(Error, OSError):
@@ -127,7 +132,7 @@ def save(
     ours = isinstance(model, keras.Model) and groups.is_assigned(model)
     if not ours or not isinstance(filepath, str | os.PathLike):
         return original(model, filepath, *args, **kwargs)
-    by_chief(safely, model, os.fspath(filepath), *args, **kwargs)
+    _by_chief(safely, model, os.fspath(filepath), *args, **kwargs)
     if leaves_to_chief(model):
         local_copy.keep(os.fspath(filepath), lambda path: original(model, path, *args, **kwargs))
     return None
@@ -135,8 +140,14 @@ def save(
 
 def export(
     original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
+) -> T | None:
+    """Around `model.export`, in any format: write atomically, on the chief."""
+    return _by_chief(functools.partial(_export, original), model, filepath, *args, **kwargs)
+
+
+def _export(
+    original: Original[T], model: keras.Model, filepath: object, *args: object, **kwargs: object
 ) -> T:
-    """Around `model.export`, in any format: write atomically."""
     path = os.fspath(filepath) if isinstance(filepath, str | os.PathLike) else None
     if not groups.is_assigned(model) or not path or "://" in path:
         return original(model, filepath, *args, **kwargs)
@@ -147,11 +158,15 @@ def export(
     is_apart = place.is_dir() and (
         os.path.ismount(place.resolve()) or not os.access(place.resolve().parent, os.W_OK)
     )
-    with atomic(str(place), inside=is_apart) as staged, compat.printing(staged, path):
-        return original(model, staged, *args, **kwargs)
+    with atomic(str(place), inside=is_apart) as staged:
+        token = _exporting.set((staged, path))
+        try:
+            return original(model, staged, *args, **kwargs)
+        finally:
+            _exporting.reset(token)
 
 
-def by_chief(
+def _by_chief(
     original: Callable[..., T], model: keras.Model, *args: object, **kwargs: object
 ) -> T | None:
     """The chief writes, and the others return once it has."""
@@ -217,8 +232,18 @@ def tensorboard(
     original(callback, model)
 
 
-def show(original: Original[T], *args: object, **kwargs: object) -> T | bool:
-    """Only the chief shows Keras's progress bars, messages and questions."""
+def print_message(
+    original: Original[None], message: object, *args: object, **kwargs: object
+) -> None:
+    """Only the chief shows Keras's progress bars and messages. An export's name its real path."""
+    if paths := _exporting.get():
+        message = str(message).replace(*paths)
+    if not peers.is_connected() or is_chief():
+        original(message, *args, **kwargs)
+
+
+def ask_to_overwrite(original: Original[bool], *args: object, **kwargs: object) -> bool:
+    """Only the chief asks, since only it writes."""
     return original(*args, **kwargs) if is_chief() else True
 
 

@@ -199,7 +199,8 @@ def read(
         return original(checkpoint, save_path, options)
     path, watch = None if save_path is None else _text(save_path), peers.program().watch
     watch.leave_together()  # a slower worker may yet ask the chief for the files
-    watch.change(restores=watch.status().restores + bool(path))
+    if path:
+        watch.change(restores=watch.status().restores + 1)
     folder = None
     if is_chief():
         peers.notes().post("Checkpoint.read", str(path), tf_files.describe(path))

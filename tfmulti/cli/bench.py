@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
             logger.warning("%s goes to the script. For bench, put it before the script.", name)
     if arguments.plot:
         plot.check(arguments.plot)
-    request = runs.Request(
+    request = runs.BenchRequest(
         argv,
         options.devices(arguments),
         arguments.batch_sizes,

@@ -6,6 +6,7 @@ import json
 
 from tfmulti.cli import display, options
 from tfmulti.diagnosis.doctor import facts
+from tfmulti.log import counted
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
@@ -31,5 +32,5 @@ def run(arguments: argparse.Namespace) -> int:
         for line in filter(None, [*rest, finding.fix]):
             table.add_row("", "", display.plain(line, "bold" if line == finding.fix else ""))
     display.show(table, display.console())
-    print(f"\n{faults} fault{'s' * (faults > 1)} found." if faults else "\nNo fault found.")
+    print(f"\n{counted(faults, 'fault')} found." if faults else "\nNo fault found.")
     return int(bool(faults))

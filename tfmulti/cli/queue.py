@@ -16,7 +16,7 @@ from tfmulti.cli import display
 from tfmulti.config import settings
 from tfmulti.jobs import job_list, journal, output, scheduler
 from tfmulti.jobs.scheduler import Result
-from tfmulti.log import logger
+from tfmulti.log import counted, logger
 
 _COLOURS = {"succeeded": "green", "failed": "red", "interrupted": "yellow"}
 
@@ -55,7 +55,7 @@ def _run(arguments: argparse.Namespace) -> int:
     gpus = scheduler.gpu_pool(None if overruled else pool.devices, each.num_gpus)
     folder = arguments.logs or journal.default_folder(arguments.file, jobs)
     with journal.Journal(folder, resume=arguments.resume) as record, _Progress(len(jobs)) as shown:
-        shown.say(f"{len(jobs)} job{'s' * (len(jobs) > 1)}, with logs in {folder}")
+        shown.say(f"{counted(len(jobs), 'job')}, with logs in {folder}")
         results, stopped_by = scheduler.run(jobs, gpus, record, shown)
     _summarize(results, folder)
     if stopped_by:

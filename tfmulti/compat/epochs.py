@@ -28,7 +28,7 @@ weigh_classes: Callable[[dict[int, float]], NestFunction] = find(
 FETCHES_EAGERLY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
-class Epochs(_Stock):  # type: ignore[misc,valid-type]
+class EpochCounter(_Stock):  # type: ignore[misc,valid-type]
     """Counts steps and epochs for Keras's loops, over the iterators of `start_pass`."""
 
     def __init__(self, **arguments: object) -> None:
@@ -85,7 +85,9 @@ class _Recounted:
             begin()
 
 
-def recount(epochs: Epochs, count: Callable[[], int | None], peek: Callable[[], None]) -> None:
+def recount(
+    epochs: EpochCounter, count: Callable[[], int | None], peek: Callable[[], None]
+) -> None:
     """Make a pass `count()` steps long. That is asked again after `peek`, in the first epoch."""
 
     def begin() -> None:
@@ -96,22 +98,22 @@ def recount(epochs: Epochs, count: Callable[[], int | None], peek: Callable[[], 
     epochs._num_batches = count()
 
 
-def validate_with(model: keras.Model, epochs: Epochs) -> None:
+def validate_with(model: keras.Model, epochs: EpochCounter) -> None:
     """Give the running `fit` the iterator of its validation data."""
     model._eval_epoch_iterator = epochs
 
 
-def carries_on(epochs: Epochs) -> bool:
+def carries_on(epochs: EpochCounter) -> bool:
     """Whether the next epoch goes on with the current pass."""
     return bool(epochs.steps_per_epoch) and epochs._current_iterator is not None
 
 
-def carry_on(epochs: Epochs, iterator: PassIterator, used: int) -> None:
+def carry_on(epochs: EpochCounter, iterator: PassIterator, used: int) -> None:
     """Make it go on with this pass, of which earlier epochs have `used` so many batches."""
     epochs._current_iterator, epochs._steps_seen = iterator, used
 
 
-def given_as(epochs: Epochs) -> str:
+def given_as(epochs: EpochCounter) -> str:
     """Whether the data is "arrays", a "dataset", a PyDataset's "items", or else a "generator"."""
     kinds = {"Array": "arrays", "TFDataset": "dataset", "PyDataset": "items"}
     return kinds.get(
@@ -120,12 +122,12 @@ def given_as(epochs: Epochs) -> str:
     )
 
 
-def holds_arrays(epochs: Epochs) -> bool:
+def holds_arrays(epochs: EpochCounter) -> bool:
     """Whether the data was given as arrays."""
     return isinstance(epochs.data_adapter, _ArrayAdapter)
 
 
-def arrays(epochs: Epochs) -> tuple[int, int, Callable[[tf.data.Dataset], tf.data.Dataset]]:
+def arrays(epochs: EpochCounter) -> tuple[int, int, Callable[[tf.data.Dataset], tf.data.Dataset]]:
     """The number of examples, the batch size, and a function from their indices to batches."""
     adapter = epochs.data_adapter
     inputs = _slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")

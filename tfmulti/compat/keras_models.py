@@ -8,12 +8,23 @@ import tensorflow as tf
 from tfmulti.aliases import Tensor
 from tfmulti.compat.patching.hooks import find
 
+_global = find("keras.src.backend.common.global_state:get_global_attribute")
 get_mask: Callable[[Tensor], tf.Tensor | None] = find(
     "keras.src.backend.common.masking:get_keras_mask"
 )
 set_mask: Callable[[Tensor, tf.Tensor | None], None] = find(
     "keras.src.backend.common.masking:set_keras_mask"
 )
+
+
+def has_dtype_policy() -> bool:
+    """Whether this thread has one. Each starts with none, as it does after `clear_session`."""
+    return _global("dtype_policy") is not None
+
+
+def is_half(model: keras.Layer) -> bool:
+    """Whether any of its layers computes in half precision."""
+    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers(model))
 
 
 def reduction_axes(layer: keras.layers.BatchNormalization) -> list[int]:

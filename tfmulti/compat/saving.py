@@ -2,19 +2,17 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Function, Logs, Nest
 from tfmulti.compat import keras_models
-from tfmulti.compat.graph import tracing
-from tfmulti.compat.patching import patches
+from tfmulti.compat.graph import origins, tracing
 from tfmulti.compat.patching.hooks import find
 
 _state = find("keras.src.backend.common.global_state")
-_op_callbacks = find("tensorflow.python.framework.op_callbacks")
 
 # Paths that may name a bucket.
 files = find("keras.src.utils.file_utils")
@@ -69,38 +67,22 @@ def call_in_order(callbacks: keras.callbacks.CallbackList) -> None:
     callbacks._async_train = False
 
 
-@contextlib.contextmanager
-def printing(staged: str, path: str) -> Iterator[None]:
-    """For a while, Keras's messages say `path` in place of `staged`."""
-    usual = find("keras.src.utils.io_utils:print_msg")
-
-    def show(text: object, *args: object, **kwargs: object) -> None:
-        usual(str(text).replace(staged, path), *args, **kwargs)
-
-    with patches.replaced("io_utils.print_msg", show):
-        yield
-
-
 def step_traces(function: Callable[..., Nest]) -> list[Function]:
-    """The traces of the step so far, in Keras's own train function."""
-    step = inspect.getclosurevars(function).nonlocals["one_step_on_data"]
+    """The traces of the step so far, in Keras's own train function. The user's shows none."""
+    closure = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    if (step := closure.get("one_step_on_data")) is None:
+        return []
     step = inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function"))
     return tracing.traces_of(step) if hasattr(step, "get_concrete_function") else []
 
 
-@contextlib.contextmanager
-def noting_handles(handles: list[tf.Tensor]) -> Iterator[None]:
+def noting_handles(handles: list[tf.Tensor]) -> contextlib.AbstractContextManager[None]:
     """For a while, add the resource handles that this thread's eager ops take."""
 
-    def note(op_type: str, inputs: tuple[object, ...], *_: object, **__: object) -> None:
-        if tf.executing_eagerly():
-            handles.extend(t for t in inputs if isinstance(t, tf.Tensor) and t.dtype == tf.resource)
+    def note(op_type: str, inputs: Sequence[object], outputs: Sequence[tf.Tensor]) -> None:
+        handles.extend(t for t in inputs if isinstance(t, tf.Tensor) and t.dtype == tf.resource)
 
-    _op_callbacks.add_op_callback(note)
-    try:
-        yield
-    finally:
-        _op_callbacks.remove_op_callback(note)
+    return origins.watching(note)
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:

@@ -39,7 +39,7 @@ _visit: contextvars.ContextVar[Visit | None] = contextvars.ContextVar("visit", d
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class LayerCall:
     """One call of a layer or an op. `path` has the names of the models around it, then its own."""
 
     operation: keras.Operation
@@ -56,7 +56,7 @@ def graph_of(model: keras.Model) -> keras.Function:
     return None
 
 
-def calls(model: keras.Model, path: tuple[str, ...] = ()) -> Iterator[Call]:
+def calls(model: keras.Model, path: tuple[str, ...] = ()) -> Iterator[LayerCall]:
     """Every call that `model` makes, in the order Keras makes them, with nested models opened."""
     by_depth = graph_of(model)._nodes_by_depth  # the only record of that order
     for depth in sorted(by_depth, reverse=True):
@@ -65,7 +65,7 @@ def calls(model: keras.Model, path: tuple[str, ...] = ()) -> Iterator[Call]:
                 continue
             inner = (*path, node.operation.name)
             if graph_of(node.operation) is None:
-                yield Call(node.operation, inner, tuple(node.outputs))
+                yield LayerCall(node.operation, inner, tuple(node.outputs))
             else:
                 yield from calls(node.operation, inner)
 

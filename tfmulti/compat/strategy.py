@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfmulti.aliases import Nest
 from tfmulti.compat.graph import calls
 from tfmulti.compat.patching.hooks import find
+from tfmulti.compat.state import lazy_sync
 from tfmulti.compat.state.mirrored import take_over
 
 _default_graph = tf.compat.v1.get_default_graph
@@ -29,9 +30,13 @@ def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
     class MirroredStrategy(tf.distribute.MirroredStrategy):
         _collective_key_base = next(_key_bases)
 
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            if is_unbuilt(self):
+                super().__init__(devices, copying)
+
     copying = tf.distribute.ReductionToOneDevice() if all_reduce == "one_device" else None
     with quiet():
-        strategy = MirroredStrategy(devices, copying)
+        strategy = MirroredStrategy()
     if all_reduce == "ring":
         # The constructor takes no options, and picks NCCL for whole GPUs.
         strategy.extended._communication_options = tf.distribute.experimental.CommunicationOptions(
@@ -39,6 +44,11 @@ def mirrored(devices: Sequence[str], all_reduce: str) -> tf.distribute.Strategy:
         )
     take_over(strategy)
     return strategy
+
+
+def is_unbuilt(strategy: tf.distribute.Strategy) -> bool:
+    """Python calls `__init__` again, with a script's arguments, when ours stands in for its own."""
+    return "_extended" not in vars(strategy)
 
 
 @contextlib.contextmanager
@@ -98,7 +108,8 @@ def extend_run(strategy: tf.distribute.Strategy) -> None:
     def noted(*args: object, **kwargs: object) -> Nest:
         for notes in calls.being_traced():
             notes.runs_replicas = True
-        return run(*args, **kwargs)
+        with lazy_sync.reading_all_copies(strategy):
+            return run(*args, **kwargs)
 
     def at_once(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         if not tf.inside_function():

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfmulti.compat.patching.hooks import find
 from tfmulti.compat.state.mirrored import take_over
-from tfmulti.compat.strategy import quiet
+from tfmulti.compat.strategy import is_unbuilt, quiet
 
 _context = find("tensorflow.python.eager.context:context")
 _Extended = find(
@@ -96,8 +96,9 @@ def strategy(
     class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         _collective_key_base = next(_key_bases)
 
-        def __init__(self) -> None:
-            tf.distribute.Strategy.__init__(self, Extended(self, resolver, options))
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            if is_unbuilt(self):
+                tf.distribute.Strategy.__init__(self, Extended(self, resolver, options))
 
     with quiet():
         made = MultiWorkerMirroredStrategy()

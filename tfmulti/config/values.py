@@ -2,8 +2,12 @@
 
 import ipaddress
 import math
+import numbers
 import re
 from collections.abc import Callable, Mapping
+from typing import cast
+
+from tfmulti.errors import RequestError
 
 Reader = Callable[[object], object]
 
@@ -36,10 +40,23 @@ def boolean(value: object) -> bool:
     return _BOOLEANS[_word(value)]
 
 
+def is_whole(value: object, least: float = -math.inf) -> bool:
+    """Whether `value` is a whole number from `least` up, such as 8 or 8.0. True is none."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and float(cast(float, value)).is_integer() and cast(float, value) >= least
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """The argument `name` of a public function, as an int."""
+    if not is_whole(value, least):
+        raise RequestError(f"{name} is {value!r}. It takes a whole number from {least} up.")
+    return int(cast(float, value))
+
+
 def integer(low: int, high: float, takes: str) -> Callable[[object], int]:
     def read(value: object) -> int:
         number = _number(value)
-        if not (low <= number <= high and number.is_integer()):
+        if not is_whole(number, low) or number > high:
             raise ValueError(f"it takes {takes}")
         return int(number)
 

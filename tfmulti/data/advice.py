@@ -3,7 +3,8 @@
 import tensorflow as tf
 
 from tfmulti.compat import datasets, iterators
-from tfmulti.data.maps import device_maps, draws, offload, programs
+from tfmulti.compat.graph import reading
+from tfmulti.data.maps import device_maps, draws, offload
 from tfmulti.partition import effects
 
 FOR_ANY = (
@@ -45,7 +46,7 @@ def _links(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 def _operations(link: tf.data.Dataset) -> list[tf.Operation]:
     graphs = (each.function.graph for each in datasets.functions(link))
-    return [op for graph in graphs for op in programs.operations(graph)]
+    return [op for graph in graphs for op in reading.operations(graph)]
 
 
 def _in_parallel(link: tf.data.Dataset) -> str | None:

@@ -19,7 +19,7 @@ from tfmulti.log import logger
 _UNCHANGING = frozenset({"prefetch", "options"})
 
 
-class Plan:
+class DatasetPlan:
     """The arguments of one `tfmulti.dataset` call."""
 
     def __init__(
@@ -42,16 +42,16 @@ class Plan:
         key = self.key and (agreed or self.key)
         with tf.init_scope(), tf.device("CPU:0"):
             order = key and Order(key, shared=count == 1 or agreed is not None or not key.salt)
-            builder = Builder(self, part, order)
+            builder = PipelineBuilder(self, part, order)
             batches = builder.batches()
             return None if batches is None else datasets.with_note(batches, builder)
 
 
 @dataclasses.dataclass(frozen=True)
-class Builder(Divisible):
+class PipelineBuilder(Divisible):
     """Builds one worker's pipeline for a plan. That pipeline carries it as a note."""
 
-    plan: Plan
+    plan: DatasetPlan
     part: Part
     order: Order | None
 
@@ -73,7 +73,7 @@ class Builder(Divisible):
         """An epoch without its first `skip` batches."""
         plan, part = self.plan, self.part
         if not part.size:  # there are more workers than examples in a batch
-            first = Builder(plan, Part(part.batch_size, 0, part.count), None).batches()
+            first = PipelineBuilder(plan, Part(part.batch_size, 0, part.count), None).batches()
             return None if first is None else first.take(0)
         # A cache is filled once, by a whole epoch, and shuffled whole.
         caches = plan.cache and (self.order is not None or not skip)
@@ -102,7 +102,7 @@ class Builder(Divisible):
         """A dataset of one batch, reading which moves no order on and fills no cache."""
         plan = copy.copy(self.plan)
         plan.cache = False
-        return Builder(plan, self.part, None).batches().take(1)  # type: ignore[union-attr]
+        return PipelineBuilder(plan, self.part, None).batches().take(1)  # type: ignore[union-attr]
 
     def length(self, most: int) -> int:
         """The batches of an epoch, counted no further than `most`."""
@@ -116,13 +116,13 @@ class Builder(Divisible):
         return min(-(-total // self.part.size), most)
 
 
-def of(dataset: tf.data.Dataset) -> Builder | None:
+def of(dataset: tf.data.Dataset) -> PipelineBuilder | None:
     """The builder of this very dataset, and not of one that it reads."""
-    found = datasets.find_note(dataset, Builder, frozenset())
+    found = datasets.find_note(dataset, PipelineBuilder, frozenset())
     return found[0] if found else None
 
 
-def within(dataset: object) -> list[Builder]:
+def within(dataset: object) -> list[PipelineBuilder]:
     """The builders of every `tfmulti.dataset` that a pipeline reads."""
     nodes = datasets.walk(dataset) if isinstance(dataset, tf.data.Dataset) else ()
     return list(dict.fromkeys(filter(None, map(of, nodes))))
@@ -133,7 +133,9 @@ def orders(dataset: object) -> list[Order]:
     return [builder.order for builder in within(dataset) if builder.order]
 
 
-def warn_of_overlap(training: Sequence[Builder], validation: Sequence[Builder]) -> None:
+def warn_of_overlap(
+    training: Sequence[PipelineBuilder], validation: Sequence[PipelineBuilder]
+) -> None:
     """Two calls that split one source must be given the same share and seed."""
     for first, second in itertools.product(training, validation):
         kept, held = first.plan.subset, second.plan.subset
@@ -148,17 +150,19 @@ def warn_of_overlap(training: Sequence[Builder], validation: Sequence[Builder]) 
             )
 
 
-def seekable(dataset: object) -> Builder | None:
+def seekable(dataset: object) -> PipelineBuilder | None:
     """The builder, if `rest` can enter this dataset at any batch."""
     endless = isinstance(dataset, tf.data.Dataset) and datasets.repeats_for_ever(dataset)
-    found = datasets.find_note(dataset, Builder, _UNCHANGING | ({"repeat"} if endless else set()))
+    found = datasets.find_note(
+        dataset, PipelineBuilder, _UNCHANGING | ({"repeat"} if endless else set())
+    )
     if found is None:
         return None
     source = found[0].plan.source
     return found[0] if isinstance(source, Indexed) or source.repeats else None
 
 
-def rest(dataset: tf.data.Dataset, builder: Builder, skip: int) -> tf.data.Dataset:
+def rest(dataset: tf.data.Dataset, builder: PipelineBuilder, skip: int) -> tf.data.Dataset:
     """What `dataset.skip(skip)` would give, for a `seekable` one."""
     if 0 <= int(dataset.cardinality()) <= skip:  # nobody will read it, and so draw its order
         if builder.order:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfmulti.aliases import Data, NestFunction
+from tfmulti.config.values import is_whole, whole_number
 from tfmulti.data import iterators
-from tfmulti.data.builders import Plan
+from tfmulti.data.builders import DatasetPlan
 from tfmulti.data.maps import draws
 from tfmulti.data.order import Key
 from tfmulti.data.sources import arrays, images, records, streams
@@ -20,18 +21,12 @@ from tfmulti.errors import Error
 _SIDES = {"training": [False], "validation": [True], "both": [False, True]}
 
 
-def _is_whole(value: object, least: int | None = None) -> bool:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        return False
-    return least is None or int(value) >= least
-
-
 def _image_size(value: object) -> tuple[int, int]:
-    pair = (value, value) if _is_whole(value) else value
+    pair = (value, value) if is_whole(value) else value
     if (
         not isinstance(pair, list | tuple)
         or len(pair) != 2
-        or not all(_is_whole(n, 1) for n in pair)
+        or not all(is_whole(n, 1) for n in pair)
     ):
         raise Error(f"image_size is {value!r}. It takes (height, width), such as (224, 224).")
     return int(pair[0]), int(pair[1])
@@ -129,11 +124,8 @@ def dataset(
         >>> [len(labels) for _, labels in batches]
         [4, 4, 2]
     """
-    if not _is_whole(batch_size, 1):
-        raise Error(
-            f"batch_size is {batch_size!r}. It takes a whole number of examples, at least 1."
-        )
-    if seed is not None and not _is_whole(seed):
+    batch_size = whole_number("batch_size", batch_size)
+    if seed is not None and not is_whole(seed):
         raise Error(f"seed is {seed!r}. It takes a whole number or None.")
     if parse is not None and not callable(parse):
         raise Error(f"parse is {parse!r}. It takes a function from one record to one example.")
@@ -144,9 +136,9 @@ def dataset(
     iterators.install()
     with tf.init_scope(), tf.device("CPU:0"):
         opened, class_names = _open(source, image_size)
-        keys = [Key.of(seed) if shuffle else None, None]
+        keys = [Key.of(None if seed is None else int(seed)) if shuffle else None, None]
         results = [
-            Plan(opened, int(batch_size), key, parse, bool(cache), side).build()
+            DatasetPlan(opened, batch_size, key, parse, bool(cache), side).build()
             for side, key in zip(subsets, keys, strict=False)
         ]
     if class_names is not None:

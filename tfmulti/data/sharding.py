@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfmulti.compat import datasets
 from tfmulti.data.order import Key
+from tfmulti.devices.slices import divide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +21,15 @@ class Part:
 
     @property
     def start(self) -> int:
-        each, spare = divmod(self.batch_size, self.count)
-        return self.index * each + min(self.index, spare)
+        return int(divide(self.batch_size, self.count, self.index)[0])
 
     @property
     def stop(self) -> int:
-        return dataclasses.replace(self, index=self.index + 1).start
+        return self.start + self.size
 
     @property
     def size(self) -> int:
-        return self.stop - self.start
+        return int(divide(self.batch_size, self.count, self.index)[1])
 
     @property
     def readers(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 import keras
 import tensorflow as tf
 
+from tfmulti.compat import keras_models
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.config.settings import Settings
 from tfmulti.devices import model_state
@@ -22,7 +23,7 @@ class Group:
     strategy: tf.distribute.Strategy
     devices: tuple[str, ...]  # this worker's, in replica order
     settings: Settings
-    prefetch: bool = False  # slices are cut in tf.data and sent ahead to the devices
+    own_memory: bool = False  # there are several devices apart from the host: GPUs, or a rehearsal
     all_reduce: str = "one_device"  # or "nccl" or "ring"
     pinned: bool = False  # there is one device, and TensorFlow would not pick it by itself
     workers: int = 1
@@ -217,4 +218,12 @@ def keep_open(reset_graph: Callable[[], None]) -> None:
     if group is None:
         reset_graph()
     elif group.settings.dtype:
+        keras.config.set_dtype_policy(group.settings.dtype)
+    keep_default_dtype()
+
+
+def keep_default_dtype() -> None:
+    """Give `init`'s dtype policy to a new thread, and back to one after `clear_session`."""
+    group = _scopes.default
+    if group and group.settings.dtype and not keras_models.has_dtype_policy():
         keras.config.set_dtype_policy(group.settings.dtype)

@@ -20,7 +20,7 @@ _NOTED = "_tfmulti_layout"
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class LayoutRequest:
     """For each axis of a variable, the name of the mesh's axis that divides it, or None."""
 
     mesh: keras.distribution.DeviceMesh
@@ -50,7 +50,9 @@ class Request:
         return VariableLayout(grid, tuple(shardings))
 
 
-_inherited: contextvars.ContextVar[Request | None] = contextvars.ContextVar("slot", default=None)
+_inherited: contextvars.ContextVar[LayoutRequest | None] = contextvars.ContextVar(
+    "slot", default=None
+)
 
 
 def device_numbers(mesh: keras.distribution.DeviceMesh) -> list[int]:
@@ -65,7 +67,7 @@ def device_numbers(mesh: keras.distribution.DeviceMesh) -> list[int]:
     return list(map(int, ends))
 
 
-def note(variable: keras.Variable) -> Request | None:
+def note(variable: keras.Variable) -> LayoutRequest | None:
     """Remember what is asked for a new variable, which holds after a distribution's block too."""
     request = _inherited.get() or _asked_now(variable)
     if request:
@@ -102,13 +104,13 @@ def like(weight: Variable) -> Iterator[None]:
         _inherited.reset(token)
 
 
-def _request(variable: Variable) -> Request | None:
+def _request(variable: Variable) -> LayoutRequest | None:
     if not isinstance(variable, keras.Variable):
         return getattr(variable, _NOTED, None)
     return vars(variable).get(_NOTED) or _asked_now(variable)
 
 
-def _asked_now(variable: keras.Variable) -> Request | None:
+def _asked_now(variable: keras.Variable) -> LayoutRequest | None:
     distribution, layout = keras.distribution.distribution(), variables.own_layout(variable)
     if variable.synchronization == "on_read" or not (distribution or layout):
         return None
@@ -120,4 +122,4 @@ def _asked_now(variable: keras.Variable) -> Request | None:
         raise Error(
             f"batch_dim_name is {batch!r}, which is none of the mesh's axes: {mesh.axis_names}."
         )
-    return Request(mesh, batch, tuple(layout.axes) if layout else ())
+    return LayoutRequest(mesh, batch, tuple(layout.axes) if layout else ())

@@ -15,7 +15,7 @@ def divide(examples: Number, parts: int, index: int) -> tuple[Number, Number]:
     """The start and length of part `index`. The first parts take one more than the rest."""
     each, extra = examples // parts, examples % parts
     if isinstance(examples, int):
-        return index * each + min(index, extra), each + (index < extra)
+        return index * each + min(index, extra), each + 1 if index < extra else each
     return index * each + tf.minimum(index, extra), each + tf.cast(index < extra, each.dtype)
 
 

@@ -10,13 +10,13 @@ import psutil
 import tensorflow as tf
 
 from tfmulti.aliases import Data, Nest
-from tfmulti.compat import callbacks, keras_models
+from tfmulti.compat import keras_models
+from tfmulti.config.values import whole_number
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
-from tfmulti.diagnosis.learning_rate import whole_number
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import limits
-from tfmulti.input import batches
+from tfmulti.input import batches, samples
 from tfmulti.log import logger
 from tfmulti.model_parallel import state
 from tfmulti.training import out_of_memory
@@ -53,7 +53,7 @@ def find_batch_size(model: keras.Model, data: Data, *, limit: int = 65536) -> in
         )
     unit = group.replicas if group else 1
     most = whole_number("limit", limit, least=unit) // unit
-    sample = _sample(data)
+    sample = batches.of(samples.first(data))
     host = _HostMemory()
 
     def element(examples: int) -> Nest:
@@ -95,19 +95,6 @@ def largest(fits: Callable[[int], bool], most: int) -> int:
         size = min(max(2 * good, 1), most) if bad > most else (good + bad) // 2
         good, bad = (size, bad) if fits(size) else (good, size)
     return good
-
-
-def _sample(data: Data) -> batches.Batch:
-    is_parts = isinstance(data, tuple) and 1 <= len(data) <= 3
-    x, y, weight = keras.utils.unpack_x_y_sample_weight(data) if is_parts else (data, None, None)
-    takes = "Pass (x, y), or a batched dataset."
-    try:
-        dataset, _ = callbacks.as_dataset(x, y=y, sample_weight=weight)
-    except ValueError as error:
-        raise RequestError(f"find_batch_size cannot read its data. {takes}\n{error}") from error
-    for element in dataset:
-        return batches.of(element)
-    raise RequestError(f"find_batch_size was given data with no examples. {takes}")
 
 
 class _HostMemory:

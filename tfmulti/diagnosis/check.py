@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import random
 from collections.abc import Callable, Iterable
-from unittest import mock
 
 import keras
 import numpy as np
@@ -15,14 +13,13 @@ import tensorflow as tf
 
 from tfmulti.aliases import Array, Data, Gradient, Nest
 from tfmulti.compat import keras_models, saving
-from tfmulti.compat.graph import tracing
-from tfmulti.data.maps import programs
+from tfmulti.compat.graph import reading, tracing
+from tfmulti.config.values import whole_number
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
-from tfmulti.diagnosis import samples
 from tfmulti.errors import Error
-from tfmulti.input import batches
+from tfmulti.input import batches, samples
 from tfmulti.partition.rules.random import STREAMS
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
@@ -89,18 +86,14 @@ def check(
     """
     if isinstance(build, keras.Model) or not callable(build):
         raise Error("check takes a function that builds and compiles a model: check(build, data).")
-    if steps < 1 or batch_size < 1:
-        raise Error(f"steps and batch_size must be at least 1, not {steps} and {batch_size}.")
+    steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
     group = groups.latest() or open_group()
     if group.replicas == 1 or group.workers > 1:
         raise Error(
             "check compares one device with several on one machine. Call it in one process, "
             "inside a scope of several devices, such as tfmulti.scope(virtual_devices=2)."
         )
-    sample = list(itertools.islice(samples.batches(data, batch_size), steps))
-    if not sample:
-        raise Error("The data has no batches. Pass arrays, or a dataset that is not used up.")
-
+    sample = samples.some(data, batch_size, steps)
     reduced = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
@@ -113,7 +106,7 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
     alone = strategy.narrowed(group, group.devices[:1])
     idle = _idle_weights(_built(build, alone, sample[0]), sample)
     one, many = (_built(build, each, sample[0]) for each in (alone, group))
-    half = _is_half(one)
+    half = keras_models.is_half(one)
     tolerance = HALF_TOLERANCE if half else TOLERANCE
     for source, copy in zip(*map(mirroring.state_of, (one, many)), strict=True):
         copy.assign(source.numpy())
@@ -150,7 +143,7 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
         report = _compare(build, sample, dataclasses.replace(group, settings=settings))
         note = "XLA ignores the seeds of tf.random, so both runs were made without it."
         return dataclasses.replace(report, notes=(*report.notes, note))
-    notes = ["Half precision rounds more, so the tolerance is wider."] * half
+    notes = ["Half precision rounds more, so the tolerance is wider."] if half else []
     if not is_finite[1]:
         notes.append("Only the run on several devices gives NaN or infinity.")
     if off and not group.settings.sync_batch_norm:
@@ -160,11 +153,6 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
     return CheckReport(
         not off and is_finite[1], float(largest), layer, group.replicas, len(sample), tuple(notes)
     )
-
-
-def _is_half(model: keras.Model) -> bool:
-    layers = keras_models.layers(model)
-    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
 
 
 def _holder(model: keras.Model, weight: keras.Variable) -> str:
@@ -184,7 +172,7 @@ def _minus(values: Array, others: Array) -> Array:
 def _has_streams(model: keras.Model) -> bool:
     """Whether the step draws from one of TensorFlow's stateful random ops."""
     traces = model.train_function.program.functions
-    return any(op.type in STREAMS for each in traces for op in programs.operations(each.graph))
+    return any(op.type in STREAMS for each in traces for op in reading.operations(each.graph))
 
 
 def _built(build: Callable[[], keras.Model], group: Group, batch: Nest) -> keras.Model:
@@ -217,9 +205,9 @@ def _idle_weights(model: keras.Model, sample: list[Nest]) -> list[bool]:
     """For each weight, whether its gradient is 0 but for rounding in every step.
 
     That holds for a bias before a batch norm. LoRA's first adapter is idle only until the second
-    has moved, so this trains `model`.
+    has moved, so this trains `model`, which is of no use afterwards.
     """
-    rounding = 1e-2 if _is_half(model) else 1e-5
+    rounding = 1e-2 if keras_models.is_half(model) else 1e-5
     steps: list[dict[int, float]] = []  # the norms of the gradients, by the id of the weight
 
     def measure(
@@ -235,12 +223,10 @@ def _idle_weights(model: keras.Model, sample: list[Nest]) -> list[bool]:
                 steps[-1][id(weight)] = max(norm, steps[-1].get(id(weight), 0.0))
         return apply(gradients, weights)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.suppress(Exception))  # the steps that ran are judged
-        stack.enter_context(groups.running(groups.owner(model)))  # type: ignore[arg-type]
-        for optimizer in mirroring.optimizers_of(model):
-            measured = functools.partial(measure, optimizer.apply)
-            stack.enter_context(mock.patch.dict(vars(optimizer), apply=measured))
+    for optimizer in mirroring.optimizers_of(model):
+        vars(optimizer)["apply"] = functools.partial(measure, optimizer.apply)
+    # If an eager step fails, those that ran are judged.
+    with contextlib.suppress(Exception), groups.running(groups.owner(model)):  # type: ignore[arg-type]
         for batch in map(batches.of, sample):
             steps.append({})
             model.train_step(batch.form.fill(batch.parts[0]))

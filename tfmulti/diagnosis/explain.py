@@ -10,13 +10,14 @@ import tensorflow as tf
 from rich.filesize import decimal
 
 from tfmulti.aliases import Data
+from tfmulti.config.values import whole_number
 from tfmulti.data.maps.offload import Memory
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
-from tfmulti.diagnosis import samples
 from tfmulti.errors import Error
-from tfmulti.input import batches, offloading
+from tfmulti.input import batches, offloading, samples
+from tfmulti.log import counted
 from tfmulti.partition.summary import Summary
 from tfmulti.tables import Table, Tabular
 from tfmulti.training import op_sources, trainer
@@ -53,12 +54,12 @@ class Explanation(Tabular):
     axis_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # by a mesh's axis
 
     def table(self) -> Table:
-        size, plural = decimal(self.all_reduce_bytes), "s" * (self.collectives != 1)
-        notes = [f"All-reduced: {size} in {self.collectives} collective{plural}."]
+        size, collectives = decimal(self.all_reduce_bytes), counted(self.collectives, "collective")
+        notes = [f"All-reduced: {size} in {collectives}."]
         notes = notes if self.all_reduce_bytes else ["Nothing is all-reduced."]
         if self.reduce_scatter_bytes or self.shard_gather_bytes:
             notes = [
-                f"In {self.collectives} collective{plural}: {size} all-reduced, "
+                f"In {collectives}: {size} all-reduced, "
                 f"{decimal(self.reduce_scatter_bytes)} reduce-scattered to shards, and "
                 f"{decimal(self.shard_gather_bytes)} all-gathered from shards."
             ]
@@ -112,8 +113,7 @@ def explain(model: keras.Model | Step, data: Data, *, batch_size: int = 32) -> E
             f"explain takes a Keras model or a tfmulti.step, not a {type(model).__name__}. "
             "Type: tfmulti.explain(model, data)"
         )
-    if batch_size < 1:
-        raise Error(f"batch_size must be at least 1, not {batch_size}.")
+    batch_size = whole_number("batch_size", batch_size)
     group = model.group() if isinstance(model, Step) else groups.owner(model)
     if group is None or group.replicas == 1:
         raise Error(
@@ -124,11 +124,8 @@ def explain(model: keras.Model | Step, data: Data, *, batch_size: int = 32) -> E
     if isinstance(data, tf.data.Dataset):
         data, transform = offloading.split(group, data, Memory())
     is_call = isinstance(model, Step) and len(samples.lengths(data)) > 1
-    if is_call:
-        data = iter([tuple(data)])  # the arguments of one call, of which some are not the batch
-    element = next(samples.batches(data, batch_size), None)
-    if element is None:
-        raise Error("The data has no batches. Pass arrays, or a dataset that is not used up.")
+    # Arrays of several lengths are the arguments of one call, of which some are not the batch.
+    element = tuple(data) if is_call else samples.first(data, batch_size)
     with groups.running(group):
         batch = dataclasses.replace(batches.of(element, transform), zipped=not is_call)
         summary = _program(model, group).summary(batch.for_worker(group))

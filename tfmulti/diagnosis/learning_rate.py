@@ -5,6 +5,7 @@ import numbers
 
 import keras
 
+from tfmulti.config.values import whole_number
 from tfmulti.errors import RequestError
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5}
@@ -45,11 +46,3 @@ def scaled_learning_rate(
     target = float(rate) * ratio ** _EXPONENTS[rule]
     start = float(rate) if steps else target
     return keras.optimizers.schedules.PolynomialDecay(start, max(steps, 1), target)
-
-
-def whole_number(name: str, value: float, least: int = 1) -> int:
-    """`value` as an int, if it is a whole number from `least` up."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and value >= least and float(value).is_integer()):
-        raise RequestError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    return int(value)

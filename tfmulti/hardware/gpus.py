@@ -4,6 +4,8 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tfmulti.log import counted
+
 BUSY_LOAD = 20  # percent
 BUSY_MEMORY = 0.25
 GIB = 2**30
@@ -125,7 +127,7 @@ def numbers(gpus: Iterable[Gpu]) -> str:
 
 
 def count(gpus: int) -> str:
-    return "1 GPU" if gpus == 1 else f"{gpus} GPUs"
+    return counted(gpus, "GPU")
 
 
 def listing(gpus: Iterable[Gpu]) -> str:

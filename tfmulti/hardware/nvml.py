@@ -99,7 +99,9 @@ def _gpu(index: int, handle: object) -> Gpu:
         processes=tuple(_process(entry.pid, entry.usedGpuMemory) for entry in running),
         exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         number=index,
-        unusable="its compute mode is Prohibited" * (mode == pynvml.NVML_COMPUTEMODE_PROHIBITED),
+        unusable="its compute mode is Prohibited"
+        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+        else "",
     )
 
 

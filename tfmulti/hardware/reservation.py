@@ -9,7 +9,7 @@ from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware import claims
 from tfmulti.hardware.gpus import Gpu, Inventory
-from tfmulti.hardware.selection import Plan, Shortage, Spell, as_argument, select, wants_cpu
+from tfmulti.hardware.selection import GpuPlan, Shortage, Spell, as_argument, select, wants_cpu
 from tfmulti.log import logger
 
 POLL_SECONDS = 0.25
@@ -20,7 +20,7 @@ _REMINDER_SECONDS = 300
 class Reservation:
     """A plan and its new claims, by UUID. A GPU that was held already, by anyone, has none."""
 
-    plan: Plan
+    plan: GpuPlan
     claims: dict[str, claims.Claim]
 
     def release(self) -> None:

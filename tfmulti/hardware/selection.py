@@ -28,7 +28,7 @@ class Shortage(RequestError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class GpuPlan:
     """The GPUs to use, in replica order. With none, the CPU."""
 
     gpus: tuple[Gpu, ...] = ()
@@ -42,7 +42,7 @@ class Plan:
         return tuple(gpu.uuid for gpu in self.gpus if gpu.uuid)
 
 
-def select(settings: Settings, inventory: Inventory, spell: Spell = as_argument) -> Plan:
+def select(settings: Settings, inventory: Inventory, spell: Spell = as_argument) -> GpuPlan:
     """Raises `Shortage` where waiting could help, and `RequestError` where it could not."""
     plan = _Selection(settings, inventory, spell).plan()
     return replace(plan, virtual_devices=settings.virtual_devices)
@@ -74,14 +74,14 @@ class _Selection:
         }
         return " and ".join(self.spell(k, v) for k, v in given.items() if v is not None)
 
-    def plan(self) -> Plan:
+    def plan(self) -> GpuPlan:
         s = self.settings
         if s.one_device and (s.virtual_devices or 1) > 1:
             raise self.refusal("these contradict each other", "Drop one of them.")
         if wants_cpu(s):
             if s.num_gpus or s.devices not in (None, "cpu", ()):
                 raise self.refusal("these contradict each other", "Drop one of them.")
-            return Plan(reason=f"as asked by {self.asked}")
+            return GpuPlan(reason=f"as asked by {self.asked}")
         if s.devices is not None:
             plan = self.named(s.devices)
         elif s.num_gpus and s.num_gpus > 0:
@@ -93,7 +93,7 @@ class _Selection:
             warnings += (f"Training on the CPU, and not on a GPU. {self.inventory.obstacle}",)
         return replace(plan, warnings=warnings + plan.warnings)
 
-    def named(self, devices: device_lists.Devices) -> Plan:
+    def named(self, devices: device_lists.Devices) -> GpuPlan:
         gpus = list(self.usable) if devices == "all" else []
         for entry in () if isinstance(devices, str) else devices:
             for gpu in self.look_up(entry):
@@ -117,12 +117,12 @@ class _Selection:
                 raise self.refusal(f"GPU {gpu.number} cannot be used")
         if not gpus:
             empty = devices == () and self.usable
-            return Plan(reason="the list of devices is empty" if empty else self.absence())
+            return GpuPlan(reason="the list of devices is empty" if empty else self.absence())
         taken = [gpu for gpu in gpus if not gpu.free]
         if taken and self.settings.wait:
             raise Shortage(f"Asked for {self.asked}, but not all are free.{listing(taken)}")
         warnings = [f"GPU {c.number} is {c.state}. Using it all the same, as asked." for c in taken]
-        return Plan(tuple(gpus), reason=f"as asked by {self.asked}", warnings=tuple(warnings))
+        return GpuPlan(tuple(gpus), reason=f"as asked by {self.asked}", warnings=tuple(warnings))
 
     def look_up(self, entry: Entry) -> list[Gpu]:
         gpus = self.inventory.gpus
@@ -149,7 +149,7 @@ class _Selection:
             raise self.refusal(f"there is no GPU {entry}")
         return found
 
-    def counted(self, wanted: int) -> Plan:
+    def counted(self, wanted: int) -> GpuPlan:
         self.check_single(wanted)
         if wanted > len(self.usable):
             fewer = f"Pass {self.spell('num_gpus', len(self.usable))}." if self.usable else ""
@@ -161,10 +161,10 @@ class _Selection:
         reason = f"the least loaded of {len(free)} free" if len(free) > wanted else "every free GPU"
         return self.chosen(free[:wanted], f"{reason}, for {self.asked}")
 
-    def every_free(self) -> Plan:
+    def every_free(self) -> GpuPlan:
         s = self.settings
         if not self.usable:
-            return Plan(reason=self.absence())
+            return GpuPlan(reason=self.absence())
         single = s.one_device or s.virtual_devices
         most = 1 if single else min(s.max_gpus or len(self.usable), len(self.usable))
         own = [gpu for gpu in self.usable if gpu.own and s.num_gpus is None]
@@ -187,17 +187,17 @@ class _Selection:
             f"No GPU is free, so GPU {unclaimed[0].number} is shared with another program. "
             f"Pass {self.spell('wait', True)} to queue for a free one.{listing(self.usable)}"
         )
-        return Plan(
+        return GpuPlan(
             (unclaimed[0],), reason="the least loaded, as none is free", warnings=(warning,)
         )
 
-    def chosen(self, gpus: Sequence[Gpu], reason: str) -> Plan:
+    def chosen(self, gpus: Sequence[Gpu], reason: str) -> GpuPlan:
         for gpu in self.inventory.gpus:
             if not gpu.free:
                 reason += f"; {gpu.number} is {gpu.state}"
         if self.inventory.hidden:
             reason += f"; CUDA_VISIBLE_DEVICES hides {len(self.inventory.hidden)} more"
-        return Plan(tuple(gpu for gpu in self.inventory.gpus if gpu in gpus), reason=reason)
+        return GpuPlan(tuple(gpu for gpu in self.inventory.gpus if gpu in gpus), reason=reason)
 
     def check_single(self, gpus: int) -> None:
         if gpus > 1 and (self.settings.virtual_devices or self.settings.one_device):

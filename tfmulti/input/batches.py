@@ -6,6 +6,7 @@ import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -157,6 +158,19 @@ def of(
     element = tf.nest.pack_sequence_as(element, flat)
     form = Form(element, lambda leaf: isinstance(leaf, _TENSORS))
     return Batch(form, (), transform=transform).holding(form.tensors(element))
+
+
+def examples_in(batch: object) -> int:
+    """The length of a batch's first tensor or array."""
+    if isinstance(batch, Batch):
+        return batch.total
+    for leaf in tf.nest.flatten(batch):
+        pieces = leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
+        if isinstance(leaf, np.ndarray) and leaf.ndim:
+            return len(leaf)
+        if has_examples(pieces[0]) and not isinstance(leaf, tf.Variable | keras.Variable):
+            return sum(int(example_count(piece)) for piece in pieces)
+    return 1
 
 
 def join(parts: Sequence[Tensor], padding: tf.Tensor | None) -> Tensor:

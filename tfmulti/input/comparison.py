@@ -19,7 +19,7 @@ from tfmulti.data.sources.base import printable
 from tfmulti.errors import Error
 from tfmulti.input import files, stages
 from tfmulti.input.files import File, Files
-from tfmulti.input.stages import Stage
+from tfmulti.input.stages import DatasetStage
 from tfmulti.multiworker import fingerprints, peers, random_state
 from tfmulti.multiworker.fingerprints import Fingerprints
 
@@ -48,7 +48,7 @@ class Relation(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class Likeness:
     relation: Relation
     cause: str = ""  # why it is unproved or unclear
     file: str | None = None  # one of the files that make it separate
@@ -66,7 +66,7 @@ def refusal(cause: str) -> Error:
     )
 
 
-def of(last: Stage) -> Finding:
+def of(last: DatasetStage) -> Likeness:
     """Compare the workers' pipelines. All workers get the same finding."""
     tensors = [each for stage in last.walk() for each in (*stage.columns, *stage.constants())]
     known = Files(tensors)
@@ -85,7 +85,7 @@ class _Comparison:
     def __init__(self, known: Files, has_records: bool) -> None:
         self._known, self._has_records = known, has_records
 
-    def of(self, stage: Stage) -> Finding:
+    def of(self, stage: DatasetStage) -> Likeness:
         outline, order, seeds, unseeded, code = zip(
             *_everyones(
                 [
@@ -99,27 +99,27 @@ class _Comparison:
             strict=True,
         )
         if not _same(outline):
-            return Finding(Relation.UNPROVED, "their pipelines are built from other stages")
+            return Likeness(Relation.UNPROVED, "their pipelines are built from other stages")
         if stage.inputs:
             found = _together(stage.kind, list(map(self.of, stage.inputs)))
         elif stage.kind == "range" and not _same(code):
             return _of_ranges(range(*map(int, stage.arguments)))
         else:
-            found = self._of_columns(stage) if stage.columns else Finding(Relation.ALIGNED)
+            found = self._of_columns(stage) if stage.columns else Likeness(Relation.ALIGNED)
         if not _same(code) and found.relation < Relation.UNCLEAR:
             return self._of_selections(stage, found)
         if not _same(order):
             return _at_least(found, Relation.REORDERED)
         return _at_least(found, Relation.DRAWN) if any(unseeded) or not _same(seeds) else found
 
-    def _code(self, stage: Stage, without: tf.Operation | None = None) -> str:
+    def _code(self, stage: DatasetStage, without: tf.Operation | None = None) -> str:
         """A fingerprint of what a stage does to its input."""
         tensors = [*filter(fingerprints.is_data, stage.arguments), *stage.constants(without)]
         numbers = [self._of_column(each).tobytes() for each in tensors]
         shapes = repr([each.shape.as_list() for each in tensors]).encode()
         return fingerprints.of_texts([fingerprints.of_ops(stage.operations()), shapes, *numbers])
 
-    def _of_selections(self, stage: Stage, earlier: Finding) -> Finding:
+    def _of_selections(self, stage: DatasetStage, earlier: Likeness) -> Likeness:
         """A stage that differs. It may give each worker its own part of one input."""
         compared = stage.compared_with()
         if stage.kind == "shard":
@@ -133,23 +133,25 @@ class _Comparison:
                 for each in stage.walk()
             )
             if all(_everyones(is_by_content)) and earlier.relation <= Relation.REORDERED:
-                earlier = Finding(Relation.ALIGNED)
+                earlier = Likeness(Relation.ALIGNED)
         elif stage.kind == "span":
             spans = sorted(_everyones(stage.span))
             is_apart = all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
         else:
             name = "`parse`" if stage.kind == stages.OURS else f"the `{stage.kind}` stage"
-            return Finding(Relation.UNPROVED, f"{name} holds other numbers or code on each worker")
+            return Likeness(Relation.UNPROVED, f"{name} holds other numbers or code on each worker")
         name = "`skip` and `take`" if stage.kind == "span" else f"`{stage.kind}`"
         if not is_apart:
             cause = f"the parts left by {name} are neither equal nor provably separate"
-            return Finding(Relation.UNPROVED if stage.kind == "filter" else Relation.UNCLEAR, cause)
+            return Likeness(
+                Relation.UNPROVED if stage.kind == "filter" else Relation.UNCLEAR, cause
+            )
         if earlier.relation is Relation.ALIGNED:
-            return Finding(Relation.SEPARATE)
+            return Likeness(Relation.SEPARATE)
         if earlier.relation is Relation.DRAWN and stage.kind == "shard":
-            return Finding(Relation.UNCLEAR, SHUFFLED_SHARD)
+            return Likeness(Relation.UNCLEAR, SHUFFLED_SHARD)
         cause = f"the examples reach {name} in another order on each worker, so its parts overlap"
-        return Finding(Relation.UNCLEAR, cause)
+        return Likeness(Relation.UNCLEAR, cause)
 
     def _of_column(self, column: "Array | Tensor") -> Fingerprints:
         """A number for each example, which covers the files that it names."""
@@ -158,25 +160,25 @@ class _Comparison:
             numbers = numbers + self._known.contents(named).reshape(len(numbers), -1).sum(1)
         return numbers
 
-    def _of_columns(self, stage: Stage) -> Finding:
+    def _of_columns(self, stage: DatasetStage) -> Likeness:
         """A source of arrays or of files."""
         columns = list(map(self._of_column, stage.columns))
         ordered = _everyones([fingerprints.of_texts([each.tobytes()]) for each in columns])
         varied = [not _repeats(each) for each in columns]
         if _same(ordered):
-            return Finding(Relation.ALIGNED, is_varied=any(varied))
+            return Likeness(Relation.ALIGNED, is_varied=any(varied))
         named = [self._known.named_by(column) for column in stage.columns]
         if all(_everyones(any(named))):
             return self._of_files(stage, columns, named)
         examples = fingerprints.joined(columns)
         if _same(_everyones(fingerprints.in_any_order(examples))):
-            return Finding(Relation.REORDERED)
+            return Likeness(Relation.REORDERED)
         equal = map(_same, zip(*ordered, strict=True))
         if any(_everyones(any(a and b for a, b in zip(equal, varied, strict=True)))):
             return _PARTLY_EQUAL
         found = _of_examples(examples, "examples")
         if found.relation is Relation.SEPARATE and random_state.drew_apart():
-            return Finding(
+            return Likeness(
                 Relation.UNCLEAR,
                 "their arrays differ, and they drew other random numbers before the scope "
                 "opened, as an unseeded split does. Open the scope first to make those equal",
@@ -184,8 +186,8 @@ class _Comparison:
         return found
 
     def _of_files(
-        self, stage: Stage, columns: Sequence[Fingerprints], named: Sequence[list[File]]
-    ) -> Finding:
+        self, stage: DatasetStage, columns: Sequence[Fingerprints], named: Sequence[list[File]]
+    ) -> Likeness:
         """Files count by their content, since copies may lie under other names."""
         contents = [
             self._known.contents(some).reshape(len(column), -1).sum(1) if some else column
@@ -204,17 +206,17 @@ class _Comparison:
             strict=True,
         )
         if _same(ordered) and stage.hides_names:
-            return Finding(Relation.ALIGNED)
+            return Likeness(Relation.ALIGNED)
         if _same(unordered):
-            return Finding(Relation.REORDERED)
+            return Likeness(Relation.REORDERED)
         # Each worker may have written the same records in an order of its own.
         if self._has_records and _same(sizes) and _same(_everyones(files.of_records(first))):
-            return Finding(Relation.REORDERED)
+            return Likeness(Relation.REORDERED)
         found = _of_examples(self._known.contents(first) + files.of_names(first), "files")
         return dataclasses.replace(found, file=names[0])
 
 
-_PARTLY_EQUAL = Finding(
+_PARTLY_EQUAL = Likeness(
     Relation.UNCLEAR,
     "some of their arrays are equal and others differ, as when the same examples are encoded or "
     "augmented in another way on each worker",
@@ -227,7 +229,7 @@ def _repeats(numbers: Fingerprints) -> bool:
     return len(numbers) < 2 or any(np.array_equal(numbers[p:], numbers[:-p]) for p in periods)
 
 
-def _of_examples(examples: Fingerprints, noun: str) -> Finding:
+def _of_examples(examples: Fingerprints, noun: str) -> Likeness:
     """Sources that are known to differ."""
     common = int((fingerprints.holders(examples) > 1).sum())
     counts = _everyones([common, len(examples)])
@@ -237,18 +239,18 @@ def _of_examples(examples: Fingerprints, noun: str) -> Finding:
                 f"{common} of worker {worker}'s {total} {noun} are also on another worker, but "
                 f"the workers' {noun} are not all the same, as after an unseeded split"
             )
-            return Finding(Relation.UNCLEAR, cause)
-    return Finding(Relation.SEPARATE)
+            return Likeness(Relation.UNCLEAR, cause)
+    return Likeness(Relation.SEPARATE)
 
 
-def _of_ranges(numbers: range) -> Finding:
+def _of_ranges(numbers: range) -> Likeness:
     if any(_everyones(bool(numbers[_LONGEST_RANGE:]))):
-        return Finding(Relation.UNCLEAR, "they count through other ranges of numbers")
+        return Likeness(Relation.UNCLEAR, "they count through other ranges of numbers")
     own = np.arange(numbers.start, numbers.stop, numbers.step).astype(np.uint64)
     return _of_examples(own, "examples")
 
 
-def _together(kind: str, inputs: Sequence[Finding]) -> Finding:
+def _together(kind: str, inputs: Sequence[Likeness]) -> Likeness:
     """What a stage reads, from the findings for its inputs."""
     if kind == "directedinterleave":  # its first input only says which of the others is next
         found = _together("concatenate", inputs[1:])
@@ -261,10 +263,10 @@ def _together(kind: str, inputs: Sequence[Finding]) -> Finding:
         return _PARTLY_EQUAL if is_varied and not worst.file else worst
     if all(each.relation is Relation.SEPARATE for each in inputs):
         return worst
-    return Finding(Relation.UNCLEAR, "only some of the datasets that they combine are separate")
+    return Likeness(Relation.UNCLEAR, "only some of the datasets that they combine are separate")
 
 
-def _at_least(found: Finding, relation: Relation) -> Finding:
+def _at_least(found: Likeness, relation: Relation) -> Likeness:
     return dataclasses.replace(found, relation=max(found.relation, relation))
 
 

@@ -349,7 +349,7 @@ class Distributor:
         return self._as_parts(functools.partial(self._expected_to_differ, read), template)
 
 
-def _tables(last: stages.Stage) -> list[str]:
+def _tables(last: stages.DatasetStage) -> list[str]:
     return lookups.in_functions(each for stage in last.walk() for each in stage.functions)
 
 

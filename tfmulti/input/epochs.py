@@ -49,7 +49,7 @@ class Resumer(Protocol):
         """So many steps are done. `sample` gives some `Batch` of the data, or the spec of one."""
 
 
-class Epochs(compat.Epochs):
+class Epochs(compat.EpochCounter):
     """Keras's epoch iterator, built from the arguments that Keras gives its own."""
 
     def __init__(self, group: Group, model: keras.Model, **arguments: Any) -> None:
@@ -150,7 +150,7 @@ class Epochs(compat.Epochs):
     def position(self, *, within_epoch: bool) -> Position:
         """What `resume` takes."""
         step = self._step if within_epoch else 0
-        finished = self._begun - within_epoch
+        finished = self._begun - 1 if within_epoch else self._begun
         if self._resuming:  # no epoch was left to run
             return self._resuming[0]
         position = self._passes.position(finished, step, goes_on=compat.carries_on(self))

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import itertools
 import threading
-import time
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -26,6 +25,7 @@ from tfmulti.input.batches import Batch, Form, Transform
 from tfmulti.input.distribution import Distributor
 from tfmulti.input.read_ahead import read_ahead
 from tfmulti.input.starvation import Meter
+from tfmulti.input.stopwatch import Stopwatch
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
@@ -60,7 +60,7 @@ class Feed:
         )
         # A batch without tensors, of which every real one is a copy.
         self._template = Batch(self._form, (), transform=transform, varies=varies, zipped=True)
-        self._senders: dict[tuple[bool, ...], tracing.Call] = {}
+        self._senders: dict[tuple[bool, ...], tracing.FlatCaller] = {}
 
     def __iter__(self) -> Iterator[Batch]:
         return self.over(self._dataset, whole=True)
@@ -68,7 +68,7 @@ class Feed:
     def over(self, dataset: InputDataset, *, whole: bool) -> Iterator[Batch]:
         """One pass over `dataset`: the feed's own if it is `whole`, or else a part of that."""
         read = functools.partial(self._on_host, dataset, self._length if whole else None)
-        sends_ahead = self._group.prefetch and self._specs and all(map(_can_be_sent, self._specs))
+        sends_ahead = self._group.own_memory and self._specs and all(map(_can_be_sent, self._specs))
         if self._distributor:
             send = self._sent if sends_ahead else None
             source = self._distributor.batches(read, self._template, send)
@@ -76,13 +76,17 @@ class Feed:
             source = _ahead(map(self._sent, read())) if sends_ahead else read()
         # The first batch is not timed: it waits for the pipeline to start, and its step may trace.
         yield from itertools.islice(source, 1)
-        began = time.perf_counter()
-        for batch in source:
-            arrived = time.perf_counter()
+        watch = Stopwatch()
+        while True:
+            with watch.fetching():
+                batch = next(source, None)
+            if batch is None:
+                return
+            watch.begin()
             yield batch
-            waited, began = arrived - began, time.perf_counter()
+            lap = watch.end()
             if self.meter:
-                self.meter.record(waited, began - arrived)
+                self.meter.record(lap.waited, lap.stepping - lap.waited)
 
     def _on_host(self, dataset: InputDataset, length: int | None) -> Iterator[Batch]:
         if not isinstance(dataset, tf.data.Dataset):  # the user has distributed it
@@ -99,7 +103,7 @@ class Feed:
             self._senders[batch.divided] = self._sender(batch.divided, batch.parts[0])
         return dataclasses.replace(batch, parts=self._senders[batch.divided](list(batch.parts[0])))
 
-    def _sender(self, divided: tuple[bool, ...], like: Sequence[tf.Tensor]) -> tracing.Call:
+    def _sender(self, divided: tuple[bool, ...], like: Sequence[tf.Tensor]) -> tracing.FlatCaller:
         """One call that cuts a batch and copies the slices to all devices at once."""
         devices = self._group.devices
 
@@ -120,7 +124,7 @@ class Feed:
             return parts
 
         specs = [tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype) for tensor in like]
-        return tracing.Call(tf.function(send, autograph=False).get_concrete_function(*specs))
+        return tracing.FlatCaller(tf.function(send, autograph=False).get_concrete_function(*specs))
 
 
 def _elements(dataset: tf.data.Dataset, form: Form, length: int | None) -> Iterator[list[Tensor]]:

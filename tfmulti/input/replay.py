@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LINES = 10  # of the progress bar, where it goes to a file
 def up_to(
     position: Position,
     group: Group,
-    epochs: compat.Epochs,
+    epochs: compat.EpochCounter,
     passes: Passes,
     after_step: Callable[[], None],
     each_batch: Callable[[Batch], None] | None,
@@ -55,7 +55,7 @@ class _Replay:
         self,
         position: Position,
         group: Group,
-        epochs: compat.Epochs,
+        epochs: compat.EpochCounter,
         passes: Passes,
         after_step: Callable[[], None],
         each_batch: Callable[[Batch], None] | None,

@@ -23,7 +23,7 @@ Element = TypeVar("Element")
 
 
 @dataclasses.dataclass
-class _Place:
+class _PassPosition:
     """Checkpoints store the fields under these names. None depends on the number of devices."""
 
     read: int = 0  # global batches of this pass
@@ -38,7 +38,7 @@ class _Place:
 class _History:
     """The passes that steps have begun over one dataset. Each has moved its shuffles on."""
 
-    passes: list[_Place] = dataclasses.field(default_factory=list)
+    passes: list[_PassPosition] = dataclasses.field(default_factory=list)
     orders: Sequence[Order] = ()
 
 
@@ -48,15 +48,17 @@ _histories: weakref.WeakKeyDictionary[tf.data.Dataset, _History] = weakref.WeakK
 class Reading:
     """One pass of `Step.over` through a dataset, from its start or from a checkpoint's place."""
 
-    def __init__(self, dataset: tf.data.Dataset, restored: _Place | None = None) -> None:
+    def __init__(self, dataset: tf.data.Dataset, restored: _PassPosition | None = None) -> None:
         self._history, self._restored = _histories.setdefault(dataset, _History()), restored
-        self._describe: Callable[[], _Place] | None = None
+        self._describe: Callable[[], _PassPosition] | None = None
 
-    def place(self) -> _Place:
+    def place(self) -> _PassPosition:
         if self._describe:
             return self._describe()
         earlier = [each.read for each in self._history.passes]
-        return self._restored or _Place(0, earlier, [o.state() for o in self._history.orders])
+        return self._restored or _PassPosition(
+            0, earlier, [o.state() for o in self._history.orders]
+        )
 
     def batches(
         self,
@@ -69,14 +71,14 @@ class Reading:
         passes = self._history.passes
         shuffles = [node for node in datasets.walk(own) if datasets.kind(node) == "shuffle"]
         seeds = [datasets.shuffle_seeds(node) for node in shuffles]
-        now = _Place(length=int(source.cardinality()), seeds=seeds)
+        now = _PassPosition(length=int(source.cardinality()), seeds=seeds)
         now.workers = peers.program().count if shared and shared.depends_on_workers else None
         builder = builders.seekable(own) if not shared or shared.is_identical else None
         orders = self._history.orders = builders.orders(own)
         if self._restored:
             now.read = _entry(self._restored, now, len(passes))
             missed = self._restored.earlier[len(passes) :]
-            passes += [_Place(count) for count in missed]
+            passes += [_PassPosition(count) for count in missed]
             if not builder:
                 _replay(own, missed)
             for order, state in zip(orders, self._restored.orders, strict=False):
@@ -84,7 +86,7 @@ class Reading:
         number, drawn = len(passes), [len(order.drawn) for order in orders]
         passes.append(now)
 
-        def describe() -> _Place:
+        def describe() -> _PassPosition:
             states = [order.state(first) for order, first in zip(orders, drawn, strict=True)]
             earlier = [each.read for each in passes[:number]]
             return dataclasses.replace(now, earlier=earlier, orders=states)
@@ -102,7 +104,7 @@ class Reading:
             yield batch
 
 
-def _entry(saved: _Place, now: _Place, passes: int) -> int:
+def _entry(saved: _PassPosition, now: _PassPosition, passes: int) -> int:
     """The batches to skip, with a warning if they are not those that were trained on."""
     if not saved.read:
         return 0
@@ -158,5 +160,5 @@ class Results(tf.train.experimental.PythonState):
 
     def deserialize(self, string_value: bytes) -> None:
         self.close()
-        self._reading = Reading(self._dataset, _Place(**json.loads(string_value)))
+        self._reading = Reading(self._dataset, _PassPosition(**json.loads(string_value)))
         self._results = self._run(self._reading)

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from tfmulti.aliases import Array, Function, Tensor
 from tfmulti.compat import datasets
+from tfmulti.compat.graph import reading
 from tfmulti.data import builders
-from tfmulti.data.maps import draws, programs
+from tfmulti.data.maps import draws
 from tfmulti.multiworker import fingerprints
 from tfmulti.partition.effects import PYTHON
 from tfmulti.partition.rules import random
@@ -27,11 +28,11 @@ _DRAWING_OPS = ("RandomDataset", "ShuffleDataset")
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class DatasetStage:
     """One transformation, or with no inputs a source."""
 
     kind: str
-    inputs: Sequence["Stage"] = ()
+    inputs: Sequence["DatasetStage"] = ()
     columns: Sequence["Array | Tensor"] = ()  # a source's examples, or the names of its files
     functions: Sequence[Function] = ()
     arguments: Sequence[Tensor] = ()
@@ -41,13 +42,13 @@ class Stage:
     span: tuple[int, int] | None = None  # the places that `skip` and `take` leave
     hides_names: bool = False  # of its files, from the user's functions
 
-    def walk(self) -> Iterator["Stage"]:
+    def walk(self) -> Iterator["DatasetStage"]:
         yield self
         for earlier in self.inputs:
             yield from earlier.walk()
 
     def operations(self) -> list[tf.Operation]:
-        return [op for each in self.functions for op in programs.operations(each.graph)]
+        return [op for each in self.functions for op in reading.operations(each.graph)]
 
     def constants(self, without: tf.Operation | None = None) -> list[Tensor]:
         """The tensors that its functions hold, and the values of their variables but for seeds."""
@@ -69,25 +70,25 @@ class Stage:
         """For a filter such as `f(x) == 3`, the constant."""
         if self.kind != "filter" or any(map(draws.is_draw, self.operations())):
             return None
-        last = programs.origin(self.functions[0].graph.outputs[0]).op
+        last = reading.origin(self.functions[0].graph.outputs[0]).op
         sides = [each.op for each in last.inputs] if last.type == "Equal" else []
         sides = [op for op in sides if op.type == "Const" and len(op.outputs[0].consumers()) == 1]
         return sides[0] if sides else None
 
 
-def of_arrays(dataset: tf.data.Dataset) -> Stage:
+def of_arrays(dataset: tf.data.Dataset) -> DatasetStage:
     """The one stage of the pipeline that reads the arrays which `fit` was given."""
     nodes = list(datasets.walk(dataset))
     (whole,) = (node for node in nodes if datasets.kind(node) == "tensor")
     batching = [
-        fingerprints.exact(Stage("map", functions=[each.function]).constants())
+        fingerprints.exact(DatasetStage("map", functions=[each.function]).constants())
         for node in nodes
         for each in datasets.functions(node)
     ]
-    return Stage("tensorslice", columns=datasets.columns(whole), order=batching)
+    return DatasetStage("tensorslice", columns=datasets.columns(whole), order=batching)
 
 
-def of(dataset: tf.data.Dataset) -> Stage:
+def of(dataset: tf.data.Dataset) -> DatasetStage:
     """The last stage of a pipeline."""
     if builder := builders.of(dataset):
         return _of_builder(dataset, builder)
@@ -96,8 +97,8 @@ def of(dataset: tf.data.Dataset) -> Stage:
         stage = of(earlier[0])
         return stage if datasets.keeps_order(dataset) else _out_of_order(stage)
     if (start := datasets.counts_from(dataset)) is not None:
-        return Stage("counter", arguments=[tf.constant(start, tf.int64)])
-    stage = Stage(
+        return DatasetStage("counter", arguments=[tf.constant(start, tf.int64)])
+    stage = DatasetStage(
         kind,
         list(map(of, earlier)),
         datasets.columns(dataset),
@@ -116,39 +117,43 @@ def of(dataset: tf.data.Dataset) -> Stage:
     return dataclasses.replace(stage, is_unseeded=by_chance or not datasets.keeps_order(dataset))
 
 
-def _out_of_order(stage: Stage) -> Stage:
+def _out_of_order(stage: DatasetStage) -> DatasetStage:
     """With `deterministic=False` among the options, any stage may change the order."""
     inputs = list(map(_out_of_order, stage.inputs))
     is_parallel = stage.kind in ("interleave", "map")
     return dataclasses.replace(stage, inputs=inputs, is_unseeded=stage.is_unseeded or is_parallel)
 
 
-def _of_builder(dataset: tf.data.Dataset, builder: builders.Builder) -> Stage:
+def _of_builder(dataset: tf.data.Dataset, builder: builders.PipelineBuilder) -> DatasetStage:
     """What the user gave `tfmulti.dataset`. The pipeline that it built follows from that."""
     plan, hidden = builder.plan, builder.plan.whole.hidden
     if hidden.dataset is not None:
         source = of(hidden.dataset)
     else:
         names = [np.array(hidden.files, object)] if hidden.files else []
-        source = Stage(OURS, columns=[*names, *hidden.arrays], hides_names=bool(names))
-        source = Stage("tfrecord", [source]) if hidden.files and not hidden.arrays else source
+        source = DatasetStage(OURS, columns=[*names, *hidden.arrays], hides_names=bool(names))
+        source = (
+            DatasetStage("tfrecord", [source]) if hidden.files and not hidden.arrays else source
+        )
     traced = (each for node in datasets.walk(dataset) for each in datasets.functions(node))
     parse = [each.function for each in traced if datasets.python_function(each) is plan.parse]
     given = repr((plan.subset, plan.batch_size, plan.key is None, plan.cache))
     seeds = plan.key and plan.key.seed  # the workers share the salt
-    return Stage(OURS, [source], functions=parse[:1], arguments=[tf.constant(given)], seeds=seeds)
+    return DatasetStage(
+        OURS, [source], functions=parse[:1], arguments=[tf.constant(given)], seeds=seeds
+    )
 
 
-def _with_span(stage: Stage) -> Stage:
+def _with_span(stage: DatasetStage) -> DatasetStage:
     """One stage for a run of `skip`s and `take`s."""
     (earlier,), count = stage.inputs, int(stage.arguments[0])
     start, stop = earlier.span or (0, tf.int64.max)
     edge = stop if count < 0 else min(start + count, stop)
     span = (edge, stop) if stage.kind == "skip" else (start, edge)
-    return Stage("span", earlier.inputs if earlier.span else [earlier], span=span)
+    return DatasetStage("span", earlier.inputs if earlier.span else [earlier], span=span)
 
 
-def reads_records(last: Stage) -> bool:
+def reads_records(last: DatasetStage) -> bool:
     """Whether the pipeline takes files apart into records or lines."""
     return any(
         stage.kind in READERS or any(op.type.startswith(_READING_OPS) for op in stage.operations())
@@ -156,7 +161,7 @@ def reads_records(last: Stage) -> bool:
     )
 
 
-def hidden_source(last: Stage, has_files: bool) -> str | None:
+def hidden_source(last: DatasetStage, has_files: bool) -> str | None:
     """Why equal stages might still give other examples, given whether they name any files."""
     stages = list(last.walk())
     types = {op.type for stage in stages for op in stage.operations()}

@@ -3,28 +3,29 @@
 Keras would open that data only after the first epoch.
 """
 
+import contextlib
 import contextvars
-import inspect
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfmulti.aliases import Original, T
 from tfmulti.devices import group as groups
-from tfmulti.input import batches
+from tfmulti.input import batches, samples
 from tfmulti.input.batches import Batch
 
 # What the running `fit` was called with.
 _given: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("fit")
 
 
-def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: object) -> T:
-    """Around `fit`, whose epoch iterator is not told of the validation data."""
-    token = _given.set(inspect.signature(original).bind(model, *args, **kwargs).arguments)
+@contextlib.contextmanager
+def fitting(given: dict[str, Any]) -> Iterator[None]:
+    """Around a `fit` with these arguments. Its iterator is not told of the validation data."""
+    token = _given.set(given)
     try:
-        return original(model, *args, **kwargs)
+        yield
     finally:
         _given.reset(token)
 
@@ -50,7 +51,7 @@ def first_item(items: keras.utils.PyDataset) -> Batch:
     """Its first batch. The global random state stays as it was, as in a run of one process."""
     states = random.getstate(), np.random.get_state()
     try:
-        return batches.of(items[0])
+        return batches.of(samples.first(items))
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

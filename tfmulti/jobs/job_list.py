@@ -85,7 +85,9 @@ def _fault(command: str) -> str:
 
 
 def _last_token(command: str) -> str:
+    if "\\&" in command:  # shlex would take an escaped ampersand for the shell's
+        return ""
     try:
-        return ["", *shlex.shlex(command, punctuation_chars=True)][-1] * ("\\&" not in command)
+        return ["", *shlex.shlex(command, punctuation_chars=True)][-1]
     except ValueError:  # the shell will say what is wrong with the quotes
         return ""

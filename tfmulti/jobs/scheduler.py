@@ -99,13 +99,13 @@ def run(
     left = [result for result in results if result.state == "not run"]
     journal.expect([result.job for result in left])
     with Trees() as trees:
-        scheduler = _Scheduler(pool, journal, observer, trees)
+        scheduler = _JobScheduler(pool, journal, observer, trees)
         with scheduler.catching_signals():
             scheduler.run(left)
     return results, scheduler.stopped_by
 
 
-class _Scheduler:
+class _JobScheduler:
     def __init__(self, pool: Pool, journal: Journal, observer: Observer, trees: Trees) -> None:
         self.stopped_by: int | None = None
         self._pool, self._journal, self._observer, self._trees = pool, journal, observer, trees
@@ -120,7 +120,7 @@ class _Scheduler:
             self._wake.put(None)
 
         # SIGHUP stays ignored under `nohup`.
-        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
         before = {s: signal.signal(s, stop) for s in (signal.SIGINT, signal.SIGTERM, *hangup)}
         try:
             yield

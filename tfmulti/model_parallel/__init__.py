@@ -1,3 +1,1 @@
-"""Model parallelism."""
-
-from tfmulti.model_parallel.split import is_split as is_split
+"""`split_model`: different layers on different devices."""

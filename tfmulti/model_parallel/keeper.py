@@ -1,6 +1,7 @@
 """Keep a split model split: its state in place, and the scope set aside for its methods."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,25 @@ from tfmulti.compat import keras_models
 from tfmulti.compat import stages as compat
 from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
+from tfmulti.devices import model_state
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
 from tfmulti.model_parallel import state
 
 _STEPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 _COPIES = ("save", "save_weights", "load_weights", "get_weights", "set_weights")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spread:
+    """The part of a split model's state that names the group whose devices it lies on."""
+
+    group: groups.Group
+
+
+def group_of(model: keras.Model) -> groups.Group | None:
+    found = model_state.of(model).find(_Spread)
+    return found.group if found else None
 
 
 class Keeper:
@@ -27,7 +41,7 @@ class Keeper:
         self,
         model: keras.Model,
         group: groups.Group,
-        calls: Sequence[compat.Call],
+        calls: Sequence[compat.LayerCall],
         homes: Sequence[str],
     ) -> None:
         self._model = model
@@ -46,6 +60,7 @@ class Keeper:
         if isinstance(self._model, keras.Sequential):
             methods |= {"add": _refuse_change, "pop": _refuse_change}
         vars(self._model).update(methods)
+        model_state.of(self._model).put(_Spread(self._group))
         self._place()
         self._choose_xla(asked=self._group.settings.xla is True)
 

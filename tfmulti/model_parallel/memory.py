@@ -11,26 +11,25 @@ import tensorflow as tf
 from tfmulti.aliases import Nest, NestFunction
 from tfmulti.compat import stages as compat
 from tfmulti.model_parallel.plan import Unit
+from tfmulti.training import activations
 
 _Shaped: TypeAlias = tf.Tensor | keras.KerasTensor | keras.Variable
 
 _UNKNOWN_DIMENSION = 128
 _ADAM_SLOTS = 2
-# Inside a layer, the ops whose results are kept for the backward pass and can dwarf its output.
-_HEAVY = ("MatMul", "Einsum", "Conv", "Softmax")
 
 
-def units(model: keras.Model, calls: Sequence[compat.Call], batch_size: int) -> list[Unit]:
+def units(model: keras.Model, calls: Sequence[compat.LayerCall], batch_size: int) -> list[Unit]:
     """A unit for each of `calls`. A shared weight is counted once, at its first use."""
     copies = 1 + _slots_per_value(model)  # a gradient, and the optimizer's slots
-    activations = [sum(_bytes(y, batch_size) for y in call.outputs) for call in calls]
+    sizes = [sum(_bytes(y, batch_size) for y in call.outputs) for call in calls]
     # A model that only runs eagerly, or not on the guessed sizes, keeps the declared shapes.
     with contextlib.suppress(Exception):
-        activations = _traced_activations(model, batch_size)
+        sizes = _traced_activations(model, batch_size)
 
     seen: set[int] = set()
     found = []
-    for call, anchor, size in zip(calls, _anchors(calls), activations, strict=True):
+    for call, anchor, size in zip(calls, _anchors(calls), sizes, strict=True):
         weights = [w for w in getattr(call.operation, "weights", ()) if id(w) not in seen]
         seen.update(map(id, weights))
         unit = Unit(
@@ -45,7 +44,7 @@ def units(model: keras.Model, calls: Sequence[compat.Call], batch_size: int) -> 
     return found
 
 
-def _anchors(calls: Sequence[compat.Call]) -> list[int]:
+def _anchors(calls: Sequence[compat.LayerCall]) -> list[int]:
     """For each call, the first that it is tied to by shared weights, however indirectly."""
     anchors: list[int] = []
     first_use: dict[int, int] = {}
@@ -76,31 +75,26 @@ def _bytes(x: _Shaped | None, batch_size: int | None = None) -> int:
 
 
 def _traced_activations(model: keras.Model, batch_size: int) -> list[int]:
-    """Sizes from a trace, which sees inside layers and follows free dimensions through strides."""
-    sizes = []
+    """A trace sees inside layers, and follows free dimensions through strides."""
+    calls: list[tuple[slice, list[tf.Tensor]]] = []  # the places of its ops, and its outputs
 
-    def measure(
+    def note(
         operation: keras.Operation, call: NestFunction, args: compat.Args, kwargs: compat.Kwargs
     ) -> Nest:
         graph = tf.compat.v1.get_default_graph()
-        before = graph.version
-        outputs = call(*args, **kwargs)
-        size = sum(_bytes(y, batch_size) for y in keras.tree.flatten(outputs))
-        if len(compat.layers_in(operation)) > 1:
-            ops = graph.get_operations()[before - graph.version :] if graph.version > before else []
-            heavy = [op for op in ops if any(kind in op.type for kind in _HEAVY)]
-            size = max(size, sum(_bytes(op.outputs[0], batch_size) for op in heavy))
-        sizes.append(size)
+        before, outputs = graph.version, call(*args, **kwargs)
+        calls.append((slice(before, graph.version), keras.tree.flatten(outputs)))
         return outputs
 
-    @tf.function(autograph=False)
-    def forward() -> None:
-        def placeholder(x: keras.KerasTensor) -> tf.Tensor:
-            return tf.compat.v1.placeholder(x.dtype, _shape(x, batch_size))
+    def spec(x: keras.KerasTensor) -> tf.TensorSpec:
+        return tf.TensorSpec(_shape(x, batch_size), x.dtype)
 
-        sizes.clear()
-        with keras.StatelessScope(), compat.visiting(measure):
-            model(keras.tree.map_structure(placeholder, compat.graph_of(model).input))
-
-    forward.get_concrete_function()
+    specs = keras.tree.map_structure(spec, compat.graph_of(model).input)
+    with compat.visiting(note):
+        graph = activations.traced(model, specs, trains=True)
+    ops, kept = graph.get_operations(), {id(tensor) for tensor in activations.kept(graph)}
+    sizes = []
+    for places, outputs in calls:
+        inner = [tensor for op in ops[places] for tensor in op.outputs if id(tensor) in kept]
+        sizes.append(max(activations.size(inner), sum(_bytes(y, batch_size) for y in outputs)))
     return sizes

@@ -9,7 +9,7 @@ gradient. What only Keras knows is checked here.
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest, NestFunction
 from tfmulti.compat import stages as compat
-from tfmulti.compat.graph import gradients, graphs
+from tfmulti.compat.graph import gradients, reading
 from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
 from tfmulti.model_parallel.route import batch_norms, is_dense, with_mask
@@ -216,17 +216,8 @@ def _is_encoder(operation: keras.Operation, given: Sequence[Nest], outputs: Nest
     return is_batch and outputs.shape[1:].is_fully_defined() and not runs_users_code
 
 
-def _ops_since(graph: tf.Graph, version: int) -> Iterator[tf.Operation]:
-    made = graph.get_operations()[version - graph.version :] if graph.version > version else []
-    return _with_nested(made)
-
-
-def _with_nested(ops: Sequence[tf.Operation]) -> Iterator[tf.Operation]:
-    for op in ops:
-        yield op
-        for bodies in graphs.subgraphs(op).values():
-            for body in bodies:
-                yield from _with_nested(body.get_operations())
+def _ops_since(graph: tf.Graph, version: int) -> list[tf.Operation]:
+    return reading.with_nested(reading.made_since(graph, version))
 
 
 def _differentiable(nest: Nest) -> list[tf.Tensor]:

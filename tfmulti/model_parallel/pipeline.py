@@ -17,6 +17,7 @@ from tfmulti.compat import stages as compat
 from tfmulti.compat.graph import stage_ops
 from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
+from tfmulti.devices.slices import divide
 from tfmulti.log import logger
 from tfmulti.model_parallel import placement
 from tfmulti.model_parallel.micro_batches import Decision, InputSpec, decide
@@ -37,7 +38,7 @@ class Pipeline:
     def __init__(
         self,
         model: keras.Model,
-        calls: Sequence[compat.Call],
+        calls: Sequence[compat.LayerCall],
         homes: Sequence[str],
         micro_batches: int,
     ) -> None:
@@ -138,9 +139,8 @@ def _slices(
     if (known := first.shape[0]) is not None:
         count = max(1, min(count, known))
     examples = tf.shape(first)[0] if known is None else known
-    start = 0
     for index in range(count):
-        size = (examples + count - 1 - index) // count
+        start, size = divide(examples, count, index)
         if known is not None or index == 0:
             yield slice(start, start + size), size, None
         else:
@@ -148,7 +148,6 @@ def _slices(
             real = size > 0
             begin = tf.where(real, start, 0)
             yield slice(begin, begin + tf.maximum(size, 1)), size, real
-        start += size
 
 
 def _take(x: tf.Tensor | None, examples: slice) -> tf.Tensor | None:

@@ -45,7 +45,7 @@ class Stage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan(Tabular):
+class SplitPlan(Tabular):
     """The stages of a split model. Prints as a table."""
 
     stages: tuple[Stage, ...]

@@ -1,15 +1,15 @@
 """`tfmulti.split_model`."""
 
-import numbers
 from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
 
 from tfmulti.compat import stages as compat
+from tfmulti.config.values import whole_number
 from tfmulti.devices import group as groups
 from tfmulti.errors import RequestError
-from tfmulti.log import logger
+from tfmulti.log import counted, logger
 from tfmulti.model_parallel import memory, plan
 from tfmulti.model_parallel.keeper import Keeper
 from tfmulti.model_parallel.pipeline import Pipeline
@@ -51,9 +51,9 @@ def split_model(
         [('hidden',), ('head',)]
     """
     group = _open_group()
-    micro_batches = _count("micro_batches", micro_batches)
+    micro_batches = whole_number("micro_batches", micro_batches)
     if batch_size is not None:
-        batch_size = _count("batch_size", batch_size)
+        batch_size = whole_number("batch_size", batch_size)
     names = None if at is None else _names(at, len(group.devices))
 
     with groups.outside_scope(), tf.device(groups.HOST):
@@ -72,7 +72,7 @@ def split_model(
         Keeper(model, group, calls, homes).take_over()
 
     # Set directly, because Keras would search an attribute for state to track.
-    vars(model)["split_plan"] = plan.Plan(plan.stages(units, homes), batch_size, micro_batches)
+    vars(model)["split_plan"] = plan.SplitPlan(plan.stages(units, homes), batch_size, micro_batches)
     _report(model, len(group.devices))
     if len(group.devices) > 1 and (unit := plan.outsized(units, len(group.devices))):
         logger.warning(
@@ -112,14 +112,6 @@ def _open_group() -> groups.Group:
     return group
 
 
-def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise RequestError(
-            f"{name} must be a whole number from 1 up, such as {name}=4, not {value!r}."
-        )
-    return int(value)
-
-
 def _names(at: object, devices: int) -> list[str]:
     given = list(at) if isinstance(at, list | tuple) else [at]
     names = [each.name if isinstance(each, keras.Layer) else each for each in given]
@@ -129,8 +121,8 @@ def _names(at: object, devices: int) -> list[str]:
         )
     if len(names) >= devices:
         raise RequestError(
-            f"at={names} makes {len(names) + 1} stages, but the scope has only {devices} "
-            f"device{'s' * (devices > 1)}. Name fewer layers, or leave out at=."
+            f"at={names} makes {len(names) + 1} stages, but the scope has only "
+            f"{counted(devices, 'device')}. Name fewer layers, or leave out at=."
         )
     return list(map(str, names))
 
@@ -160,7 +152,7 @@ def _built(source: keras.Model | Callable[[], keras.Model]) -> keras.Model:
     )
 
 
-def _check_layers(model: keras.Model, calls: Sequence[compat.Call]) -> None:
+def _check_layers(model: keras.Model, calls: Sequence[compat.LayerCall]) -> None:
     if not calls:
         raise RequestError(f"Cannot split {model.name!r}: it has no layers.")
     for layer in compat.layers_in(model):

@@ -29,7 +29,9 @@ def home(variable: keras.Variable) -> str:
     return short_name(variables.copies(variable)[0].device)
 
 
-def place_layers(model: keras.Model, calls: Sequence[compat.Call], homes: Sequence[str]) -> None:
+def place_layers(
+    model: keras.Model, calls: Sequence[compat.LayerCall], homes: Sequence[str]
+) -> None:
     """Move the weights, seeds and metrics of each layer to the device of its first call."""
     placed: set[int] = set()
     for call, device in zip(calls, homes, strict=True):

@@ -9,10 +9,8 @@ import tensorflow as tf
 from keras.callbacks import CallbackList
 
 from tfmulti.aliases import Original, T, Variable
-from tfmulti.compat import saving
 from tfmulti.compat.patching.hooks import is_library
 from tfmulti.compat.state import variables
-from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, model_state
 from tfmulti.devices.group import Group
 from tfmulti.multiworker import fingerprints, lookups, peers
@@ -23,8 +21,6 @@ class _Worker:
     """What this worker has seen since it connected to the others."""
 
     loads: int = 0  # calls that may have changed weights on this worker alone
-    # The callbacks of the `fit` calls that need a barrier after each batch.
-    by_batch: weakref.WeakSet[CallbackList] = dataclasses.field(default_factory=weakref.WeakSet)
     restores_seen: weakref.WeakKeyDictionary[object, int] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
@@ -85,44 +81,14 @@ def forget(original: Original[T], *args: object, **kwargs: object) -> T:
     return original(*args, **kwargs)
 
 
-def train_begin(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    """Find out whether any worker has a callback of the user's that acts on each batch."""
-    original(callbacks, *args, **kwargs)
-    if group := _shared(callbacks):
-        names = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-        acts = not all(is_library(getattr(c, name)) for c in callbacks.callbacks for name in names)
-        if any(peers.program().exchange("the start of training", acts)):
-            _worker.by_batch.add(callbacks)
-        begin(group, callbacks.model, "fit")  # a callback may have loaded weights
+def acts_on_batches(callbacks: CallbackList) -> bool:
+    """Whether any worker has a callback of the user's that acts on each batch."""
+    names = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+    hooks = (getattr(callback, name) for callback in callbacks.callbacks for name in names)
+    return any(peers.program().exchange("the start of training", not all(map(is_library, hooks))))
 
 
-def epoch_edge(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    """A barrier after the callbacks of an epoch's start or end, and of the end of training."""
-    original(callbacks, *args, **kwargs)
-    if _shared(callbacks):
-        _decide(callbacks.model, original.__name__)
-
-
-def batch_end(
-    original: Original[None], callbacks: CallbackList, *args: object, **kwargs: object
-) -> None:
-    """A barrier after each batch, but only if a callback could decide something there."""
-    original(callbacks, *args, **kwargs)
-    if callbacks in _worker.by_batch:
-        _decide(callbacks.model, original.__name__)
-
-
-def _shared(callbacks: CallbackList) -> Group | None:
-    model = saving.model_of(callbacks)
-    group = groups.owner(model) if model else None
-    return group if group and group.workers > 1 else None
-
-
-def _decide(model: keras.Model, moment: str) -> None:
+def decide(model: keras.Model, moment: str) -> None:
     """Stop if any worker wants to, and go on at the chief's learning rates."""
     rates = [
         rate

@@ -155,7 +155,8 @@ class Watch:
         try:
             yield
         except tf.errors.OpError as error:
-            self.change(failed_steps=self.failed_steps + bool(step))
+            if step:
+                self.change(failed_steps=self.failed_steps + 1)
             self._verdict = self._verdict or _passed_on(error) or self._lost()
             if self._verdict:
                 raise Error(self._verdict) from None

@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function
 from tfmulti.compat import keras_models
-from tfmulti.compat.graph import graphs
-from tfmulti.data.maps import programs
+from tfmulti.compat.graph import reading
 from tfmulti.devices.group import HOST
 from tfmulti.errors import Error
 from tfmulti.multiworker import fingerprints, peers
@@ -32,7 +31,7 @@ def in_functions(functions: Iterable[Function]) -> list[str]:
 
 def agree_on_step(name: str, function: Function) -> None:
     """Check a step's tables, and the lists of words that it holds as plain tensors."""
-    constants = (op for op in programs.operations(function.graph) if op.type == "Const")
+    constants = (op for op in reading.operations(function.graph) if op.type == "Const")
     texts = [
         tf.make_ndarray(op.get_attr("value"))
         for op in constants
@@ -74,11 +73,11 @@ def _looked_up(
     graph: tf.Graph, handles: Mapping[str, tf.Tensor]
 ) -> Iterator[tuple[tf.Tensor, tf.DType, tf.DType]]:
     """Each look-up's table and its types. `handles` has what the graph's inputs stand for."""
-    for op in programs.needed(graph):
+    for op in reading.needed(graph):
         given = [handles.get(_source(t).name) for t in op.inputs if t.dtype == tf.resource]
         if op.type == "LookupTableFindV2" and given[0] is not None:
             yield given[0], op.get_attr("Tin"), op.get_attr("Tout")
-        for inner in (each for some in graphs.subgraphs(op).values() for each in some):
+        for inner in reading.bodies(op):
             places = [tensor.name for tensor in inner.inputs if tensor.dtype == tf.resource]
             if len(places) == len(given):  # an op passes its handles on in their order
                 pairs = zip(places, given, strict=True)
@@ -87,8 +86,8 @@ def _looked_up(
 
 def _source(handle: tf.Tensor) -> tf.Tensor:
     """The input that a handle comes from, through copies and earlier loops."""
-    handle = programs.origin(handle)
-    is_carried = handle.op.type in programs.WHILES
+    handle = reading.origin(handle)
+    is_carried = handle.op.type in reading.WHILES
     return _source(handle.op.inputs[handle.value_index]) if is_carried else handle
 
 

@@ -151,7 +151,7 @@ class Attempt:
             trip_counts.spell_out(builder, block)
         scheduling.schedule(builder, block)
         summary = Summary(batch_parts=mesh.count if self._has_batch else 1).count(block, mesh.axis)
-        if mesh.separate and not self._compiled:
+        if mesh.own_memory and not self._compiled:
             read_backs.avoid(builder, block)
         if self._compiled:
             loop_variables.slice_dynamically(builder, block)
@@ -160,11 +160,11 @@ class Attempt:
         stretches.compile_stretches(
             block, everything=self._compiled, collectives=bool(mesh.xla_order)
         )
-        if self._compiled and mesh.separate:
+        if self._compiled and mesh.own_memory:
             identical.share(builder, block)
         if mesh.xla_order:
             inside_xla.finish(block)
-        if mesh.separate:
+        if mesh.own_memory:
             read_backs.avoid_in_loops(builder, block)
         emitted = emission.emit(block, mesh, _static_shapes(self._function, self._signature, mesh))
         values.check(block, mesh)

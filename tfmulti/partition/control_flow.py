@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -21,12 +20,10 @@ from tfmulti.partition.layouts import (
 )
 from tfmulti.partition.nodes import Block, Tensor, writes
 from tfmulti.partition.rules import lists
+from tfmulti.partition.rules.partitioning import Partitioning
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape, Size
 from tfmulti.partition.sharding import variables
-
-if TYPE_CHECKING:
-    from tfmulti.partition.propagation import Propagation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +84,7 @@ class _Kind:
             shared=self.shared,
         )
 
-    def value(self, propagation: "Propagation", tensor: Tensor) -> Value:
+    def value(self, propagation: Partitioning, tensor: Tensor) -> Value:
         made = propagation.value(tensor, self.shape, layout=self.layout, shared=self.shared)
         made.whole_batch = self.whole_batch and not isinstance(self.layout, Split)
         if self.known:
@@ -95,12 +92,12 @@ class _Kind:
         return made
 
 
-def partition(propagation: "Propagation", site: Site) -> list[Value]:
+def partition(propagation: Partitioning, site: Site) -> list[Value]:
     """The outputs of an If, a Case or a While."""
     return (_loop if site.op.type.endswith("While") else _branches)(propagation, site)
 
 
-def _branches(propagation: "Propagation", site: Site) -> list[Value]:
+def _branches(propagation: Partitioning, site: Site) -> list[Value]:
     op, convert, began = site.op, propagation.convert, sizes.now()
     chooser = convert(site.inputs[0], REPLICATED, op).tensor
     blocks = [Block(site.block.depth + 1, repeats=site.block.repeats) for _ in op.bodies]
@@ -128,7 +125,7 @@ def _branches(propagation: "Propagation", site: Site) -> list[Value]:
     ]
 
 
-def _loop(propagation: "Propagation", site: Site) -> list[Value]:
+def _loop(propagation: Partitioning, site: Site) -> list[Value]:
     """Partition the body until each value that it carries leaves a pass as it entered it."""
     op, convert, began = site.op, propagation.convert, sizes.now()
     test, body = op.bodies
@@ -206,6 +203,6 @@ def _passes(inputs: Sequence[Value]) -> int:
     return max((sizes.estimate(n) for n in lengths if n != sizes.UNKNOWN), default=1)
 
 
-def _fields(propagation: "Propagation", site: Site) -> dict[str, object]:
+def _fields(propagation: Partitioning, site: Site) -> dict[str, object]:
     attrs = {k: v for k, v in site.op.attrs.items() if k == "parallel_iterations"}
     return {**propagation.fields(site), "attrs": attrs, "placed": True}

@@ -41,7 +41,7 @@ def mark(function: Function, optionals: Collection[Output] = ()) -> Function:
     """`function` with the ops that divide its batches. These arguments came from an iterator."""
     if not (optionals or are_read(function)):
         return function
-    optionals, copy = set(optionals), _Copy()
+    optionals, copy = set(optionals), _Copier()
     for op in function.ops:
         made = copy.add(op)
         is_optional = [each in optionals for each in op.inputs]
@@ -77,7 +77,7 @@ def _marking(kind: str, name: str, batch: Sequence[Output]) -> Op:
     return Op(kind, f"{name}/{kind}", list(batch), [each.dtype for each in batch], shapes=shapes)
 
 
-class _Copy:
+class _Copier:
     """Copies ops, each to use the copies before it. Ops that were not copied are not waited for."""
 
     def __init__(self) -> None:
@@ -132,7 +132,7 @@ def _guarded(function: Function) -> Function:
     results = [each for each in dict.fromkeys(function.results) if each.op in rest]
 
     def side(kind: str) -> Function:
-        copy = _Copy()
+        copy = _Copier()
         copy.redirect(batch, _marking(kind, cuts[0].name, batch))
         for op in rest:
             copy.add(op)

@@ -35,7 +35,7 @@ class Inherited(Op):
 def read_back(step: Block, original: Function, devices: int) -> Function:
     """The function of one of the `devices` for which `original` has been partitioned."""
     sources = {op.name: op.source for op in original.walk()}
-    return _Reader(sources, devices).function(step, [])
+    return _NodeReader(sources, devices).function(step, [])
 
 
 def output(builder: Builder, convert: Converter, site: Site) -> Value:
@@ -73,7 +73,7 @@ def _own_shape(value: Value, devices: int) -> Shape | None:
 
 
 @dataclasses.dataclass
-class _Reader:
+class _NodeReader:
     sources: Mapping[str, tf.Operation | None]
     devices: int
 

@@ -56,7 +56,7 @@ class Mesh:
     host: str
     workers: int = 1
     worker: int = 0
-    separate: bool = False  # each device has a memory of its own, as GPUs have
+    own_memory: bool = False  # each device has a memory of its own, as GPUs have
     all_reduce: str = "one_device"  # or "nccl" or "ring"
     group_key: int = 0  # under which TensorFlow knows these devices' collectives
     packs: int | None = None  # how many collectives share the gradients, if not by size

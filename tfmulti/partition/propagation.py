@@ -37,7 +37,7 @@ from tfmulti.partition.layouts import (
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor
 from tfmulti.partition.resplitting import Resplitter
 from tfmulti.partition.rules import RULES, lists, numbering, random, strings
-from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
+from tfmulti.partition.rules.base import Local, OpPlan, PartlyKnown, Rule
 from tfmulti.partition.rules.example_loops import ExampleLoops
 from tfmulti.partition.shapes import constants, inference, sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
@@ -226,7 +226,7 @@ class Propagation:
 
     def _choose(
         self, site: Site, rule: Rule, ways: Iterable[tuple[int, Split]], shapes: list[PartlyKnown]
-    ) -> Plan | None:
+    ) -> OpPlan | None:
         plans = filter(None, (self._plan(site, rule, *way) for way in ways))
         if self.builder.mesh.in_place:
             return in_place.cheapest(site, plans, shapes, self.mirrored)
@@ -251,7 +251,7 @@ class Propagation:
     def _resplits(self, site: Site) -> Iterable[tuple[int, Split]]:
         return self.resplitter.ways(site) if self.resplitter else ()
 
-    def _plan(self, site: Site, rule: Rule, operand: int, split: Split) -> Plan | None:
+    def _plan(self, site: Site, rule: Rule, operand: int, split: Split) -> OpPlan | None:
         if is_sharded(split) and tf.string in (*site.op.dtypes, *(v.dtype for v in site.inputs)):
             return None
         try:
@@ -294,7 +294,7 @@ class Propagation:
             site.op = dataclasses.replace(site.op, attrs=attrs)
 
     def _on_slices(
-        self, site: Site, rule: Rule, plan: Plan, shapes: list[PartlyKnown]
+        self, site: Site, rule: Rule, plan: OpPlan, shapes: list[PartlyKnown]
     ) -> list[Value]:
         pairs = zip(site.inputs, plan.inputs, strict=True)
         tensors = [self.convert(value, layout, site.op).tensor for value, layout in pairs]

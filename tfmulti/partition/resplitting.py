@@ -14,7 +14,7 @@ from tfmulti.partition import work
 from tfmulti.partition.layouts import Division, Site, Split, Value
 from tfmulti.partition.nodes import Builder
 from tfmulti.partition.rules import elementwise
-from tfmulti.partition.rules.base import Plan
+from tfmulti.partition.rules.base import OpPlan
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.shapes.sizes import Shape, Size
@@ -136,7 +136,7 @@ class Resplitter:
         return shapes.division(size, counts, may_be_empty=may_be_empty)
 
 
-def allows(site: Site, plan: Plan) -> bool:
+def allows(site: Site, plan: OpPlan) -> bool:
     """Whether the op can run so, though some devices may have no entries."""
     op_type = site.op.type
     if not plan.split.division.may_be_empty or op_type in _FOR_NO_ENTRIES:

@@ -6,13 +6,13 @@ import math
 
 from tfmulti.devices.grid import Axis
 from tfmulti.partition.lowering.collectives import COLLECTIVES
-from tfmulti.partition.nodes import Block
+from tfmulti.partition.nodes import Block, Transfer
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.traced import Op
 
 
 @dataclasses.dataclass(frozen=True)
-class Gather:
+class GatheredTensor:
     """A split tensor that an op needs whole."""
 
     op: Op | None
@@ -30,7 +30,7 @@ class Summary:
     shards: int = 0  # bytes that are all-gathered because variables are sharded
     # All of those bytes, and those of `gathers`, by the name of the mesh's axis.
     by_axis: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    gathers: list[Gather] = dataclasses.field(default_factory=list)
+    gathers: list[GatheredTensor] = dataclasses.field(default_factory=list)
     batch_parts: int = 1  # into which a large enough batch is divided
     split_work: int = 0
     whole_work: int = 0
@@ -48,19 +48,30 @@ class Summary:
     def count(self, block: Block, last: Axis, repeats: int = 1) -> "Summary":
         """Add the nodes of a scheduled block. `last` is the last axis of the mesh."""
         for node in block.nodes:
-            self.collectives += repeats * (node.type in COLLECTIVES or node.leads)
-            self.traffic += [0] * (node.type in COLLECTIVES)
+            if node.type in COLLECTIVES or node.leads:
+                self.collectives += repeats
+            if node.type in COLLECTIVES:
+                self.traffic.append(0)
             self.split_work += repeats * node.split_work
             self.whole_work += repeats * node.whole_work
-            if transfer := node.transfer:
-                size = repeats * sizes.elements(transfer.shape) * transfer.dtype.size
-                self.traffic.append(size)
-                self.by_axis[(node.axis or last).name] += size if transfer.kind != "result" else 0
-                self.reduced += size * (transfer.kind == "all-reduce")
-                self.sparse += size * (transfer.kind == "sparse gradient")
-                self.scattered += size * (transfer.kind == "reduce-scatter")
-                self.shards += size * (transfer.kind == "shards")
-                self.gathers += [Gather(transfer.op, size)] * (transfer.kind == "all-gather")
+            if node.transfer:
+                self._carry(node.transfer, node.axis or last, repeats)
             for body in node.bodies:
                 self.count(body, last, repeats * node.repeats)
         return self
+
+    def _carry(self, transfer: Transfer, axis: Axis, repeats: int) -> None:
+        size = repeats * sizes.elements(transfer.shape) * transfer.dtype.size
+        self.traffic.append(size)
+        self.by_axis[axis.name] += 0 if transfer.kind == "result" else size
+        match transfer.kind:
+            case "all-reduce":
+                self.reduced += size
+            case "sparse gradient":
+                self.sparse += size
+            case "reduce-scatter":
+                self.scattered += size
+            case "shards":
+                self.shards += size
+            case "all-gather":
+                self.gathers.append(GatheredTensor(transfer.op, size))

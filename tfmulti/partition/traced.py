@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfmulti import aliases
-from tfmulti.compat.graph import functions
+from tfmulti.compat.graph import functions, reading
 from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.partition import effects
 
@@ -19,11 +19,10 @@ MAPS = "tfmulti_maps"  # the name scope of a dataset's maps, which XLA must leav
 
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 CONTROL_FLOW = {
-    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
-    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
-    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
+    **dict.fromkeys(reading.IFS, ("then_branch", "else_branch")),
+    **dict.fromkeys(reading.CASES, ("branches",)),
+    **dict.fromkeys(reading.WHILES, ("cond", "body")),
 }
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 # Attributes with an underscore hold placement and cached shapes, but these choose a kernel.
 _KEPT = ("_kernel",)
 
@@ -111,7 +110,7 @@ def _function(
         for argument in definition.signature.input_arg
     ]
     ops: list[Op] = []
-    results, needed = _Reader(definition, graph, ops, compiled=compiled).read(arguments)
+    results, needed = _FunctionReader(definition, graph, ops, compiled=compiled).read(arguments)
     return assembled(arguments, ops, results, needed)
 
 
@@ -125,7 +124,7 @@ def assembled(
 
 
 @dataclasses.dataclass
-class _Reader:
+class _FunctionReader:
     """Appends the ops of one function, or of one call of it, to `ops`."""
 
     definition: functions.FunctionDef
@@ -174,10 +173,10 @@ class _Reader:
             op.compiled = self.caller.compiled
             op.after += self.caller.after if op.is_stateful else []
 
-        if op.type in _CALLS:
+        if op.type in reading.CALLS:
             definition, graph = functions.callee(self.graph, attrs["f"].func.name)
             op.compiled |= functions.must_compile(definition)
-            outputs, done = _Reader(definition, graph, self.ops, op).read(inputs)
+            outputs, done = _FunctionReader(definition, graph, self.ops, op).read(inputs)
             done += op.after
         elif op.type == "NoOp":
             outputs, done = [], op.after

@@ -9,17 +9,21 @@ from tfmulti.partition.shapes.sizes import Shape
 
 
 def of(site: Site, shapes: Sequence[PartlyKnown]) -> int:
+    """For an op whose outputs have these shapes."""
+    return count(site.op.type, [value.shape for value in site.inputs], shapes)
+
+
+def count(op_type: str, inputs: Sequence[Shape | None], outputs: Sequence[PartlyKnown]) -> int:
     """Multiplications for products, convolutions and fused RNNs, and else elements."""
-    given = [sizes.elements(value.shape) for value in site.inputs]
-    made = [sizes.elements(tuple(size or 1 for size in shape or ())) for shape in shapes]
-    op_type = site.op.type
+    given = list(map(sizes.elements, inputs))
+    made = [sizes.elements(tuple(size or 1 for size in shape or ())) for shape in outputs]
     if ("MatMul" in op_type or "Einsum" in op_type) and len(given) == 2:
         return int((given[0] * given[1] * made[0]) ** 0.5)  # exact for [m, k] times [k, n]
     if op_type.startswith("CudnnRNN"):
-        return given[0] // _last(site.inputs[0].shape) * given[3]
+        return given[0] // _last(inputs[0]) * given[3]
     if op_type.startswith(("Conv", "DepthwiseConv")):
-        kernel = shapes[0] if "Filter" in op_type else site.inputs[1].shape
-        result = site.inputs[2].shape if "Backprop" in op_type else shapes[0]
+        kernel = outputs[0] if "Filter" in op_type else inputs[1]
+        result = inputs[2] if "Backprop" in op_type else outputs[0]
         if kernel and result and None not in (*kernel, *result):
             return sizes.elements(result) // _last(result) * sizes.elements(kernel)  # type: ignore[arg-type]
     return max(made, default=0)

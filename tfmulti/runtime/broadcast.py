@@ -6,7 +6,7 @@ from tfmulti.aliases import T
 from tfmulti.errors import Error
 from tfmulti.hardware.clusters import cluster as clusters
 from tfmulti.multiworker import peers
-from tfmulti.runtime import launched
+from tfmulti.runtime import deferred
 from tfmulti.runtime.scope import open_group
 
 _PURPOSE = "tfmulti.broadcast()"
@@ -46,6 +46,6 @@ def broadcast(value: T) -> T:
 
 
 def _join() -> None:
-    launched.start()
+    deferred.start()
     if not peers.is_connected():
         open_group()

@@ -1,28 +1,20 @@
 """Make `keras.distribution` work on TensorFlow, where Keras leaves it without effect."""
 
-import contextlib
-import functools
-
 import keras
-import tensorflow as tf
 
 from tfmulti.aliases import Original, T
 from tfmulti.compat.patching import patches
-from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
-from tfmulti.devices import keras_layouts, shards
+from tfmulti.devices import keras_layouts
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
 from tfmulti.runtime import strategy
-from tfmulti.training import sharding, trace
+from tfmulti.training import sharding
 
 
-@functools.cache
 def install() -> None:
     """Give Keras's TensorFlow back end the functions that its JAX back end has."""
-    patches.install(
-        {"distribution_lib.list_devices": _list_devices, "Variable._initialize": _new_variable}
-    )
+    patches.install({"distribution_lib.list_devices": _list_devices})
     patches.replace("distribution_lib.get_device_count", _count_devices)
     patches.replace("distribution_lib.initialize", _initialize)
     patches.replace("distribution_lib.distribute_tensor", _distribute_tensor)
@@ -47,25 +39,6 @@ def for_mesh(group: Group, mesh: keras.distribution.DeviceMesh | None = None) ->
     narrowed = strategy.narrowed(group, tuple(group.devices[number] for number in numbers))
     sharding.connect(narrowed)
     return narrowed
-
-
-def _new_variable(original: Original[None], variable: keras.Variable, value: object) -> None:
-    request = keras_layouts.note(variable)
-    if request is None or isinstance(value, tf.Variable):
-        original(variable, value)
-        return
-    with contextlib.ExitStack() as stack:
-        tracer, group = trace.running(), groups.current()
-        if tracer:
-            group = tracer.group
-        elif group and (narrowed := for_mesh(group, request.mesh)) is not group:
-            stack.enter_context(groups.entered(group := narrowed))
-        devices = request.mesh.devices.size
-        if devices > 1 and (group is None or group.replicas == devices):
-            shape = variable.shape if callable(value) else tf.TensorShape(value.shape)  # type: ignore[attr-defined]
-            stack.enter_context(shards.laid_out(request.layout(variable.path, tuple(shape))))
-        original(variable, value)
-    keras_layouts.pass_on(variable, variables.storage(variable))
 
 
 def _list_devices(original: Original[list[str]], device_type: str | None = None) -> list[str]:

@@ -2,27 +2,32 @@
 
 import functools
 
-from tfmulti.checkpoint import backup, local_copy, preemption, saving, tf_checkpoints
+from tfmulti.checkpoint import backup, local_copy, saving, tf_checkpoints
 from tfmulti.compat.patching import patches, table
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.input import validation
 from tfmulti.multiworker import agreement, random_state
-from tfmulti.runtime import distribution, keras2, models
-from tfmulti.training import sharding, trace, trainer
-from tfmulti.training.hooks import adam, batch_norm, logs, optimizers
+from tfmulti.runtime import callbacks, distribution, keras2, models, new_variables
+from tfmulti.training import sharding, trace
+from tfmulti.training.hooks import adam, batch_norm, optimizers
 
 
 def install(group: Group) -> None:
     """Install the hooks that `group` needs. A scope of one device leaves the step untouched."""
     _for_models()
     _for_checkpoints()
-    distribution.install()
+    for_variables()
     if group.replicas > 1:
         _for_step()
     if group.workers > 1:
         _for_workers()
     sharding.connect(group)
+
+
+@functools.cache
+def for_variables() -> None:
+    distribution.install()
+    patches.install({"Variable._initialize": new_variables.initialize})
 
 
 @functools.cache
@@ -52,22 +57,15 @@ def _for_models() -> None:
 def _for_checkpoints() -> None:
     patches.install(
         {
-            "Trainer.fit": preemption.fit,
             "saving_lib.save_model": saving.save,
             "saving_lib.save_weights_only": saving.save,
             "legacy_h5_format.save_model_to_hdf5": saving.save,
             "Model.export": saving.export,
+            "io_utils.print_msg": saving.print_message,
             "BackupAndRestore._save_model": backup.back_up,
             "BackupAndRestore.on_train_begin": backup.restore,
             "BackupAndRestore.on_train_end": backup.drop,
-            "CallbackList.set_model": backup.arrange,
-            "CallbackList.on_train_begin": preemption.train_begin,
-            "CallbackList.on_epoch_begin": preemption.epoch_begin,
-            "CallbackList.on_train_batch_end": preemption.batch_end,
-            "CallbackList.on_test_begin": preemption.test_begin,
-            "CallbackList.on_test_batch_end": preemption.test_batch_end,
-            "CallbackList.on_epoch_end": preemption.epoch_end,
-            "CallbackList.on_train_end": preemption.train_end,
+            "CallbackList.set_model": callbacks.set_model,
         }
     )
 
@@ -78,10 +76,6 @@ def _for_step() -> None:
     keras2.watch()
     patches.install(
         {
-            "CallbackList.on_train_batch_end": logs.batch_end,
-            "CallbackList.on_test_batch_end": logs.batch_end,
-            "CallbackList.on_predict_batch_end": logs.batch_end,
-            "CallbackList.on_epoch_end": trainer.epoch_end,
             "loss.scale_loss_for_distribution": optimizers.unscaled,
             "loss.unscale_loss_for_distribution": optimizers.unscaled,
             "tf.nn.compute_average_loss": optimizers.unscaled,
@@ -90,6 +84,7 @@ def _for_step() -> None:
             "LossScaleOptimizer.apply": optimizers.apply,
             "Optimizer.add_variable_from_reference": optimizers.add_slot,
             "Adam._backend_update_step": adam.update,
+            "BaseVariable.assign": sharding.assign,
             "Layer._clear_losses": trace.begin_call,
             "BatchNormalization.call": batch_norm.call,
         }
@@ -100,23 +95,14 @@ def _for_step() -> None:
 def _for_workers() -> None:
     patches.install(
         {
-            "Model.export": saving.by_chief,
             "ModelCheckpoint._save_model": saving.checkpoint,
             "CSVLogger.on_train_begin": saving.csv,
             "TensorBoard.set_model": saving.tensorboard,
-            "io_utils.print_msg": saving.show,
-            "io_utils.ask_to_proceed_with_overwrite": saving.show,
+            "io_utils.ask_to_proceed_with_overwrite": saving.ask_to_overwrite,
             "Dataset.shuffle": random_state.shuffle,
-            "Trainer.fit": validation.fit,
-            "Model.load_weights": agreement.forget,
+            "Model.load_weights": local_copy.load_weights,
             "Layer.set_weights": agreement.forget,
-            "CallbackList.on_train_begin": agreement.train_begin,
-            "CallbackList.on_epoch_begin": agreement.epoch_edge,
-            "CallbackList.on_epoch_end": agreement.epoch_edge,
-            "CallbackList.on_train_end": agreement.epoch_edge,
-            "CallbackList.on_train_batch_end": agreement.batch_end,
+            **{f"{owner}.load_model": local_copy.load_model for owner in table.LOADERS},
         }
     )
-    loaders = {f"{owner}.load_model": local_copy.load_model for owner in table.LOADERS}
-    patches.install({**loaders, "Model.load_weights": local_copy.load_weights})
     tf_checkpoints.install()

@@ -8,13 +8,11 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
-from tfmulti.errors import RequestError
-from tfmulti.hardware import claims, survey
 from tfmulti.log import logger
+from tfmulti.runtime import deferred
 
 INIT = "TFMULTI_LAUNCH_INIT"
 
@@ -58,79 +56,39 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
         return spec
 
 
-class _Launch:
-    """What is still to be done for the script of this process."""
-
-    def __init__(self) -> None:
-        self._is_pending = self._is_starting = self._has_started = False
-        self._lock = threading.RLock()
-
-    def begin(self) -> None:
-        self._is_pending = True
-        sys.meta_path.insert(0, ImportWatcher(["tensorflow", "keras"], _keep_given_gpus, self._arm))
-
-    def stand_down(self) -> None:
-        """The script chooses its devices itself."""
-        if self._is_starting:
-            return
-        if self._is_pending:
-            _keep_given_gpus()
-        if self._has_started:
-            from tfmulti.runtime import init
-
-            init.set_default(None)
-        self._is_pending = self._has_started = False
-
-    def _arm(self) -> None:
-        import keras
-
-        is_legacy = os.getenv("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
-        if keras.backend.backend() != "tensorflow" or is_legacy:
-            logger.warning(
-                "The script does not use Keras 3 on TensorFlow, so it runs as under `python`. "
-                "Set KERAS_BACKEND=tensorflow, and leave TF_USE_LEGACY_KERAS unset."
-            )
-            return
-        from tfmulti.compat.patching import scripts
-        from tfmulti.runtime import distribution
-
-        distribution.install()
-        scripts.before_devices_are_listed(_keep_given_gpus)
-        scripts.before_devices_are_used(self.start)
-
-    def start(self) -> None:
-        """Call `init` now, if that is still to be done."""
-        with self._lock:
-            if not self._is_pending or self._is_starting:
-                return
-            self._is_starting = True
-            try:
-                _init()
-            except RequestError as error:  # not an Exception, which the script might swallow
-                raise SystemExit(f"tfmulti: {error}") from None
-            finally:
-                self._is_starting = False
-            self._is_pending, self._has_started = False, True
+def begin() -> None:
+    """Wait for the script to import TensorFlow, and then for its first use of a device."""
+    deferred.defer(_init)
+    sys.meta_path.insert(
+        0, ImportWatcher(["tensorflow", "keras"], deferred.keep_given_gpus, _watch)
+    )
 
 
-def _keep_given_gpus() -> None:
-    """The GPUs that were claimed for the script win over its own CUDA_VISIBLE_DEVICES."""
-    if claims.INHERITED in os.environ:
-        os.environ[survey.VISIBLE_DEVICES] = os.environ[claims.INHERITED]
+def _watch() -> None:
+    import keras
+
+    is_legacy = os.getenv("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+    if keras.backend.backend() != "tensorflow" or is_legacy:
+        logger.warning(
+            "The script does not use Keras 3 on TensorFlow, so it runs as under `python`. "
+            "Set KERAS_BACKEND=tensorflow, and leave TF_USE_LEGACY_KERAS unset."
+        )
+        return
+
+    from tfmulti.runtime import unedited
+
+    unedited.install_for_launch()
 
 
-def _init() -> None:
+def _init() -> deferred.Undo:
     import tensorflow as tf
 
-    from tfmulti.runtime import init
+    from tfmulti.runtime import init, unedited
 
     gpus = tf.config.list_physical_devices("GPU")
     if tf.config.get_visible_devices("GPU") != gpus:
         tf.config.set_visible_devices(gpus, "GPU")
-        init.say_ignored("set_visible_devices")
+        unedited.say_ignored("set_visible_devices")
     with tf.init_scope():
         init.init()
-
-
-_launch = _Launch()
-begin, start, stand_down = _launch.begin, _launch.start, _launch.stand_down
+    return lambda: init.set_default(None)

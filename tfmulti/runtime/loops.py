@@ -50,7 +50,7 @@ def call_function(
     if not tf.executing_eagerly():
         return original(function, *args, **kwargs)
     group = _group_for_steps()
-    call = calls.Call(function, args, kwargs, calls.is_new(function)) if group else None
+    call = calls.EagerCall(function, args, kwargs, calls.is_new(function)) if group else None
     token = calls.current.set(call)
     try:
         if group is None:
@@ -144,7 +144,7 @@ def _watch(steps: _Steps, function: calls.Polymorphic) -> None:
                 lazy_sync.watch(notes)
 
 
-def _pass_on(notes: calls.Notes) -> None:
+def _pass_on(notes: calls.TraceNotes) -> None:
     """A function does what those do that it calls, though they were traced before it."""
     for outer in calls.being_traced():
         outer.trains |= notes.trains
@@ -211,7 +211,7 @@ def _new_step(steps: _Steps, owner: calls.Polymorphic, function: Function) -> St
         return steps.of_python
 
     def whole(*tensors: tf.Tensor) -> Nest:
-        return tracing.Call(function)(list(tensors))
+        return tracing.FlatCaller(function)(list(tensors))
 
     whole.__name__ = name
     return Step(whole, compiled, autograph=False, group=group)

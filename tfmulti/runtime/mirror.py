@@ -12,7 +12,7 @@ from tfmulti.devices import mirroring
 from tfmulti.devices.group import Group
 from tfmulti.errors import RequestError
 from tfmulti.log import logger
-from tfmulti.model_parallel import is_split
+from tfmulti.model_parallel.split import is_split
 from tfmulti.runtime import strategy
 from tfmulti.runtime.scope import open_group
 from tfmulti.training import generation

@@ -10,17 +10,19 @@ import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Original, T
+from tfmulti.checkpoint import preemption
 from tfmulti.compat import keras_models
 from tfmulti.compat.state import variables
 from tfmulti.compat.strategy import no_strategy
 from tfmulti.devices import group as groups
 from tfmulti.devices import mirroring, model_state
 from tfmulti.devices.group import Group
+from tfmulti.input import validation
 from tfmulti.input.epochs import Epochs
 from tfmulti.log import logger
 from tfmulti.model_parallel.split import is_split
 from tfmulti.multiworker import agreement, peers
-from tfmulti.runtime import distribution
+from tfmulti.runtime import callbacks, distribution
 from tfmulti.training import generation, out_of_memory, trainer
 
 # The model whose loop is running, since Keras does not tell its epoch iterator.
@@ -85,6 +87,9 @@ def loop(original: Original[T], model: keras.Model, *args: object, **kwargs: obj
         if group:
             _ensure_in_place(group, model, original.__name__)
             agreement.begin(group, model, original.__name__)
+            for given in (*args, *kwargs.values()):
+                if isinstance(given, keras.callbacks.CallbackList):  # it may predate the scope
+                    callbacks.extend(given)
         return original(model, *args, **kwargs)
 
 
@@ -99,9 +104,20 @@ def _ensure_in_place(group: Group, model: keras.Model, method: str) -> None:
 
 
 def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: object) -> T:
-    """`loop`, with a warning for a model that will leave a scope's other devices idle."""
+    """`loop`, with a watch for signals and an early look at the validation data."""
+    if not _owner(model):
+        _warn_if_stray(model)
+        return loop(original, model, *args, **kwargs)
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    with validation.fitting(given), preemption.fitting(model, int(given.get("initial_epoch", 0))):
+        return loop(original, model, *args, **kwargs)
+
+
+def _warn_if_stray(model: keras.Model) -> None:
+    """Once, for a model that will leave a scope's other devices idle."""
     group = groups.latest()
-    if group and group.replicas > 1 and not _owner(model) and _is_stray(model):
+    is_stray = not groups.is_assigned(model) and keras_models.own_strategy(model) is None
+    if group and group.replicas > 1 and is_stray:
         groups.assign(model, None)
         logger.warning(
             "%s was built outside tfmulti.scope(), so it trains on one device of %d. Build or "
@@ -109,7 +125,6 @@ def fit(original: Original[T], model: keras.Model, *args: object, **kwargs: obje
             model.name,
             group.replicas,
         )
-    return loop(original, model, *args, **kwargs)
 
 
 def make_function(kind: str) -> Callable[..., object]:
@@ -168,10 +183,6 @@ def _owner(model: keras.Model) -> Group | None:
         if group := next(filter(None, (*inner, *mirrored)), None):
             mirroring.move_layer(group, model)
     return groups.owner(model)
-
-
-def _is_stray(model: keras.Model) -> bool:
-    return not groups.is_assigned(model) and keras_models.own_strategy(model) is None
 
 
 @contextlib.contextmanager

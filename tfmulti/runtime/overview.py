@@ -22,7 +22,7 @@ class Overview(Tabular):
         for replica, device in enumerate(devices):
             gpu = gpus[replica * len(gpus) // len(devices)] if gpus else None
             what = f"GPU {gpu.number}: {gpu.name}" if gpu else "CPU"
-            what += " (shared)" * self.placement.shared
+            what += " (shared)" if self.placement.shared else ""
             row = (replica, device.removeprefix("/device:"), what)
             rows.append((*row, gpu.memory) if gpu else row)
         headings = ("Replica", "Device", "Processor", "Memory in use")[: len(rows[0])]

@@ -17,7 +17,7 @@ from tfmulti.hardware import limits
 from tfmulti.hardware.claims import Claim
 from tfmulti.hardware.gpus import Gpu, Inventory, count, numbers
 from tfmulti.hardware.reservation import reserve
-from tfmulti.hardware.selection import Plan
+from tfmulti.hardware.selection import GpuPlan
 from tfmulti.log import logger
 from tfmulti.runtime import visibility
 
@@ -31,10 +31,10 @@ class Placement:
     """The logical devices of one scope."""
 
     devices: tuple[str, ...]  # in replica order
-    as_gpus: bool  # use the GPUs' feed and collectives: real GPUs, or the rehearsal
+    own_memory: bool  # they lie apart from the host: GPUs, or a rehearsal of their path
     shared: bool  # they are logical devices on one processor
     summary: str  # what was chosen and why
-    plan: Plan
+    plan: GpuPlan
 
 
 @dataclass
@@ -107,14 +107,16 @@ def _too_late(wanted: int, has: int, what: str) -> RequestError:
     )
 
 
-def _on_cpu(settings: Settings, plan: Plan, started: bool) -> Placement:
+def _on_cpu(settings: Settings, plan: GpuPlan, started: bool) -> Placement:
     replicas = plan.virtual_devices or (_process.cpus if _is_plain(settings) else 1)
     rehearsal = settings.rehearse and replicas > 1
     first = int(rehearsal)  # in a rehearsal CPU:0 is only the host
     cpu = tf.config.list_physical_devices("CPU")[0]
     if _cuts(cpu) < first + replicas:
         if started:
-            what = "the CPU" + " (of which a rehearsal needs one more, for the host)" * rehearsal
+            what = "the CPU"
+            if rehearsal:
+                what += " (of which a rehearsal needs one more, for the host)"
             raise _too_late(replicas, _cuts(cpu), what)
         cuts = [tf.config.LogicalDeviceConfiguration()] * (first + replicas)
         tf.config.set_logical_device_configuration(cpu, cuts)
@@ -140,7 +142,7 @@ def share_cpu(replicas: int) -> None:
     os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(psutil.virtual_memory().total // MIB))
 
 
-def _on_gpus(settings: Settings, plan: Plan, started: bool) -> Placement:
+def _on_gpus(settings: Settings, plan: GpuPlan, started: bool) -> Placement:
     physical = visibility.physical_gpus()
     chosen = [physical[gpu.ordinal] for gpu in plan.gpus if gpu.ordinal is not None]
     wanted = plan.virtual_devices or 1

@@ -14,7 +14,7 @@ from tfmulti.devices.group import Group
 from tfmulti.devices.xla import compile_cache
 from tfmulti.errors import RequestError
 from tfmulti.multiworker import peers, random_state
-from tfmulti.runtime import launched, overview, strategy, workers
+from tfmulti.runtime import deferred, overview, strategy, workers
 from tfmulti.runtime.placement import place
 from tfmulti.training import out_of_memory
 
@@ -113,7 +113,7 @@ def open_group(**arguments: object) -> Group:
         )
     from tfmulti.runtime import hooks  # it needs Keras's TensorFlow back end
 
-    launched.stand_down()
+    deferred.cancel()
     settings = settings_module.resolve(**arguments)
     with groups.outside_scope():
         cluster, settings = workers.discover(settings)

@@ -27,10 +27,10 @@ from tfmulti.runtime.placement import Placement
 
 def group_for(placement: Placement, settings: Settings, cluster: Cluster | None = None) -> Group:
     """The group of a scope that has these devices, on each worker of `cluster`."""
-    how = all_reduce(settings, placement.as_gpus, across_workers=cluster is not None)
+    how = all_reduce(settings, placement.own_memory, across_workers=cluster is not None)
     # NCCL refuses two devices that share one GPU, and knows nothing of CPUs.
     how = "ring" if how == "nccl" and placement.shared else how
-    group = Group(None, (), settings, placement.as_gpus, how, uuids=placement.plan.uuids)
+    group = Group(None, (), settings, placement.own_memory, how, uuids=placement.plan.uuids)
     if cluster is None:
         return narrowed(_fit_for_mig(group, placement, across_workers=False), placement.devices)
 
@@ -70,7 +70,7 @@ def narrowed(group: Group, devices: tuple[str, ...]) -> Group:
         with no_strategy():
             default = tf.distribute.get_strategy()
         usual = "/device:GPU:0" if tf.config.get_visible_devices("GPU") else HOST
-        alone = dataclasses.replace(group, prefetch=False, all_reduce="one_device")
+        alone = dataclasses.replace(group, own_memory=False, all_reduce="one_device")
         return dataclasses.replace(
             alone, strategy=default, devices=devices, pinned=devices[0] != usual
         )
@@ -106,12 +106,12 @@ def for_user(group: Group) -> tf.distribute.Strategy:
     return default_with_scope(functools.partial(groups.entered, group))
 
 
-def all_reduce(settings: Settings, as_gpus: bool, *, across_workers: bool = False) -> str:
+def all_reduce(settings: Settings, own_memory: bool, *, across_workers: bool = False) -> str:
     """The kind of all-reduce to use: "nccl", "ring" or "one_device"."""
     has_nccl = sys.platform == "linux"
     if settings.all_reduce == "nccl" and not has_nccl:
         raise RequestError("NCCL exists only on Linux. Use all_reduce='auto'.")
     how = settings.all_reduce
     if how == "auto":
-        how = "nccl" if as_gpus and has_nccl else "one_device"
+        how = "nccl" if own_memory and has_nccl else "one_device"
     return "ring" if across_workers and how == "one_device" else how

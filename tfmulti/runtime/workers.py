@@ -14,7 +14,7 @@ from tfmulti.config.settings import Settings
 from tfmulti.errors import RequestError
 from tfmulti.hardware.clusters import cluster as clusters
 from tfmulti.hardware.clusters.cluster import Cluster
-from tfmulti.log import logger
+from tfmulti.log import counted, logger
 from tfmulti.multiworker import peers
 from tfmulti.multiworker.gate import cannot_listen
 from tfmulti.runtime.placement import Placement
@@ -85,7 +85,7 @@ def connect(cluster: Cluster, placement: Placement, settings: Settings, all_redu
     peers.connect(cluster, settings.peer_timeout)
     others, devices = peers.program(), placement.devices
     kind = tf.DeviceSpec.from_string(devices[0]).device_type
-    own = {"devices": f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"}
+    own = {"devices": counted(len(devices), kind)}
     for name, value in dataclasses.asdict(settings).items():
         if name in ("dtype", "sync_batch_norm", "loss_scale", "num_packs", "shard", "worker_data"):
             own[name] = f"{name}={value}"

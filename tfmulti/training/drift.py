@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 
+import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Function
@@ -15,6 +16,12 @@ from tfmulti.multiworker import agreement
 
 _CALLS = 100  # of a step. Copying the weights once costs about as much as one call's all-reduce.
 _CALLS_FOR_WORKERS = 1000  # which read all weights back to compare them
+
+
+def after_epoch(group: Group, model: keras.Model) -> None:
+    if group.own_memory:
+        mirroring.equalize(mirroring.state_of(model))
+        agreement.begin(group, model, "the end of an epoch")
 
 
 def after_step(group: Group, traces: Sequence[Function], calls: int) -> None:

@@ -17,7 +17,7 @@ _MAKE = "make_generate_function"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Generator:
+class _GenerateStep:
     """The part of a model's state that holds the step for one of its generate functions."""
 
     function: NestFunction
@@ -42,9 +42,9 @@ def _make(model: keras.Model) -> NestFunction:
     if group.workers > 1 and not any(map(variables.is_sharded, model.weights)):
         group = _of_this_worker(group)
     state = model_state.of(model)
-    known = state.find(_Generator)
+    known = state.find(_GenerateStep)
     if known is None or known.function is not function or known.group != group:
-        state.put(known := _Generator(function, group, Step(function, group=group)))
+        state.put(known := _GenerateStep(function, group, Step(function, group=group)))
     return known.step
 
 

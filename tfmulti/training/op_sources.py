@@ -8,12 +8,9 @@ import traceback
 import keras
 import tensorflow as tf
 
-import tfmulti
+from tfmulti.compat.graph.origins import KERAS, OURS, TENSORFLOW
 from tfmulti.partition.traced import Function, Op
 
-_TENSORFLOW, _KERAS, _OURS = (
-    os.path.dirname(m.__file__ or "") + os.sep for m in (tf, keras, tfmulti)
-)
 _LAYERS = "tfmulti_layers"  # the graph's collection of their names
 
 
@@ -40,27 +37,29 @@ def _frames(op: Op | None) -> list[traceback.FrameSummary]:
     """The calls in the step that made the op, less TensorFlow's and our own."""
     frames = list(op.source.traceback or ()) if op and op.source else []
     last = max(
-        (i for i, f in enumerate(frames) if f.name == "traced" and _OURS in f.filename), default=-1
+        (i for i, f in enumerate(frames) if f.name == "traced" and OURS in f.filename), default=-1
     )
-    inside = (f for f in frames[last + 1 :] if not f.filename.startswith((_TENSORFLOW, _OURS)))
+    inside = (f for f in frames[last + 1 :] if not f.filename.startswith((TENSORFLOW, OURS)))
     return [traceback.FrameSummary(f.filename, f.lineno, f.name) for f in inside]
 
 
 def line_of(op: Op | None) -> str:
     """The user's line that made the op, or Keras's if the user wrote none of the step."""
     inside = _frames(op)
-    own = [frame for frame in inside if not frame.filename.startswith(_KERAS)]
+    own = [frame for frame in inside if not frame.filename.startswith(KERAS)]
     layers = [f for f in inside if not re.search(r"[/\\](backend|ops|utils)[/\\]", f.filename)]
     frame = next((each[-1] for each in (own, layers, inside) if each), None)
-    return f"{frame.filename.replace(_KERAS, 'keras' + os.sep)}:{frame.lineno}" if frame else ""
+    return f"{frame.filename.replace(KERAS, 'keras' + os.sep)}:{frame.lineno}" if frame else ""
 
 
 def describe(op: Op | None) -> str:
     """Such as "Cumsum in ranker (train.py:12)"."""
-    layer, line = layer_of(op), line_of(op)
-    return (
-        (op.type if op else "a result") + f" in {layer}" * bool(layer) + f" ({line})" * bool(line)
-    )
+    words = [op.type if op else "a result"]
+    if layer := layer_of(op):
+        words.append(f"in {layer}")
+    if line := line_of(op):
+        words.append(f"({line})")
+    return " ".join(words)
 
 
 def with_origin(error: BaseException, step: Function) -> tf.errors.OpError | None:

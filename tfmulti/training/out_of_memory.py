@@ -2,28 +2,26 @@
 
 import contextlib
 import dataclasses
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 from rich.filesize import decimal
 
-from tfmulti.aliases import Data, Function, Nest, Optimizer, Variable
-from tfmulti.compat import callbacks
+from tfmulti.aliases import Data, Function, Optimizer, Variable
 from tfmulti.compat.state import variables
 from tfmulti.devices import group as groups
 from tfmulti.devices import keras_layouts, mirroring
 from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.rescue import rescuing
+from tfmulti.input import samples
+from tfmulti.training import activations
 
 # cuDNN, cuBLAS and XLA each have their own words, and a full disk has the same class of error.
 _FULL = re.compile(
     r"out.of.memory|\bOOM\b|ALLOC(ATION)?_FAILED|failed to allocate memory", re.IGNORECASE
 )
-_BACKWARD = "gradient_tape/"  # begins the names of a backward pass's ops
-_COPIES = ("Const", "ReadVariableOp", "Placeholder")
 
 
 class OutOfMemoryError(tf.errors.ResourceExhaustedError):
@@ -115,31 +113,30 @@ def _advice(needs: Needs | None, room: int, gpus: int, shard: str) -> str:
 def of_model(model: keras.Model, call: str, arguments: Mapping[str, Data]) -> Needs:
     """For a call of Keras, such as "fit", with these arguments."""
     trains = call in ("fit", "train_on_batch")
-    optimizers = mirroring.optimizers_of(model) * trains
+    optimizers = mirroring.optimizers_of(model) if trains else []
     return Needs(
-        _size(model.weights),
-        _size(model.trainable_weights * trains),
+        activations.size(model.weights),
+        activations.size(model.trainable_weights) if trains else 0,
         _attempt(lambda: sum(_state_size(each, model) for each in optimizers)),
-        _attempt(lambda: _model_activations(model, call, arguments, trains)),
+        _attempt(lambda: _activations(model, call, arguments, trains)),
         _laid_out(model.weights),
     )
 
 
 def of_trace(function: Function) -> Needs:
     """For the concrete function of a step."""
-    weights = _size(variable for variable in function.variables if variable.trainable)
-    others = _size(function.variables) - weights
-    activations = _attempt(lambda: _kept(function.graph)) or None
-    return Needs(weights, weights, others, activations, _laid_out(function.variables))
+    weights = activations.size(variable for variable in function.variables if variable.trainable)
+    others = activations.size(function.variables) - weights
+    kept = _attempt(lambda: activations.size(activations.kept(function.graph))) or None
+    return Needs(weights, weights, others, kept, _laid_out(function.variables))
 
 
 def _laid_out(weights: Sequence[Variable]) -> float | None:
     if not any(map(keras_layouts.is_on_mesh, weights)):
         return None
     stored = map(variables.storage, weights)
-    return _size(v.shards.parts[0] if variables.is_sharded(v) else v for v in stored) / _size(
-        weights
-    )
+    on_first = (v.shards.parts[0] if variables.is_sharded(v) else v for v in stored)
+    return activations.size(on_first) / activations.size(weights)
 
 
 def _attempt(estimate: Callable[[], int]) -> int | None:
@@ -156,42 +153,15 @@ def _state_size(optimizer: Optimizer, model: keras.Model) -> int:
     weight = keras.Variable("zeros", (256, 256), "float32")
     twin.build([weight])
     slots = [variable for variable in twin.variables if len(variable.shape)]
-    return _size(slots) * _size(trained) // _size([weight])
+    return activations.size(slots) * activations.size(trained) // activations.size([weight])
 
 
-def _model_activations(
-    model: keras.Model, call: str, arguments: Mapping[str, Data], trains: bool
-) -> int:
+def _activations(model: keras.Model, call: str, arguments: Mapping[str, Data], trains: bool) -> int:
     x = arguments["x"]
     if not call.endswith("_on_batch"):
-        dataset, _ = callbacks.as_dataset(x, batch_size=arguments.get("batch_size"))
-        x = keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))[0]
-
-    def step(x: Nest) -> Nest:
-        with tf.GradientTape() as tape:
-            outputs = tf.nest.flatten(model(x, training=trains))
-        weights = [variables.storage(weight) for weight in model.trainable_weights * trains]
-        return tape.gradient([y for y in outputs if y.dtype.is_floating], weights)
-
+        first = samples.first(
+            (x,) if tf.nest.is_nested(x) else x, arguments.get("batch_size") or 32
+        )
+        x = keras.utils.unpack_x_y_sample_weight(first)[0]
     x = tf.nest.map_structure(tf.convert_to_tensor, x)
-    graph = tf.function(step).get_concrete_function(x).graph
-    if trains:
-        return _kept(graph)
-    computed = [op for op in graph.get_operations() if op.type not in _COPIES]
-    return 2 * max(_size([tensor]) for op in computed for tensor in op.outputs)
-
-
-def _kept(graph: tf.Graph) -> int:
-    """The tensors of the forward pass that the backward pass reads."""
-    backward = [op for op in graph.get_operations() if op.name.startswith(_BACKWARD)]
-    read = {t.name: t for op in backward if op.type != "Shape" for t in op.inputs}
-    return _size(
-        tensor
-        for name, tensor in read.items()
-        if not name.startswith(_BACKWARD) and tensor.op.type not in _COPIES
-    )
-
-
-def _size(tensors: Iterable["tf.Tensor | Variable"]) -> int:
-    known = [each for each in tensors if tf.TensorShape(each.shape).is_fully_defined()]
-    return sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in known)
+    return activations.peak(activations.traced(model, x, trains=trains))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Iterator
 
@@ -14,6 +15,9 @@ from tfmulti.devices.grid import Axis, Grid
 from tfmulti.devices.group import Group
 from tfmulti.devices.rescue import rescuing
 from tfmulti.multiworker import peers
+
+# Collectives of one size share a key, so two threads must not run steps that have some at once.
+collectives = threading.Lock()
 
 _everyone = functools.cache(Axis.of_all)
 

@@ -9,7 +9,6 @@ import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Original, T
-from tfmulti.compat.patching import patches
 from tfmulti.compat.state import sharded, variables
 from tfmulti.compat.state.sharded import ShardedVariable
 from tfmulti.compat.strategy import plain_init_scope
@@ -27,12 +26,6 @@ def connect(group: Group) -> None:
     """Let the group's strategy shard what the `shard` setting or a layout covers."""
     if group.replicas > 1:
         sharded.intercept(group.strategy, functools.partial(_create, group))
-        _connect_keras()
-
-
-@functools.cache
-def _connect_keras() -> None:
-    patches.install({"BaseVariable.assign": _assign})
 
 
 def is_used(group: Group) -> bool:
@@ -61,7 +54,7 @@ def _create(group: Group, usual: Callable[..., tf.Variable], **options: object) 
     return ShardedVariable.take_over(whole, made, group.strategy)
 
 
-def _assign(original: Original[T], variable: keras.Variable, value: object) -> T:
+def assign(original: Original[T], variable: keras.Variable, value: object) -> T:
     """Keras would put the whole of a loaded value on the first GPU."""
     on_host = variables.is_sharded(variable) and tf.executing_eagerly()
     with tf.device(HOST) if on_host else contextlib.nullcontext():

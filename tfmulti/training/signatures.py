@@ -19,7 +19,7 @@ class Operand:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Binding:
     """A signature, and the numbers that one call with it passes after the tensors."""
 
     signature: Signature
@@ -48,7 +48,7 @@ class Signatures:
         self._specs, self._captures = specs, tuple(captures)
         self._numbers: dict[tuple[int, int], int] = {}  # by operand and axis
 
-    def of(self, operands: Sequence[Operand], *, exact: bool) -> Call:
+    def of(self, operands: Sequence[Operand], *, exact: bool) -> Binding:
         """With `exact`, no size varies. XLA compiles for each shape anyway."""
         classes: dict[tuple[int, Hashable], int] = {}  # the number of each varying size
 
@@ -57,7 +57,7 @@ class Signatures:
             size: int | None = operand.spec.shape[axis]
             if exact or not size or self._specs[index].shape[axis] is not None:
                 return size
-            # A batch's length is told apart from all other sizes, and from no equal length.
+            # Batches of one length share a symbol. Other equal sizes do if they always have.
             is_batch = axis == 0 and operand.counts
             key = (size, operand.counts) if is_batch else (size, self._numbers.get((index, axis)))
             self._numbers[index, axis] = classes.setdefault(key, len(classes))
@@ -73,7 +73,7 @@ class Signatures:
         fixed = tuple((size, n if isinstance(size, int) else None) for size, n in batches.items())
         counts = [n for size, n in batches.items() if not isinstance(size, int)]
         signature = Signature((*arguments, *self._captures), fixed)
-        return Call(signature, [size for size, _ in classes], counts)
+        return Binding(signature, [size for size, _ in classes], counts)
 
 
 def _arguments(operand: Operand, shape: tuple[Dimension | None, ...]) -> list[Argument]:

@@ -23,6 +23,7 @@ from tfmulti.input.feed import Feed
 from tfmulti.input.results import Reading, Results
 from tfmulti.log import logger
 from tfmulti.multiworker import peers
+from tfmulti.partition.summary import Summary
 from tfmulti.training import arguments, drift, out_of_memory, sharding, trace, watchers
 from tfmulti.training.one_device import OnOneDevice
 from tfmulti.training.program import Program
@@ -217,10 +218,10 @@ class Step:
         return [function for runner in self._runners.values() for function in runner.functions]
 
     @property
-    def reduced_bytes(self) -> int:
-        """The most that one call all-reduces."""
+    def summaries(self) -> list[Summary]:
+        """Those of its partitioned forms so far."""
         programs = [runner for runner in self._runners.values() if isinstance(runner, Program)]
-        return max((p.summary.reduced for each in programs for p in each.partitioned), default=0)
+        return [form.summary for program in programs for form in program.partitioned]
 
     def group(self) -> Group | None:
         """The step stays in the scope that it first ran in, as the weights that it trains do."""

@@ -3,16 +3,14 @@
 import contextlib
 import contextvars
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest, Original, Tensor
-from tfmulti.compat.graph import tracing
+from tfmulti.compat.graph import origins, tracing
 from tfmulti.compat.state import mirrored, variables
 from tfmulti.compat.strategy import creating_variables, no_strategy
 from tfmulti.devices import mirroring
@@ -158,16 +156,8 @@ def replicas(count: int) -> int:
     tracer = running()
     if tracer is None and count == 1:
         return count
-    frame = inspect.currentframe()
-    while frame and _module(frame).startswith(("tfmulti.", "tensorflow.python.distr")):
-        if frame.f_code.co_name == "__init__":  # a new strategy reads it for a gauge
-            return count
-        frame = frame.f_back
-    if frame is None or _module(frame).startswith(("keras.", "tensorflow.", "tf_keras.")):
+    reader = origins.reading_module()
+    if reader is None:
         return count
-    scaling.note_read(_module(frame), in_step=tracer is not None)
+    scaling.note_read(reader, in_step=tracer is not None)
     return count if tracer is None else _Replicas(1)
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))

@@ -25,7 +25,7 @@ class TracedStep:
     def __init__(
         self, group: Group, name: str, function: Function, specs: Sequence[tf.TypeSpec]
     ) -> None:
-        self.function, self.specs = function, specs
+        self.name, self.function = name, function
         self.ops = traced.read(function)
         self.held = function.variables  # the graph alone would let them go
         self.partitioned: dict[Signature, Partitioned] = {}
@@ -64,7 +64,7 @@ class TracedStep:
             copies = None
             if owner is not None and id(owner) not in foreign:
                 copies = [copy.handle for copy in variables.copies(owner)]
-            elif group.prefetch and tensor.dtype.is_floating and not self._is_late:
+            elif group.own_memory and tensor.dtype.is_floating and not self._is_late:
                 copies = [_on(device, tensor) for device in group.devices]
             is_handle = tensor.dtype in (tf.resource, tf.variant)
             shape = shapes.get(id(tensor), tf.TensorShape(None)) if is_handle else tensor.shape

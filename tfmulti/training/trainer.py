@@ -8,22 +8,20 @@ from collections.abc import Callable, Iterable
 import keras
 import tensorflow as tf
 
-from tfmulti.aliases import Function, Nest, Original, Tensor
+from tfmulti.aliases import Function, Nest, Tensor
 from tfmulti.compat import keras_models, saving
 from tfmulti.compat.epochs import PassIterator
 from tfmulti.compat.patching.hooks import is_library
-from tfmulti.devices import group as groups
-from tfmulti.devices import mirroring, slices
+from tfmulti.devices import slices
 from tfmulti.devices.group import Group
 from tfmulti.input import batches, distribution
 from tfmulti.input.batches import Batch
-from tfmulti.multiworker import agreement
 from tfmulti.training import trace
 from tfmulti.training.hooks import optimizers
 from tfmulti.training.program import Program
 
 
-class Step:
+class LoopFunction:
     """A function of Keras's loops that can tell which variables and tables it uses."""
 
     def __init__(self, model: keras.Model) -> None:
@@ -47,9 +45,9 @@ class Step:
 
     def handles(self) -> list[tf.Tensor]:
         """The resource handles, in the order of their first use. Some may come several times."""
-        return self._eagerly_used or [t for each in self._traces() for t in trace.handles(each)]
+        return self._eagerly_used or [t for each in self.traces() for t in trace.handles(each)]
 
-    def _traces(self) -> list[Function]:
+    def traces(self) -> list[Function]:
         raise NotImplementedError
 
     def _watched(self) -> contextlib.AbstractContextManager[None]:
@@ -58,7 +56,7 @@ class Step:
         return saving.noting_handles(self._eagerly_used)
 
 
-class Mirrored(Step):
+class Mirrored(LoopFunction):
     """A model's train, test or predict function on several devices."""
 
     def __init__(self, group: Group, model: keras.Model, kind: str) -> None:
@@ -87,7 +85,7 @@ class Mirrored(Step):
     def prepare(self, batch: "Batch | Nest") -> None:
         self.program.summary(batch)
 
-    def _traces(self) -> list[Function]:
+    def traces(self) -> list[Function]:
         return self.program.functions
 
     def _run(self, batch: "Batch | distribution.Turns | Nest") -> Nest:
@@ -99,7 +97,7 @@ class Mirrored(Step):
         return self.program(batch) if isinstance(batch, Batch) else batch.answer(self.program)
 
 
-class Alone(Step):
+class Alone(LoopFunction):
     """Keras's own function on one device, after any on-device map."""
 
     def __init__(
@@ -127,7 +125,7 @@ class Alone(Step):
             element = self._traced(transform)(element)
         self._prepared = [tf.function(step).get_concrete_function(element)]
 
-    def _traces(self) -> list[Function]:
+    def traces(self) -> list[Function]:
         return self._prepared or saving.step_traces(self._function)
 
     def _element(self, batch: "Batch | Nest") -> Nest:
@@ -141,21 +139,6 @@ class Alone(Step):
             return transform
         traced: batches.Transform = tf.function(transform, autograph=False, reduce_retracing=True)
         return traced
-
-
-def epoch_end(
-    original: Original[None],
-    callbacks: keras.callbacks.CallbackList,
-    *args: object,
-    **kwargs: object,
-) -> None:
-    """Some GPU kernels are not deterministic, so the copies can drift apart by rounding."""
-    model = saving.model_of(callbacks)
-    group = groups.owner(model) if model else None
-    if model and group and group.prefetch:
-        mirroring.equalize(mirroring.state_of(model))
-        agreement.begin(group, model, "the end of an epoch")
-    original(callbacks, *args, **kwargs)
 
 
 def _execution(model: keras.Model, iterator: PassIterator) -> PassIterator:

@@ -4,19 +4,30 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from tfmulti.training.step import Step
+from tfmulti.aliases import Function
+from tfmulti.devices.group import Group
+from tfmulti.partition.summary import Summary
 
 Result = TypeVar("Result")
+
+
+class Watched(Protocol):
+    """What a watcher can ask of a step."""
+
+    @property
+    def functions(self) -> list[Function]: ...
+    @property
+    def summaries(self) -> list[Summary]: ...
+    def group(self) -> Group | None: ...
 
 
 class Watcher(Protocol):
     def fetching(self) -> contextlib.AbstractContextManager[None]:
         """Around the wait for a batch."""
 
-    def run(self, step: "Step", batch: object, call: Callable[[], Result]) -> Result:
+    def run(self, step: Watched, batch: object, call: Callable[[], Result]) -> Result:
         """Returns `call()`, which runs `step` on `batch` as often as it is called."""
 
 
@@ -48,7 +59,7 @@ def fetching() -> Iterator[None]:
         yield
 
 
-def run(step: "Step", batch: object, call: Callable[[], Result]) -> Result:
+def run(step: Watched, batch: object, call: Callable[[], Result]) -> Result:
     """`call()`, through every watcher."""
     for watcher in _watchers.get():
         call = functools.partial(watcher.run, step, batch, call)

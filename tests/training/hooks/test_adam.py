@@ -56,7 +56,8 @@ def train(scope, make, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.core] * (name == "default")) for name in KINDS]
+    "name",
+    [pytest.param(name, marks=pytest.mark.core if name == "default" else ()) for name in KINDS],
 )
 def test_weights_and_moments_are_those_of_keras(name):
     make, dtype, served = KINDS[name]

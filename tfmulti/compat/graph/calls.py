@@ -23,7 +23,7 @@ _NOTES = "_tfmulti_notes"
 
 
 @dataclasses.dataclass(eq=False)
-class Notes:
+class TraceNotes:
     """What one trace does, with the functions that it calls."""
 
     # The strategies whose variables it hands to an optimizer.
@@ -36,7 +36,7 @@ class Notes:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class EagerCall:
     """A call of a `tf.function` from eager code, which would run as a step if it trained."""
 
     function: Polymorphic
@@ -46,21 +46,21 @@ class Call:
 
 
 # The one that this thread is making.
-current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
+current: contextvars.ContextVar[EagerCall | None] = contextvars.ContextVar("call", default=None)
 
 
-def notes_of(function: Function) -> Notes | None:
+def notes_of(function: Function) -> TraceNotes | None:
     """A concrete function's notes, if anything was noted."""
-    notes: Notes | None = getattr(function.graph, _NOTES, None)
+    notes: TraceNotes | None = getattr(function.graph, _NOTES, None)
     return notes
 
 
-def being_traced() -> Iterator[Notes]:
+def being_traced() -> Iterator[TraceNotes]:
     """The notes of the function that is being traced, and then of those around it."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None and graph.building_function:
         if not hasattr(graph, _NOTES):
-            setattr(graph, _NOTES, Notes())
+            setattr(graph, _NOTES, TraceNotes())
         yield getattr(graph, _NOTES)
         graph = graph.outer_graph
 

@@ -1,4 +1,4 @@
-"""Look inside traced graphs, ask for kernels, and extend `tf.vectorized_map`."""
+"""Make ops, ask for kernels, and extend `tf.vectorized_map`."""
 
 import contextlib
 import functools
@@ -11,8 +11,6 @@ import tensorflow as tf
 from tfmulti.compat.patching import patches
 from tfmulti.compat.patching.hooks import find
 
-# The functions that a call, a `cond` or a loop runs have no public accessor.
-_get_func_graph = find("tensorflow.python.ops.control_flow_util_v2:get_func_graph")
 # The kernel registry, which lists GPU kernels on a machine with no GPU too.
 _kernels = find("tensorflow.python.framework.kernels:get_registered_kernels_for_op")
 # `tf.vectorized_map` takes no rules for further ops and does not report its loops.
@@ -44,17 +42,6 @@ class _PforInput(Protocol):
 _Converter = Callable[[_PforInput], object]
 
 
-def subgraphs(op: tf.Operation) -> dict[str, list[tf.Graph]]:
-    """The graphs that `op` runs, by the attribute that names them."""
-    found = {}
-    for attr in op.op_def.attr:
-        if attr.type in ("func", "list(func)"):
-            value = op.node_def.attr[attr.name]
-            functions = [value.func] if attr.type == "func" else value.list.func
-            found[attr.name] = [_subgraph(op, function.name) for function in functions]
-    return found
-
-
 def create_op(
     op_type: str,
     inputs: list[tf.Tensor],
@@ -65,13 +52,6 @@ def create_op(
     """Add an op to the current graph. The public `create_op` is slowed by a deprecation check."""
     graph = tf.compat.v1.get_default_graph()
     return graph._create_op_internal(op_type, inputs, dtypes, name=name, attrs=attrs)
-
-
-def _subgraph(op: tf.Operation, name: str) -> tf.Graph:
-    known = op.graph._tfmulti_subgraphs = getattr(op.graph, "_tfmulti_subgraphs", {})
-    if name not in known:
-        known[name] = _get_func_graph(op, None, name)
-    return known[name]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Which line of Python makes an op, and which ops run eagerly."""
 
 import contextlib
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,9 +14,9 @@ import tfmulti
 from tfmulti.compat.patching.hooks import find
 
 _callbacks = find("tensorflow.python.framework.op_callbacks")
-_TENSORFLOW, _KERAS, _OURS = (
-    re.escape(os.path.dirname(module.__file__ or "") + os.sep) for module in (tf, keras, tfmulti)
-)
+# The folders of the three packages.
+TENSORFLOW, KERAS, OURS = (os.path.dirname(m.__file__ or "") + os.sep for m in (tf, keras, tfmulti))
+_TENSORFLOW, _KERAS, _OURS = map(re.escape, (TENSORFLOW, KERAS, OURS))
 # These make the op that their caller asks for. The functions of `tf.nn` compute more than that.
 _GO_BETWEEN = re.compile(rf"{_TENSORFLOW}(?!.*nn_impl)|{_KERAS}src.(ops|backend|utils)\W|{_OURS}")
 _AVERAGES = re.compile(rf"{_KERAS}src.losses.loss\.py")
@@ -28,6 +29,19 @@ stack: Callable[[], Sequence[FrameSummary]] = find("tensorflow.python.util.tf_st
 def author(frames: Iterable[FrameSummary]) -> FrameSummary | None:
     """The innermost frame that is not part of TensorFlow's or Keras's plain ops."""
     return next((f for f in reversed(list(frames)) if not _GO_BETWEEN.match(f.filename)), None)
+
+
+def reading_module() -> str | None:
+    """The user's module that is reading a strategy's property now. None if a library is."""
+    frame = inspect.currentframe()
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("tfmulti.", "tensorflow.python.distr")):
+            return None if module.startswith(("keras.", "tensorflow.", "tf_keras.")) else module
+        if frame.f_code.co_name == "__init__":  # a new strategy reads its own
+            return None
+        frame = frame.f_back
+    return None
 
 
 def is_loss_reduction(frame: FrameSummary) -> bool:
@@ -62,8 +76,8 @@ def watching(see: Callable[[str, Sequence[object], Sequence[tf.Tensor]], None]) 
         op_name: str | None = None,
         graph: tf.Graph | None = None,
     ) -> None:
-        if graph is None and outputs:
-            see(tf.compat.as_str(kind), tf.nest.flatten(inputs), outputs)
+        if graph is None:
+            see(tf.compat.as_str(kind), tf.nest.flatten(inputs), outputs or ())
 
     _callbacks.add_op_callback(callback)
     try:

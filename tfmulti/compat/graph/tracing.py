@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from unittest import mock
 
 import tensorflow as tf
 
@@ -21,11 +20,14 @@ global_seed: Callable[[], int | None] = find("tensorflow.python.eager.context:gl
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Trace with this global seed. `tf.random.set_seed` would also restart the user's streams."""
-    with mock.patch.object(_context(), "_seed", seed):
+    usual, _context()._seed = _context()._seed, seed
+    try:
         yield
+    finally:
+        _context()._seed = usual
 
 
-class Call:
+class FlatCaller:
     """Calls a concrete function without matching its signature, which costs as much as a step."""
 
     def __init__(self, function: Function) -> None:

@@ -1,8 +1,4 @@
-"""Put a function around one of Keras's or TensorFlow's, or say that it is not there.
-
-`tfmulti launch` imports this folder in the middle of the script's own import of TensorFlow, which
-may have begun here. So no module in it imports TensorFlow or Keras at its top.
-"""
+"""Put a function around one of Keras's or TensorFlow's, or say that it is not there."""
 
 import functools
 import importlib
@@ -10,6 +6,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
+
+import keras
+import tensorflow as tf
 
 from tfmulti.errors import Error
 
@@ -21,9 +20,6 @@ Around = Callable[..., object]
 
 def changed(what: str) -> Error:
     """The error for a private name that this TensorFlow or Keras has moved or reshaped."""
-    import keras
-    import tensorflow as tf
-
     return Error(
         f"tfmulti relies on {what}, which is missing or different in TensorFlow {tf.__version__} "
         f"with Keras {keras.__version__}. It supports {SUPPORTED}.\n"

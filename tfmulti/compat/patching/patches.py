@@ -3,17 +3,16 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import keras
+import tensorflow as tf
 
 from tfmulti.compat.patching import table
 from tfmulti.compat.patching.hooks import Around, changed, find, wrap
 from tfmulti.errors import Error
 
-if TYPE_CHECKING:
-    import keras
-    import tensorflow as tf
-
 _NAMES = frozenset(name for patch in table.PATCHES for name in patch.names)
+_hooked: set[str] = set()
 
 
 def owner(label: str) -> type | ModuleType:
@@ -28,7 +27,9 @@ def owner(label: str) -> type | ModuleType:
 def install(hooks: Mapping[str, Around]) -> None:
     """Route each named function through its hook, for the life of the process."""
     for name, around in hooks.items():
+        assert name not in _hooked, f"{name} has a hook already, which should do this job too"
         wrap(*_place(name), around, table.PARAMETERS.get(name, "").split())
+        _hooked.add(name)
 
 
 def replace(name: str, new: object) -> None:
@@ -65,7 +66,7 @@ def report_replicas(change: Callable[[int], int]) -> None:
     replace(name, property(lambda strategy: change(usual.__get__(strategy))))
 
 
-def report_strategy(strategy_of: "Callable[[keras.Model], tf.distribute.Strategy | None]") -> None:
+def report_strategy(strategy_of: Callable[[keras.Model], tf.distribute.Strategy | None]) -> None:
     """Let `model.distribute_strategy` show a strategy that Keras's own code does not act on."""
     usual = property_of(name := "Trainer.distribute_strategy")
     replace(name, property(lambda model: strategy_of(model) or usual.__get__(model)))

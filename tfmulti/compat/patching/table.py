@@ -15,6 +15,7 @@ class When(enum.Enum):
     DEVICES = "Several devices"
     WORKERS = "Several workers"
     INIT = "`init`"
+    INIT_OR_LAUNCH = "`init` or `tfmulti launch`"
     LAUNCH = "`tfmulti launch`"
     KERAS_2 = "Several devices and `tf_keras`"
     DATASET = "`dataset`"
@@ -57,10 +58,8 @@ OWNERS = {
     "Function": "keras:Function",
     "Layer": "keras:Layer",
     "LossScaleOptimizer": "keras.optimizers:LossScaleOptimizer",
-    "MirroredStrategy": "tensorflow:distribute.MirroredStrategy",
     "Model": "keras:Model",
     "ModelCheckpoint": "keras.callbacks:ModelCheckpoint",
-    "MultiWorkerMirroredStrategy": "tensorflow:distribute.MultiWorkerMirroredStrategy",
     "Optimizer": "keras:Optimizer",
     "OwnedIterator": "tensorflow.python.data.ops.iterator_ops:OwnedIterator",
     "PolymorphicFunction": f"{_FUNCTIONS}.polymorphic_function:Function",
@@ -75,9 +74,6 @@ OWNERS = {
     "Variable": "keras.src.backend.tensorflow:Variable",
     "base_trainer": _BASE,
     "distribution_lib": "keras.src.backend.tensorflow.distribution_lib",
-    "experimental.MultiWorkerMirroredStrategy": (
-        "tensorflow:distribute.experimental.MultiWorkerMirroredStrategy"
-    ),
     "io_utils": "keras.src.utils.io_utils",
     "keras.models": "keras.models",
     "keras.saving": "keras.saving",
@@ -96,11 +92,6 @@ OWNERS = {
     "trainer": _TRAINER,
 }
 
-STRATEGIES = (
-    "MirroredStrategy",
-    "MultiWorkerMirroredStrategy",
-    "experimental.MultiWorkerMirroredStrategy",
-)
 LOADERS = ("keras.models", "keras.saving", "tf.keras.models", "tf.keras.saving")
 KERAS_2 = Patch(
     When.KERAS_2,
@@ -137,16 +128,21 @@ PATCHES = (
         ("Trainer", "distribute_strategy", "It shows the scope's strategy."),
         ("BaseTrainer", "_resolve_auto_jit_compile", "XLA is chosen as for one GPU."),
         ("base_trainer", "_uses_multi_replica_tf_distribute", "Keras would turn XLA off."),
-        ("tf.compat.v1", "reset_default_graph", "`clear_session` would drop the open scope."),
+        (
+            "tf.compat.v1",
+            "reset_default_graph",
+            "`clear_session` would drop the open scope and its dtype.",
+        ),
         (
             "distribution_lib",
             "list_devices get_device_count initialize distribute_tensor num_processes process_id",
             "`keras.distribution` shows the scope's devices, and has what it has on JAX.",
         ),
-        ("Variable", "_initialize", "A weight lies as its layout in `keras.distribution` says."),
+        ("Variable", "_initialize", "A weight gets its copies after `init`, and its layout."),
         ("saving_lib", "save_model save_weights_only", "A file is written whole or not at all."),
         ("legacy_h5_format", "save_model_to_hdf5", "A file is written whole or not at all."),
         ("Model", "export", "A folder is written whole or not at all."),
+        ("io_utils", "print_msg", "Only the chief prints, and `export` prints its real path."),
         (
             "BackupAndRestore",
             "_save_model on_train_begin on_train_end",
@@ -154,9 +150,8 @@ PATCHES = (
         ),
         (
             "CallbackList",
-            "set_model on_train_begin on_train_end on_epoch_begin on_epoch_end "
-            "on_train_batch_end on_test_begin on_test_batch_end",
-            "A run with a backup keeps track of its step, and stops after one on a signal.",
+            "set_model",
+            "Around a model's callbacks, a backup follows the run and the workers agree.",
         ),
     ),
     *_patches(
@@ -177,17 +172,10 @@ PATCHES = (
             "Eager code in the block has the whole batch, so its loss must not be divided.",
         ),
         ("StrategyBase", "num_replicas_in_sync", "A step must not divide by this number."),
-        (
-            "CallbackList",
-            "on_train_batch_end on_test_batch_end on_predict_batch_end",
-            "Logs stay on the GPUs unless a callback reads them.",
-        ),
-        ("CallbackList", "on_epoch_end", "Copies that rounding has moved apart are made equal."),
         ("BaseVariable", "assign", "Keras would put the whole of a sharded value on one GPU."),
     ),
     *_patches(
         When.WORKERS,
-        ("Model", "export", "Only the chief writes."),
         ("ModelCheckpoint", "_save_model", "Only the chief writes."),
         ("CSVLogger", "on_train_begin", "Only the chief writes."),
         ("TensorBoard", "set_model", "Only the chief writes."),
@@ -201,30 +189,29 @@ PATCHES = (
             "All restore the checkpoint that the chief finds.",
         ),
         ("tf.train", "latest_checkpoint", "All restore the checkpoint that the chief finds."),
-        ("io_utils", "print_msg ask_to_proceed_with_overwrite", "Only the chief prints and asks."),
+        ("io_utils", "ask_to_proceed_with_overwrite", "Only the chief asks."),
         (" ".join(LOADERS), "load_model", "A worker may not see the file that the chief wrote."),
         ("Dataset", "shuffle", "With no seed, each worker would shuffle in another order."),
-        ("Trainer", "fit", "The workers compare their validation data before they train."),
         ("Model", "load_weights", "The workers' weights may differ afterwards."),
         ("Layer", "set_weights", "The workers' weights may differ afterwards."),
+    ),
+    *_patches(
+        When.INIT_OR_LAUNCH,
         (
-            "CallbackList",
-            "on_train_begin on_train_end on_epoch_begin on_epoch_end on_train_batch_end",
-            "All workers stop together, and follow the chief's learning rate.",
+            "Layer",
+            "__new__",
+            "`init` runs before the first layer, and its dtype holds in any thread.",
         ),
+        ("StrategyBase", "__new__", "A script's own mirrored strategy becomes tfmulti's."),
     ),
     *_patches(
         When.INIT,
-        ("Variable", "_initialize", "No block is open that would give a weight its copies."),
-        ("Layer", "__new__", "Each thread, and `clear_session`, would lose the dtype."),
-        ("tf.compat.v1", "reset_default_graph", "`clear_session` would lose the dtype."),
         (
             "Context",
             "set_visible_devices set_memory_growth set_logical_device_configuration "
             "intra_op_parallelism_threads inter_op_parallelism_threads",
             "A script's own device settings would fail by now, or undo tfmulti's.",
         ),
-        (" ".join(STRATEGIES), "__new__ __init__", "A script's own strategy becomes tfmulti's."),
         ("PolymorphicFunction", "_call", "A `tf.function` that trains runs as a step."),
         ("ConcreteFunction", "_call_flat", "A `tf.function` that trains runs as a step."),
     ),
@@ -232,8 +219,6 @@ PATCHES = (
         When.LAUNCH,
         ("Context", "_initialize_physical_devices", "The script must see the GPUs it was given."),
         ("Context", "ensure_initialized", "`init` runs before the script's first op."),
-        ("BaseVariable", "__init__", "`init` runs before the script's first variable."),
-        (" ".join(("Layer", *STRATEGIES)), "__new__", "`init` runs before the first of these."),
     ),
     KERAS_2,
     *_patches(
@@ -264,7 +249,6 @@ PATCHES = (
     *_patches(
         When.BRIEFLY,
         ("OwnedIterator", "_next_internal", "`with Monitor():` times a loop's wait for input."),
-        ("io_utils", "print_msg", "`export` prints its real path, not the temporary one."),
         (
             "pfor",
             "_fallback_converter _pfor_converter_registry",
@@ -280,8 +264,6 @@ PARAMETERS = {
     "BaseTrainer.compile": "optimizer auto_scale_loss",
     "BaseVariable.assign": "value",
     "BatchNormalization.call": "inputs training mask",
-    "CallbackList.on_predict_batch_end": "batch logs",
-    "CallbackList.on_test_batch_end": "batch logs",
     "CallbackList.set_model": "model",
     "Checkpoint.read": "save_path options",
     "Checkpoint.save": "file_prefix options",

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfmulti.aliases import Array
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.patching.hooks import find
+from tfmulti.compat.state import lazy_sync
 
 _values = find("tensorflow.python.distribute.values")
 _saving = find("tensorflow.python.saved_model.save_context")
@@ -119,16 +120,16 @@ for _name in (*_READS, *_WRITES):
     setattr(_AsOne, _name, (_read if _name in _READS else _write)(_name))
 
 
-class MirroredVariable(_AsOne, _values.MirroredVariable):  # type: ignore[name-defined]
+class MirroredVariable(_AsOne, lazy_sync.MayLag, _values.MirroredVariable):  # type: ignore[name-defined]
     """A weight or other state, whose copies stay equal."""
 
     def _written(self) -> tuple[tf.Variable, ...]:
-        one = _saving.in_save_context() and not tf.executing_eagerly()
-        if not one and tracing.is_compiling():  # XLA reaches only one device
-            from tfmulti.compat.state import lazy_sync
-
+        if _saving.in_save_context() and not tf.executing_eagerly():
+            return self._values[:1]
+        may_lag = self.lags and lazy_sync.is_allowed(self._distribute_strategy)
+        if may_lag or tracing.is_compiling():  # XLA reaches only one device
             return lazy_sync.admit(self)
-        return self._values[:1] if one else self._values
+        return self._values
 
 
 class SyncOnReadVariable(_AsOne, _values.SyncOnReadVariable):  # type: ignore[name-defined]
@@ -156,6 +157,7 @@ def take_over(strategy: tf.distribute.Strategy) -> None:
         if type(variable) is MirroredVariable:
             # TensorFlow leaves this out for the variables of a SavedModel, and `owner` needs it.
             variable._values[0].handle._distributed_container = weakref.ref(variable)
+            lazy_sync.note_new(variable)
         return variable
 
     strategy.extended._create_variable = create

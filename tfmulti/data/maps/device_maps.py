@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest
 from tfmulti.compat import datasets
-from tfmulti.data.maps import draws, kernels, layers, programs, vectorize
-from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.compat.graph import reading
+from tfmulti.data.maps import draws, kernels, layers, vectorize
+from tfmulti.data.maps.programs import MapProgram, Replay
 from tfmulti.errors import Error
 from tfmulti.log import logger
 
@@ -19,7 +20,7 @@ BLIND = frozenset({"prefetch", "options", "take", "skip", "repeat", "assertcardi
 # Stand-ins for the sizes that a dataset leaves open. A map for special sizes fails on primes.
 _SOME_EXAMPLES, _SOME_LENGTH = 23, 1021
 
-_results: weakref.WeakKeyDictionary[Program, list[tf.TensorSpec]] = weakref.WeakKeyDictionary()
+_results: weakref.WeakKeyDictionary[MapProgram, list[tf.TensorSpec]] = weakref.WeakKeyDictionary()
 
 
 class Stays(Exception):
@@ -29,7 +30,7 @@ class Stays(Exception):
 class DeviceMaps:
     """Applies programs, one after another, to a whole batch."""
 
-    def __init__(self, chain: Sequence[Program]) -> None:
+    def __init__(self, chain: Sequence[MapProgram]) -> None:
         self.chain = tuple(chain)
         self.key = tuple(program.key for program in chain)
         self._stream = draws.new_stream(chain)
@@ -78,7 +79,7 @@ def detach(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, DeviceMaps | None
     return source, deferred.maps
 
 
-def counts_batches(program: Program) -> bool:
+def counts_batches(program: MapProgram) -> bool:
     """Whether its draws for a batch depend on how many came before, even if those were skipped."""
     return not program.per_example and bool(draws.generators(program))
 
@@ -88,7 +89,7 @@ def _skips(dataset: tf.data.Dataset) -> int:
 
 
 def defer(
-    whole: tf.data.Dataset, source: tf.data.Dataset, chain: Sequence[Program]
+    whole: tf.data.Dataset, source: tf.data.Dataset, chain: Sequence[MapProgram]
 ) -> tf.data.Dataset:
     """`whole`, with a note that the step may instead read `source` and apply `chain`."""
     source, earlier = detach(source)
@@ -96,7 +97,7 @@ def defer(
     return datasets.with_note(whole, _Deferred(source, maps))
 
 
-def for_step(program: Program, *, per_example: bool) -> tuple[Program, list[str]]:
+def for_step(program: MapProgram, *, per_example: bool) -> tuple[MapProgram, list[str]]:
     """The program for a whole batch on a GPU, and the ops for whose sake it loops over examples."""
     program, loops = vectorize.vectorized(program) if per_example else (program, [])
     program = kernels.widened(program)
@@ -104,7 +105,7 @@ def for_step(program: Program, *, per_example: bool) -> tuple[Program, list[str]
     return program, loops
 
 
-def some_batch(program: Program) -> list[tf.TensorSpec]:
+def some_batch(program: MapProgram) -> list[tf.TensorSpec]:
     """The tensors that a program for a batch takes, with a size wherever it would take any."""
 
     def sized(shape: tf.TensorShape) -> list[int]:
@@ -114,14 +115,14 @@ def some_batch(program: Program) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(sized(each.shape), each.dtype) for each in program.arguments]
 
 
-def some_results(program: Program) -> list[tf.TensorSpec]:
+def some_results(program: MapProgram) -> list[tf.TensorSpec]:
     """For `some_batch`. A step must know their shapes, as it does for a batch from the host."""
     if program not in _results:
         _results[program] = _inferred(program)
     return _results[program]
 
 
-def _inferred(program: Program) -> list[tf.TensorSpec]:
+def _inferred(program: MapProgram) -> list[tf.TensorSpec]:
     if any(each.shape.rank is None for each in program.arguments):
         raise Stays("the ranks of its inputs are not known")
     try:
@@ -201,7 +202,7 @@ def map_on_device(
             "per_example=True takes dense tensors, not ragged or sparse ones.\n"
             f"Write `{name}` for a whole batch, or map it before .batch()."
         ) from None
-    given = Program.of(traced, takes)
+    given = MapProgram.of(traced, takes)
     whole = _on_host(dataset, given, per_example)
     try:
         program, loops = for_step(given, per_example=per_example)
@@ -223,7 +224,7 @@ def _stays(mapped: tf.data.Dataset, name: str, reason: Stays) -> tf.data.Dataset
     return mapped
 
 
-def _on_host(dataset: tf.data.Dataset, program: Program, per_example: bool) -> tf.data.Dataset:
+def _on_host(dataset: tf.data.Dataset, program: MapProgram, per_example: bool) -> tf.data.Dataset:
     """The ordinary map that runs when nothing detaches it."""
     gives = datasets.batch_spec(program.gives) if per_example else program.gives
 
@@ -236,6 +237,6 @@ def _on_host(dataset: tf.data.Dataset, program: Program, per_example: bool) -> t
         return datasets.from_tensors(gives, program.play(Replay(), tensors))
 
     # Parallel calls would race for a generator's seed, and could draw the same numbers.
-    is_random = any(map(draws.is_draw, programs.operations(program.function.graph)))
+    is_random = any(map(draws.is_draw, reading.operations(program.function.graph)))
     calls = None if program.variables or is_random else tf.data.AUTOTUNE
     return dataset.map(mapped, num_parallel_calls=calls)

@@ -14,9 +14,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.compat import saving
-from tfmulti.compat.graph import graphs
+from tfmulti.compat.graph import reading
 from tfmulti.data.maps import programs
-from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.data.maps.programs import MapProgram, Replay
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import HOST
 from tfmulti.partition import effects
@@ -50,7 +50,7 @@ def is_draw(op: tf.Operation) -> bool:
     return effects.of(op.type) is effects.Effect.DRAW
 
 
-def generators(program: Program) -> list[tf.Variable]:
+def generators(program: MapProgram) -> list[tf.Variable]:
     """The variables in which the layers and generators of a program keep their seeds."""
     return [each for each in program.variables if random.is_generator(_copies(each)[0])]
 
@@ -93,7 +93,7 @@ class _ForEachExample(Replay):
         if seed and seed[0] is not None:
             return [_stateful(op, inputs, _OF_GENERATOR + seed[0], seed[1])]
         results = super().emit(op, inputs)
-        is_pure = effects.of(op.type) is effects.Effect.NONE and not graphs.subgraphs(op)
+        is_pure = effects.of(op.type) is effects.Effect.NONE and not reading.subgraphs(op)
         if is_pure and None not in known and all(out.dtype.is_integer for out in op.outputs):
             given = [each for each in known if each]
             generator = next((each[0] for each in given if each[0] is not None), None)
@@ -130,7 +130,7 @@ def _stateful(op: tf.Operation, inputs: list[tf.Tensor], seed: int, seed2: int) 
     return getattr(tf.raw_ops, kind)(**given, seed=seed, seed2=seed2)
 
 
-def for_each_example(program: Program) -> Program:
+def for_each_example(program: MapProgram) -> MapProgram:
     """A program for one example, in which stateful ops stand for the draws from generators."""
     variables = generators(program)
     if not variables:
@@ -144,9 +144,9 @@ def for_each_example(program: Program) -> Program:
     return program.retraced(lambda tensors: _ForEachExample().run(graph, [*tensors, *captured]))
 
 
-def new_stream(chain: Sequence[Program]) -> tf.Variable | None:
+def new_stream(chain: Sequence[MapProgram]) -> tf.Variable | None:
     """For the `tf.random` ops, if there are any: a salt for unseeded ones, and a count of steps."""
-    ops = (op for program in chain for op in programs.operations(program.function.graph))
+    ops = (op for program in chain for op in reading.operations(program.function.graph))
     seeds = [(op.get_attr("seed"), op.get_attr("seed2")) for op in ops if op.type in _SEEDABLE]
     if all(seed >= _OF_GENERATOR for seed, _ in seeds):
         return None
@@ -176,7 +176,7 @@ class Drawing(Replay):
         self._unseeded = 0  # ops so far
         self._passes: list[tf.Tensor] = []  # the counters of the loops around the current op
 
-    def play(self, program: Program, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def play(self, program: MapProgram, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         variables, graph = generators(program), program.function.graph
         numbers = [_number(variables, handle) for handle in program.function.captured_inputs]
         users = zip(numbers, graph.inputs[len(tensors) :], strict=True)
@@ -224,7 +224,7 @@ class Drawing(Replay):
         return (
             len(others) < len(inputs)
             and all(out.dtype.is_integer for out in op.outputs)
-            and not (op.type in random.STATELESS or graphs.subgraphs(op))
+            and not (op.type in random.STATELESS or reading.subgraphs(op))
             and all(tf.get_static_value(each) is not None for each in others)
         )
 

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tfmulti.compat.graph import graphs
+from tfmulti.compat.graph import graphs, reading
 from tfmulti.data.maps import op_kinds, programs
-from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.data.maps.programs import MapProgram, Replay
 from tfmulti.partition.effects import PYTHON
 from tfmulti.partition.rules import random
 
@@ -28,7 +28,7 @@ class _Widened(Replay):
         return [tf.cast(wide, old.dtype) for wide, old in zip(new.outputs, op.outputs, strict=True)]
 
 
-def widened(program: Program) -> Program:
+def widened(program: MapProgram) -> MapProgram:
     """The same program, with 8- and 16-bit integers moved as float32 where a GPU needs that.
 
     GPUs have no kernel to crop, gather or resize uint8, and float32 holds every such value exactly.
@@ -48,12 +48,12 @@ def _is_bookkeeping(op: tf.Operation) -> bool:
     return op.type in ("Const", "Identity", "NoOp") or (op.type in op_kinds.MOVES and all(shapes))
 
 
-def missing(program: Program) -> list[str]:
+def missing(program: MapProgram) -> list[str]:
     """The ops of a program that a GPU cannot run."""
     return sorted(
         {
             op.type
-            for op in programs.operations(program.function.graph)
+            for op in reading.operations(program.function.graph)
             if op.type in PYTHON or not (graphs.has_gpu_kernel(op) or _is_bookkeeping(op))
         }
     )

@@ -14,11 +14,11 @@ from rich.filesize import decimal
 
 from tfmulti.aliases import Function
 from tfmulti.compat import datasets
-from tfmulti.compat.graph import functions
+from tfmulti.compat.graph import functions, reading
 from tfmulti.compat.state import variables
-from tfmulti.data.maps import device_maps, draws, kernels, layers, programs, vectorize
+from tfmulti.data.maps import device_maps, draws, kernels, layers, vectorize
 from tfmulti.data.maps.device_maps import DeviceMaps, Stays
-from tfmulti.data.maps.programs import Program
+from tfmulti.data.maps.programs import MapProgram
 from tfmulti.devices.group import Group
 from tfmulti.log import logger
 from tfmulti.partition.effects import PYTHON
@@ -39,7 +39,7 @@ class _Move:
     """One map that can move."""
 
     link: tf.data.Dataset
-    program: Program
+    program: MapProgram
     loops: Sequence[str]
     later: Sequence[tf.data.Dataset]  # the links after it that are no maps, the last one first
 
@@ -102,7 +102,7 @@ class Memory:
     """What one model or step has been given. Equal maps share a trace, in whichever dataset."""
 
     def __init__(self) -> None:
-        self.programs: dict[Hashable, tuple[Program, Program, list[str]]] = {}
+        self.programs: dict[Hashable, tuple[MapProgram, MapProgram, list[str]]] = {}
         self.maps: dict[Hashable, DeviceMaps] = {}
         self.reports: set[str] = set()
 
@@ -133,8 +133,8 @@ def is_users(link: tf.data.Dataset) -> bool:
     return isinstance(given, keras.Layer) or not module.startswith(libraries)
 
 
-def _refuse_obstacles(program: Program) -> None:
-    types = {op.type for op in programs.operations(program.function.graph)}
+def _refuse_obstacles(program: MapProgram) -> None:
+    types = {op.type for op in reading.operations(program.function.graph)}
     if python := sorted(types & PYTHON):
         raise Stays(f"it runs Python ({', '.join(python)})")
     if decoding := sorted(
@@ -152,7 +152,9 @@ def _refuse_obstacles(program: Program) -> None:
         raise Stays("it uses a look-up table or another resource of the host")
 
 
-def _movable(link: tf.data.Dataset, per_example: bool, memory: Memory) -> tuple[Program, list[str]]:
+def _movable(
+    link: tf.data.Dataset, per_example: bool, memory: Memory
+) -> tuple[MapProgram, list[str]]:
     """The map as a program for the step. Raises `Stays` if that could give other batches."""
     takes, (traced,) = datasets.inputs(link)[0].element_spec, datasets.functions(link)
     device_maps.require_dense(takes, traced.output_structure)
@@ -160,7 +162,7 @@ def _movable(link: tf.data.Dataset, per_example: bool, memory: Memory) -> tuple[
         raise Stays("its inputs may differ in shape, so they cannot be batched before it")
     if any(map(_is_compiled, traced.function.graph.get_operations())):
         raise Stays("it is compiled with XLA by itself")
-    given = Program.of(traced, takes)
+    given = MapProgram.of(traced, takes)
     if any(variables.is_retired(each) or variables.is_sharded(each) for each in given.variables):
         raise Stays("it uses a variable that the scope has sharded or replaced")
     key = (given.key, per_example)
@@ -176,7 +178,7 @@ def _movable(link: tf.data.Dataset, per_example: bool, memory: Memory) -> tuple[
 
 
 def _is_compiled(op: tf.Operation) -> bool:
-    return op.type in programs.CALLS and bool(op.node_def.attr[functions.MUST_COMPILE].b)
+    return op.type in reading.CALLS and bool(op.node_def.attr[functions.MUST_COMPILE].b)
 
 
 def _possible(dataset: tf.data.Dataset, memory: Memory, *, bulky: bool) -> Choice:
@@ -213,7 +215,7 @@ def _bytes(spec: tf.TensorSpec) -> int:
     return int(spec.shape.num_elements() * size)
 
 
-def _shrinkage(program: Program) -> float:
+def _shrinkage(program: MapProgram) -> float:
     """The bytes that it takes for each byte that it gives."""
     takes, gives = device_maps.some_batch(program), device_maps.some_results(program)
     return sum(map(_bytes, takes)) / max(sum(map(_bytes, gives)), 1)
@@ -231,13 +233,13 @@ def _bulk(function: Function, ops: Sequence[tf.Operation]) -> str | None:
 
 def _cost(move: _Move) -> str | None:
     """Why a map would cost more on the devices than it saves, whichever others move."""
-    ops = programs.operations(move.program.function.graph)
-    if move.loops or any(op.type in programs.WHILES for op in ops):
+    ops = reading.operations(move.program.function.graph)
+    if move.loops or any(op.type in reading.WHILES for op in ops):
         return "it loops, so the host would launch its ops one example at a time"
     return _bulk(move.program.function, ops)
 
 
-def _unfit_start(program: Program) -> str | None:
+def _unfit_start(program: MapProgram) -> str | None:
     """Why the data should not travel as this program takes it."""
     batch = device_maps.some_batch(program)
     if not all(each.dtype.is_numeric or each.dtype.is_bool for each in batch):
@@ -261,7 +263,7 @@ def _worthwhile(choice: Choice) -> Choice:
             break
         choice = choice.without(1, reason)
     graphs = (move.program.function.graph for move in choice.moves)
-    if all(op.type == "Identity" for graph in graphs for op in programs.needed(graph)):
+    if all(op.type == "Identity" for graph in graphs for op in reading.needed(graph)):
         return choice.without(len(choice.moves), "it computes nothing")
     return choice
 

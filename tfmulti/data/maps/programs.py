@@ -7,7 +7,6 @@ Subclasses of `Replay` rewrite the ops on their way through.
 import dataclasses
 import functools
 import hashlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,50 +14,20 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest
 from tfmulti.compat import datasets, saving
-from tfmulti.compat.graph import graphs
+from tfmulti.compat.graph import graphs, reading
 from tfmulti.data.maps import histograms
 from tfmulti.partition.effects import PYTHON
-
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-IFS = frozenset({"If", "StatelessIf"})
-CASES = frozenset({"Case", "StatelessCase"})
-WHILES = frozenset({"While", "StatelessWhile"})
-
-
-def needed(
-    graph: tf.Graph, inputs: Callable[[tf.Operation], Sequence[tf.Tensor]] = lambda op: op.inputs
-) -> list[tf.Operation]:
-    """The ops that a graph's results and side effects depend on, in an order that can run."""
-    waiting = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
-    seen = set()
-    while waiting:
-        op = waiting.pop()
-        if op not in seen:
-            seen.add(op)
-            waiting += [*(tensor.op for tensor in inputs(op)), *op.control_inputs]
-    seen -= {tensor.op for tensor in graph.inputs}
-    return [op for op in graph.get_operations() if op in seen]
-
-
-def branches(op: tf.Operation) -> list[tf.Graph]:
-    """The graphs of a `cond`, the true one first, or of a `switch_case`."""
-    found = graphs.subgraphs(op)
-    return found["branches"] if op.type in CASES else found["then_branch"] + found["else_branch"]
-
-
-def origin(tensor: tf.Tensor) -> tf.Tensor:
-    """The tensor that `tensor` is a plain copy of, or itself."""
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor
 
 
 def _length_of_stack(op: tf.Operation) -> tf.Tensor | None:
     """The tensor that says how long the result is, if `op` stacks a list that a loop has filled."""
-    if op.type != "TensorListStack" or (filled := origin(op.inputs[0])).op.type not in WHILES:
+    if (
+        op.type != "TensorListStack"
+        or (filled := reading.origin(op.inputs[0])).op.type not in reading.WHILES
+    ):
         return None
-    (body,), at = graphs.subgraphs(filled.op)["body"], filled.value_index
-    write, made = origin(body.outputs[at]).op, filled.op.inputs[at].op
+    (body,), at = reading.subgraphs(filled.op)["body"], filled.value_index
+    write, made = reading.origin(body.outputs[at]).op, filled.op.inputs[at].op
     is_write = write.type == "TensorListSetItem" and write.inputs[0] is body.inputs[at]
     grows = is_write and write.get_attr("resize_if_index_out_of_bounds")
     return made.inputs[1] if is_write and not grows and made.type == "TensorListReserve" else None
@@ -81,7 +50,7 @@ class Replay:
     def run(self, graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         values = {old.name: new for old, new in zip(graph.inputs, inputs, strict=True)}
         made: dict[tf.Operation, list[tf.Tensor | tf.Operation]] = {}
-        for op in needed(graph, self.inputs):
+        for op in reading.needed(graph, self.inputs):
             after = [new for old in op.control_inputs for new in made.get(old, ())]
             given = [values[tensor.name] for tensor in self.inputs(op)]
             with tf.control_dependencies([new for new in after if _is_graph_item(new)]):
@@ -113,22 +82,24 @@ class Replay:
 
     def emit(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """The outputs of the copy of `op`. After them may come anything to wait for."""
-        if op.type in CALLS:
-            return self.run(graphs.subgraphs(op)["f"][0], inputs)
-        if op.type in IFS | CASES:
-            arms = [functools.partial(self.run, arm, inputs[1:]) for arm in branches(op)]
-            if op.type in IFS:
+        if op.type in reading.CALLS:
+            return self.run(reading.subgraphs(op)["f"][0], inputs)
+        if op.type in reading.IFS | reading.CASES:
+            arms = [functools.partial(self.run, arm, inputs[1:]) for arm in reading.branches(op)]
+            if op.type in reading.IFS:
                 return list(tf.nest.flatten(tf.cond(inputs[0], *arms)))
             return list(tf.nest.flatten(tf.switch_case(inputs[0], arms)))
-        if op.type in WHILES:
+        if op.type in reading.WHILES:
             return self._loop(op, inputs)
         dtypes = [tensor.dtype for tensor in op.outputs]
         new = graphs.create_op(op.type, inputs, dtypes, attrs(op), op.name.rpartition("/")[2])
         return list(new.outputs) or [new]
 
     def _loop(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        (test,), (body,) = (graphs.subgraphs(op)[key] for key in ("cond", "body"))
-        moving = [at for at, out in enumerate(body.outputs) if origin(out) is not body.inputs[at]]
+        (test,), (body,) = (reading.subgraphs(op)[key] for key in ("cond", "body"))
+        moving = [
+            at for at, out in enumerate(body.outputs) if reading.origin(out) is not body.inputs[at]
+        ]
 
         def complete(state: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             given = dict(zip(moving, state, strict=True))
@@ -167,7 +138,7 @@ class _Shortening(Replay):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Program:
+class MapProgram:
     """A traced function from elements of `takes` to elements of `gives`, with no calls in it."""
 
     function: Function
@@ -178,7 +149,7 @@ class Program:
     callbacks: object = None  # keeps alive the Python functions that the graph calls
 
     @classmethod
-    def of(cls, traced: datasets.Traced, takes: Nest) -> "Program":
+    def of(cls, traced: datasets.Traced, takes: Nest) -> "MapProgram":
         function, graph = traced.function, traced.function.graph
         copies = {
             id(copy.handle): copy for v in graph.variables for copy in getattr(v, "values", [v])
@@ -189,7 +160,7 @@ class Program:
         given = cls(function, takes, traced.output_structure, variables)
         program = given.retraced(lambda tensors: given.play(_Shortening(), tensors))
         # Otherwise it must not hold the user's function, whose closure may hold the model.
-        runs_python = any(op.type in PYTHON for op in operations(program.function.graph))
+        runs_python = any(op.type in PYTHON for op in reading.operations(program.function.graph))
         return dataclasses.replace(program, callbacks=traced if runs_python else None)
 
     @property
@@ -228,7 +199,7 @@ class Program:
 
     def retraced(
         self, body: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]], **changes: Any
-    ) -> "Program":
+    ) -> "MapProgram":
         """The program that `body` traces, with other fields as `changes` say."""
         shell = dataclasses.replace(self, **changes)
         # Unlike tf.function, this keeps nothing alive that the results do not depend on.
@@ -239,7 +210,7 @@ class Program:
 
 
 def _described(graph: tf.Graph) -> Iterator[object]:
-    ops = needed(graph)
+    ops = reading.needed(graph)
     numbers = {op: n for n, op in enumerate([*(tensor.op for tensor in graph.inputs), *ops])}
 
     def places(tensors: Sequence[tf.Tensor]) -> list[tuple[int, int]]:
@@ -247,13 +218,6 @@ def _described(graph: tf.Graph) -> Iterator[object]:
 
     for op in ops:
         yield op.type, attributes(op), places(op.inputs)
-        for inner in itertools.chain(*graphs.subgraphs(op).values()):
+        for inner in reading.bodies(op):
             yield from _described(inner)
     yield places(graph.outputs)
-
-
-def operations(graph: tf.Graph) -> list[tf.Operation]:
-    """The ops that run, in the graph and in its branches and loops."""
-    found = needed(graph)
-    inner = [each for op in found for some in graphs.subgraphs(op).values() for each in some]
-    return found + [op for each in inner for op in operations(each)]

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tfmulti.compat import datasets
-from tfmulti.compat.graph import graphs
-from tfmulti.data.maps import draws, kernels, op_kinds, programs
-from tfmulti.data.maps.programs import Program, Replay
+from tfmulti.compat.graph import graphs, reading
+from tfmulti.data.maps import draws, kernels, op_kinds
+from tfmulti.data.maps.programs import MapProgram, Replay
 from tfmulti.partition import mixing
 from tfmulti.partition.effects import changes_state
 from tfmulti.partition.rules.elementwise import ELEMENTWISE
@@ -35,43 +36,41 @@ class _ForExamples(Replay):
     """Rewrites what `tf.vectorized_map` would do slowly."""
 
     def emit(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        if op.type in programs.IFS and _only_guards_check(op):
-            return self.run(programs.branches(op)[1], inputs[1:])
-        if op.type not in programs.IFS | programs.CASES or not _can_select(op):
+        if op.type in reading.IFS and _only_guards_check(op):
+            return self.run(reading.branches(op)[1], inputs[1:])
+        if op.type not in reading.IFS | reading.CASES or not _can_select(op):
             return super().emit(op, inputs)
         # A random flip is a `cond`. Sorting the examples by branch would need all of them.
-        *arms, results = (self.run(arm, inputs[1:]) for arm in programs.branches(op))
+        *arms, results = (self.run(arm, inputs[1:]) for arm in reading.branches(op))
         for number, arm in enumerate(arms):
-            is_taken = inputs[0] if op.type in programs.IFS else tf.equal(inputs[0], number)
+            is_taken = inputs[0] if op.type in reading.IFS else tf.equal(inputs[0], number)
             results = [tf.where(is_taken, *pair) for pair in zip(arm, results, strict=True)]
         return results
 
 
 def _only_guards_check(op: tf.Operation) -> bool:
     """Whether it is the `cond` in which `tf.debugging` puts an assertion of the same condition."""
-    passing, failing = programs.branches(op)
-    ops = [*programs.needed(passing), *programs.needed(failing)]
+    passing, failing = reading.branches(op)
+    ops = [*reading.needed(passing), *reading.needed(failing)]
     acting = [each for each in ops if each.type not in ("Const", "Identity", "NoOp")]
     if len(acting) != 1 or acting[0].type != "Assert" or acting[0].graph is not failing:
         return False
     given = {inner.name: outer for inner, outer in zip(failing.inputs, op.inputs[1:], strict=True)}
-    asserted = given.get(programs.origin(acting[0].inputs[0]).name)
-    tested = programs.origin(op.inputs[0])
-    return asserted is not None and programs.origin(asserted) is tested and len(op.outputs) == 1
+    asserted = given.get(reading.origin(acting[0].inputs[0]).name)
+    tested = reading.origin(op.inputs[0])
+    return asserted is not None and reading.origin(asserted) is tested and len(op.outputs) == 1
 
 
 def _can_select(op: tf.Operation) -> bool:
     return (
-        (op.type in programs.CASES or op.inputs[0].dtype == tf.bool)
+        (op.type in reading.CASES or op.inputs[0].dtype == tf.bool)
         and all(out.shape.is_fully_defined() and out.dtype != tf.variant for out in op.outputs)
-        and all(
-            _is_harmless(each) for arm in programs.branches(op) for each in programs.needed(arm)
-        )
+        and all(_is_harmless(each) for arm in reading.branches(op) for each in reading.needed(arm))
     )
 
 
 def _is_harmless(op: tf.Operation) -> bool:
-    if op.type in programs.IFS | programs.CASES:
+    if op.type in reading.IFS | reading.CASES:
         return _can_select(op)
     numbers = (each for each in op.inputs if each.dtype in (tf.int32, tf.int64))
     return op.type in _HARMLESS or (
@@ -118,7 +117,7 @@ def _mirror_pad(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -
 def _reverse(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
     """With constant axes, so that the devices can tell that the batch's is not among them."""
     axes = None if varies[1] else tf.get_static_value(inputs[1])
-    return None if axes is None else tf.reverse(inputs[0], axes + (axes >= 0))
+    return None if axes is None else tf.reverse(inputs[0], np.where(axes < 0, axes, axes + 1))
 
 
 def _adjust(op: tf.Operation, inputs: list[tf.Tensor], varies: list[bool]) -> tf.Tensor | None:
@@ -177,13 +176,13 @@ _RULES: dict[str, graphs.Rule] = {
 }
 
 
-def effects(program: Program) -> list[str]:
+def effects(program: MapProgram) -> list[str]:
     """The ops by which a program can change something outside itself."""
-    types = {op.type for op in programs.operations(program.function.graph)}
+    types = {op.type for op in reading.operations(program.function.graph)}
     return sorted(filter(changes_state, types))
 
 
-def looped(program: Program, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def looped(program: MapProgram, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Run a program on each example of `tensors` in turn."""
     takes, gives = program.arguments, datasets.tensor_specs(program.gives)
 
@@ -210,7 +209,7 @@ def _cast(tensors: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> list[
     return [tf.cast(tensor, spec.dtype) for tensor, spec in zip(tensors, specs, strict=True)]
 
 
-def vectorized(program: Program) -> tuple[Program, list[str]]:
+def vectorized(program: MapProgram) -> tuple[MapProgram, list[str]]:
     """The program for a batch of any size, and the ops for whose sake it loops over the examples.
 
     The devices can divide it either way.

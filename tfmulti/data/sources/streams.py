@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from tfmulti.aliases import Nest
 from tfmulti.compat import datasets
-from tfmulti.data.maps import draws, programs
+from tfmulti.compat.graph import reading
+from tfmulti.data.maps import draws
 from tfmulti.data.order import Order, shuffled, with_length
 from tfmulti.data.sharding import Part
 from tfmulti.data.sources.base import Hidden, Streamed, buffer_examples
@@ -54,7 +55,7 @@ def _what_repeats(examples: tf.data.Dataset) -> _Epochs:
     nodes = list(datasets.walk(examples))
     kinds = {datasets.kind(node) for node in nodes}
     functions = [each.function for node in nodes for each in datasets.functions(node)]
-    ops = [op for function in functions for op in programs.operations(function.graph)]
+    ops = [op for function in functions for op in reading.operations(function.graph)]
     types = {op.type for op in ops}
     captured = {tensor.dtype for function in functions for tensor in function.captured_inputs}
     random = any(function.graph.variables for function in functions) or any(map(draws.is_draw, ops))

@@ -2,50 +2,25 @@
 
 import contextlib
 import inspect
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import keras
-import psutil
 import tensorflow as tf
 
-from tfmulti.aliases import Logs, Nest
+from tfmulti.aliases import Nest
 from tfmulti.compat import callbacks
-from tfmulti.compat.patching import patches
 from tfmulti.data.maps import device_maps, offload
 from tfmulti.devices import group as groups
 from tfmulti.devices.slices import example_count, has_examples
-from tfmulti.diagnosis.bench.runs import Order
+from tfmulti.diagnosis.bench import windows
+from tfmulti.diagnosis.bench.runs import ChildTask
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
-from tfmulti.input import batches, offloading
+from tfmulti.input import batches, offloading, samples
 
-WARM_UP = 3  # calls that trace, or that drain what was prefetched meanwhile
-WINDOW_SECONDS = 0.2
 # Plain Keras is also tried with this `steps_per_execution`, if its steps are short enough to gain.
 _GROUPED, _SHORT_STEP = 8, 0.01
-
-
-class _Stopwatch(keras.callbacks.Callback):
-    """Steps a second over consecutive windows, and then it stops the `fit`."""
-
-    def __init__(self, steps: int, repeats: int) -> None:
-        super().__init__()
-        self._steps, self._repeats = steps, repeats
-        self._calls, self._first, self._began = 0, 0, 0.0
-        self.rates: list[float] = []
-
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._calls, now = self._calls + 1, time.perf_counter()
-        steps = (self._calls - self._first) * self.model.steps_per_execution
-        if self._calls > WARM_UP:
-            if steps < self._steps or now - self._began < WINDOW_SECONDS:
-                return
-            self.rates.append(steps / (now - self._began))
-            tell(alive=True)
-        self._first, self._began = self._calls, time.perf_counter()
-        self.model.stop_training = len(self.rates) >= self._repeats
 
 
 class _Input:
@@ -59,10 +34,7 @@ class _Input:
                 self._data, self.maps = offloading.split(group, self._data, offload.Memory())
         else:
             self._data, self._is_arrays = self._adapted(call["batch_size"])
-        first = next(iter(self._data), None)
-        if first is None:
-            raise Error("The data that the script gives to fit has no batch.")
-        self.batch_size = batches.of(first).total
+        self.batch_size = batches.of(samples.first(self._data)).total
 
     def _adapted(self, size: int | None) -> tuple[tf.data.Dataset, bool]:
         names = ("x", "y", "sample_weight", "shuffle", "validation_split")
@@ -71,7 +43,7 @@ class _Input:
     def real(self, size: int) -> tf.data.Dataset:
         if self._is_arrays:
             data = self._adapted(size)[0]
-            if batches.of(next(iter(data))).total < size:
+            if batches.of(samples.first(data)).total < size:
                 raise Error("the data has fewer examples")
             return _full(data, size).repeat().prefetch(tf.data.AUTOTUNE)
         if size == self.batch_size:
@@ -97,21 +69,11 @@ def _full(data: tf.data.Dataset, size: int) -> tf.data.Dataset:
     return data.filter(tf.autograph.experimental.do_not_convert(is_full))
 
 
-def others_seconds() -> float:
-    """The time that other programs have had of an average core."""
-    own, machine = psutil.Process(), psutil.cpu_times()
-    seconds = machine.user + machine.nice + machine.system - sum(own.cpu_times()[:4])
-    for loader in own.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            seconds -= sum(loader.cpu_times()[:4])
-    return seconds / (psutil.cpu_count() or 1)
-
-
 def measure(
-    model: keras.Model, args: Sequence[object], kwargs: dict[str, object], request: Order
+    model: keras.Model, args: Sequence[object], kwargs: dict[str, object], request: ChildTask
 ) -> None:
     """Tell the parent each result as it comes. Of the call's arguments only the data is used."""
-    bound = inspect.signature(_usual_fit()).bind(model, *args, **kwargs)
+    bound = inspect.signature(windows.usual_fit()).bind(model, *args, **kwargs)
     bound.apply_defaults()
     source, group = _Input(model, bound.arguments), groups.owner(model)
     sizes = request["batch_sizes"] or [source.batch_size * factor for factor in (1, 2, 4)]
@@ -122,13 +84,13 @@ def measure(
     own = model.steps_per_execution
 
     def rates(data: tf.data.Dataset, size: int) -> list[float]:
-        watch = _Stopwatch(request["steps"], request["repeats"])
-        options = {"shuffle": False, "class_weight": bound.arguments["class_weight"], "verbose": 0}
+        timed = windows.Windows(request["steps"], request["repeats"])
+        weights = bound.arguments["class_weight"]
         with groups.running(group) if group else contextlib.nullcontext():
-            _usual_fit()(model, source.with_maps(data), callbacks=[watch], **options)
-        if len(watch.rates) < request["repeats"]:
+            found = windows.of_fit(model, source.with_maps(data), size, timed, class_weight=weights)
+        if not timed.is_done:
             raise Error("the data ran out")
-        return [rate * size for rate in watch.rates]
+        return found
 
     def retrace(steps_per_execution: int) -> None:
         model.steps_per_execution = steps_per_execution
@@ -142,7 +104,7 @@ def measure(
                 raise Error("the data ran out")
             replayed = replayed.repeat()
         retrace(own)
-        began, others = time.perf_counter(), others_seconds()
+        others = windows.Others()
         best = {"replayed": rates(replayed, size), "steps_per_execution": own}
         best["real"] = rates(real, size)
         if is_baseline and own == 1 and not source.maps and size / max(best["real"]) < _SHORT_STEP:
@@ -151,7 +113,7 @@ def measure(
                 grouped = {"replayed": rates(replayed, size), "steps_per_execution": _GROUPED}
                 grouped["real"] = rates(real, size)
                 best = max(best, grouped, key=lambda result: sum(result["real"]))
-        return {**best, "others": (others_seconds() - others) / (time.perf_counter() - began)}
+        return {**best, "others": others.share()}
 
     for size in sizes:
         try:
@@ -163,8 +125,3 @@ def measure(
                 raise
             reason = next(filter(None, str(error).splitlines()), type(error).__name__)
             tell(skipped={"batch_size": size, "reason": reason})
-
-
-def _usual_fit() -> Callable[..., object]:
-    """bench replaces `keras.Model.fit`, which inherits this one."""
-    return cast(Callable[..., object], patches.current("Trainer.fit"))

@@ -1,47 +1,46 @@
 """Time a script's own loop of `tfmulti.step` calls, and then the same calls on replayed batches."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
-from unittest import mock
 
 import tensorflow as tf
 
-from tfmulti.diagnosis.bench.fit_timing import WARM_UP, WINDOW_SECONDS, others_seconds
+from tfmulti.compat.graph import reading
+from tfmulti.diagnosis.bench.windows import Others, Windows
 from tfmulti.diagnosis.child import tell
-from tfmulti.diagnosis.monitor import clock
-from tfmulti.diagnosis.monitor.step_timer import MOST_SIZES, examples_in
 from tfmulti.errors import Error
-from tfmulti.training.step import Step
+from tfmulti.input.batches import examples_in
+from tfmulti.input.stopwatch import Stopwatch
+from tfmulti.training.watchers import Watched
 
 Result = TypeVar("Result")
-Kind = tuple[Step, int]  # a step, and the size of its batch
+_Replay = Callable[[], object]
 
 
-@dataclasses.dataclass
-class _Window:
-    """Consecutive calls of the loop."""
+@dataclasses.dataclass(frozen=True)
+class _Training:
+    """The first step that takes a gradient. Its examples are the ones that count."""
 
-    calls: list[Kind] = dataclasses.field(default_factory=list)
-    examples: int = 0  # that were trained on
-    steps: int = 0
-    seconds: float = 0.0
+    step: Watched
+    batch_size: int
+    others: Others
 
 
-class Stopwatch:
-    """A watcher of steps. The first step that takes a gradient is the one whose examples count."""
+class LoopTimer:
+    """A watcher of steps."""
 
     def __init__(
-        self, steps: int, repeats: int, batch_sizes: Sequence[int], end: Callable[[], NoReturn]
+        self, windows: Windows, batch_sizes: Sequence[int], end: Callable[[], NoReturn]
     ) -> None:
         """`end` is called once the loop has run long enough."""
-        self._steps, self._repeats, self._batch_sizes, self._end = steps, repeats, batch_sizes, end
-        self._training: Kind | None = None
-        self._replays: dict[Kind, Callable[[], object]] = {}
-        self._windows = [_Window()]
-        self._calls = 0
-        self._ended = self._began = self._others = 0.0
+        self._windows, self._batch_sizes, self._end = windows, batch_sizes, end
+        self._watch = Stopwatch()
+        self._training: _Training | None = None
+        self._firsts: dict[Watched, dict[int, _Replay]] = collections.defaultdict(dict)  # by size
+        self._replays: dict[int, list[_Replay]] = collections.defaultdict(list)  # by window
 
     @property
     def has_trained(self) -> bool:
@@ -50,78 +49,56 @@ class Stopwatch:
     def fetching(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def run(self, step: Step, batch: object, call: Callable[[], Result]) -> Result:
-        kind = (step, examples_in(batch))
+    def run(self, step: Watched, batch: object, call: Callable[[], Result]) -> Result:
+        result, size = call(), examples_in(batch)
         if self._training is None:
-            taken: list[bool] = []
-            noting = _noting(tf.GradientTape.gradient, taken)
-            with mock.patch.object(tf.GradientTape, "gradient", noting):
-                result = call()
-            if not taken:
+            if not _takes_gradients(step):
                 return result
-            self._training = kind
-            self._began, self._others = clock.now(), others_seconds()
-        else:
-            result = call()
-        self._count(kind, call)
+            self._training = _Training(step, size, Others())
+        tf.test.experimental.sync_devices()
+        self._watch.count(size, step)
+        lap, firsts, window = self._watch.end(), self._firsts[step], len(self._windows.full)
+        if lap.first_times:
+            firsts[size] = call
+        if step is not self._training.step:
+            lap.batches = lap.examples = 0
+        if self._windows.add(lap):
+            self._replays[window].append(firsts[min(firsts, key=lambda known: abs(known - size))])
+        if self._windows.is_done:
+            self._end()
         return result
 
     def measure(self) -> None:
         """Tell the parent the result."""
-        windows = [window for window in self._windows if window.steps]
+        windows = [window for window in (*self._windows.full, self._windows.open) if window.batches]
         if self._training is None or not windows:
             raise Error(
-                f"The script's loop ended after {self._calls} steps, which is too few to time. "
-                "Give it more epochs."
+                f"The script's loop ended after {self._windows.calls} steps, which is too few to "
+                "time. Give it more epochs."
             )
-        windows, size = windows[: self._repeats], self._training[1]
+        size = self._training.batch_size
         tell(batch_size=size, batch_sizes=sorted({size, *self._batch_sizes}), loop=True)
         for other in sorted(set(self._batch_sizes) - {size}):
             reason = "a hand-written loop sets its own batch size"
             tell(skipped={"batch_size": other, "reason": reason})
         point = {
-            "real": [window.examples / window.seconds for window in windows],
-            "replayed": [window.examples / self._replay(window) for window in windows],
-            "others": (others_seconds() - self._others) / (clock.now() - self._began),
+            "real": [window.examples_per_second for window in windows],
+            "replayed": [window.examples / self._replay(i) for i, window in enumerate(windows)],
+            "others": self._training.others.share(),
         }
         tell(point={"batch_size": size, **point})
 
-    def _count(self, kind: Kind, call: Callable[[], object]) -> None:
-        sizes = [known for known in self._replays if known[0] is kind[0]]
-        is_new = kind not in sizes and len(sizes) < MOST_SIZES  # so it may have traced
-        if is_new:
-            self._replays[kind] = call
-        self._calls += 1
-        window = self._windows[-1]
-        is_timed = self._calls > WARM_UP and not is_new
-        trains = is_timed and self._training is not None and kind[0] is self._training[0]
-        if is_timed:
-            nearest = min(sizes, key=lambda known: abs(known[1] - kind[1]))
-            window.calls.append(nearest)
-            window.steps += trains
-            window.examples += kind[1] * trains
-        tf.test.experimental.sync_devices()
-        window.seconds += (clock.now() - self._ended) * is_timed
-        if window.steps >= self._steps and window.seconds >= WINDOW_SECONDS:
-            tell(alive=True)
-            if len(self._windows) == self._repeats:
-                self._end()
-            self._windows.append(_Window())
-        self._ended = clock.now()
-
-    def _replay(self, window: _Window) -> float:
-        began = clock.now()
-        for kind in window.calls:
-            self._replays[kind]()
+    def _replay(self, window: int) -> float:
+        self._watch.begin()
+        for call in self._replays[window]:
+            call()
             tf.test.experimental.sync_devices()
-        seconds = clock.now() - began
+        seconds = self._watch.end().stepping
         tell(alive=True)
         return seconds
 
 
-def _noting(function: Callable[..., Result], calls: list[bool]) -> Callable[..., Result]:
-    def noted(*args: object, **kwargs: object) -> Result:
-        calls.append(True)
-        return function(*args, **kwargs)
-
-    return tf.autograph.experimental.do_not_convert(noted)  # type: ignore[no-any-return]
+def _takes_gradients(step: Watched) -> bool:
+    """A step that runs eagerly has no trace to tell by, and counts."""
+    ops = (op for trace in step.functions for op in reading.operations(trace.graph))
+    return not step.functions or any(map(reading.is_backward, ops))

@@ -12,13 +12,14 @@ from tfmulti.diagnosis.bench.scaling import Point, Scaling, Skipped
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import reservation, survey
 from tfmulti.jobs import handover
+from tfmulti.log import counted
 
 # Called with the measurements made, those planned in all, and what is going on.
 Progress = Callable[[int, int | None, str], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class BenchRequest:
     """What to measure."""
 
     argv: Sequence[str]  # the script and its arguments
@@ -29,7 +30,7 @@ class Request:
     timeout: float
 
 
-class Order(TypedDict):
+class ChildTask(TypedDict):
     """What one child process is to measure. It travels as JSON."""
 
     count: int  # of devices
@@ -39,7 +40,7 @@ class Order(TypedDict):
     repeats: int
 
 
-def run(request: Request, progress: Progress) -> Scaling:
+def run(request: BenchRequest, progress: Progress) -> Scaling:
     if not os.path.isfile(request.argv[0]):
         raise RequestError(
             f"There is no script {request.argv[0]!r}. Type: tfmulti bench [OPTIONS] train.py ARGS"
@@ -56,10 +57,10 @@ def run(request: Request, progress: Progress) -> Scaling:
                 points.append(Point(count, **facts["point"]))
             if "skipped" in facts:
                 skipped.append(Skipped(count, **facts["skipped"]))
-            progress(len(points) + len(skipped), planned, f"{count} device{'s' * (count > 1)}")
+            progress(len(points) + len(skipped), planned, counted(count, "device"))
 
         heard({})
-        order = Order(
+        order = ChildTask(
             count=count,
             settings=dict(asked),
             batch_sizes=sizes,

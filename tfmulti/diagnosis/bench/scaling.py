@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from tfmulti.log import counted
 from tfmulti.tables import Table, Tabular
 
 GAIN = 1.1  # less than this is not worth another device or another batch size
@@ -62,7 +63,7 @@ class Figure:
 
 
 def _devices(count: int) -> str:
-    return "1 device" if count == 1 else f"{count} devices"
+    return counted(count, "device")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +101,9 @@ class Scaling(Tabular):
         return {"examples_per_second": speed, "speedup": gain, "efficiency": efficiency}
 
     def best(self, size: int) -> Point:
-        """More devices must win by a margin, and by more than the noise."""
+        """More devices must win by a margin and by more than the noise, and be real ones."""
         best, *others = self.at(size)
-        for point in others:
+        for point in () if self.shared else others:
             best = point if _beats(point, best) else best
         return best
 
@@ -124,6 +125,11 @@ class Scaling(Tabular):
         line = f"Use {_devices(chosen.devices)} at batch {chosen.batch_size}: "
         if chosen.devices > 1:
             line += f"{self.figures(chosen, 'real')['speedup'].value:.2f} times as fast as one."
+        elif self.shared:
+            line += (
+                "logical devices share one processor, so they cannot show what more GPUs would "
+                "give. For that, run bench on two or more GPUs."
+            )
         elif len(self.at(chosen.batch_size)) > 1:
             line += "more are not clearly faster."
         else:
@@ -138,7 +144,7 @@ class Scaling(Tabular):
             lines.append("For that, build the model inside `with tfmulti.scope():`.")
         if point := self.starved:
             gain = statistics.median(point.replayed) / point.speed
-            own = ", or the loop's own code," * self.is_loop
+            own = ", or the loop's own code," if self.is_loop else ""
             lines.append(
                 f"The input{own} is the bottleneck: replayed input is {gain:.1f} times as fast on "
                 f"{_devices(point.devices)}. Add tfmulti.Monitor() to the callbacks for advice "
@@ -172,8 +178,6 @@ class Scaling(Tabular):
                 f", with steps_per_execution={grouped[0].steps_per_execution} at batch {where}"
             )
         notes = [f"{baseline}.", *map(str, self.skipped)]
-        if self.shared:
-            notes.append("Logical devices add no computing power: this does not predict real GPUs.")
         first, *rest = self.advice()
         notes += [f"Recommendation: {first}", *rest]
         right = set(headings) - {"Input"}

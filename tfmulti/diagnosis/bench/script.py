@@ -21,7 +21,8 @@ from tfmulti.compat import keras_models
 from tfmulti.config import settings
 from tfmulti.devices import group as groups
 from tfmulti.diagnosis.bench import fit_timing, loop_timing
-from tfmulti.diagnosis.bench.runs import Order
+from tfmulti.diagnosis.bench.runs import ChildTask
+from tfmulti.diagnosis.bench.windows import Windows
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error, RequestError
 from tfmulti.hardware import survey
@@ -41,7 +42,7 @@ _WRITERS = (
 )
 
 
-def main(request: Order, argv: list[str]) -> None:
+def main(request: ChildTask, argv: list[str]) -> None:
     _steer_scopes(request["settings"], request["count"])
     for owner, names in _WRITERS:
         for name in names:
@@ -54,9 +55,8 @@ def main(request: Order, argv: list[str]) -> None:
 
         _end_with(measure)
 
-    watch: loop_timing.Stopwatch = loop_timing.Stopwatch(
-        request["steps"],
-        request["repeats"],
+    watch: loop_timing.LoopTimer = loop_timing.LoopTimer(
+        Windows(request["steps"], request["repeats"]),
         request["batch_sizes"],
         lambda: _end_with(watch.measure),
     )

@@ -87,7 +87,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
 
 def _cores(machine: Machine) -> Finding:
     (cores, limit), gpus = machine.cores, len(machine.inventory.gpus)
-    detail = f"{cores:.3g} usable" + f", limited by {limit}" * bool(limit)
+    detail = f"{cores:.3g} usable" + (f", limited by {limit}" if limit else "")
     if cores >= CORES_PER_GPU * gpus:
         return Finding("CPU cores", "ok", detail)
     return Finding(
@@ -109,7 +109,7 @@ def _packages(machine: Machine, told: Facts) -> Iterator[Finding]:
                 yield Finding(check, "ok", version)
             else:
                 legacy = package == "keras" and _version(version) < (3,)
-                detail = f"{version} is unsupported" + ": it is legacy Keras" * legacy
+                detail = f"{version} is unsupported" + (": it is legacy Keras" if legacy else "")
                 fix = f"Type: pip install '{package}>={first},<{beyond}'"
                 yield Finding(check, "fault", f"{detail}.", fix)
     backend, source = machine.backend
@@ -125,7 +125,7 @@ def _cuda(machine: Machine, told: Facts) -> Iterator[Finding]:
     gpus = [gpu for gpu in machine.inventory.gpus if not gpu.unusable]
     if told.get("cuda_build") is False:
         detail = "This TensorFlow is a CPU-only wheel, built without CUDA."
-        fix = f"Uninstall it (pip uninstall tensorflow-cpu). {_WITH_CUDA}" * bool(gpus)
+        fix = f"Uninstall it (pip uninstall tensorflow-cpu). {_WITH_CUDA}" if gpus else ""
         yield Finding("CUDA", "fault" if gpus else "ok", detail, fix)
     if not (built := told.get("built")):
         return
@@ -135,7 +135,7 @@ def _cuda(machine: Machine, told: Facts) -> Iterator[Finding]:
         detail += f", and {loaded[key]} is loaded" if key in loaded else ""
         # TensorFlow refuses an older minor release of cuDNN, and takes one of CUDA's runtime.
         old = key == "cudnn" and key in loaded and _version(loaded[key]) < _version(built[key])
-        fix = f"{_WITH_CUDA}, and take the older one out of LD_LIBRARY_PATH." * old
+        fix = f"{_WITH_CUDA}, and take the older one out of LD_LIBRARY_PATH." if old else ""
         yield Finding(check, "fault" if old else "ok", detail, fix)
     # Within one major release, CUDA runs on an older driver.
     needed = _version(built["cuda"])[:1]

@@ -101,8 +101,8 @@ def _exercise(asked: dict[str, object]) -> None:
     import numpy as np
     import tensorflow as tf
 
-    from tfmulti.diagnosis.monitor import timings
     from tfmulti.runtime import placement, scope
+    from tfmulti.training import traffic
 
     group = scope.open_group(**asked)
     placed = placement.place(group.settings)
@@ -127,10 +127,9 @@ def _exercise(asked: dict[str, object]) -> None:
     if (count := len(group.devices)) > 1:
         tell(stage="summing over the devices")
         pattern = np.arange(_FLOATS, dtype="float32") % 251
-        values = timings.on_each(group, lambda index: [pattern[None] * (index + 1)])
-        [sums] = timings.reduction(group, values, from_each=True)()
+        sums = traffic.all_reduce(group, lambda index: pattern * (index + 1), from_each=True)()
         right = bool(np.all(sums.numpy() == pattern * (count * (count + 1) // 2)))
-        speed = pattern.nbytes / timings.fastest(timings.reduction(group, values))
+        speed = pattern.nbytes / traffic.fastest(traffic.all_reduce(group, lambda _: pattern))
         how = group.all_reduce
         tell(all_reduce={"right": right, "bytes_per_second": speed, "how": how, "devices": count})
 

@@ -34,6 +34,7 @@ class Setup:
     is_half: bool = False
     is_eager: bool = False
     is_grouped: bool = False  # steps_per_execution is above 1
+    shard: str = "none"
     is_loop: bool = False  # a hand-written one
     for_dataset: Callable[[], str] = lambda: data_advice.FOR_ANY  # the remedies of tf.data's
 
@@ -69,8 +70,13 @@ def for_compute(setup: Setup, *, is_split: bool) -> str:
     return f"{more}{half}. `tfmulti bench` measures what more GPUs give."
 
 
-def for_communication(batch_size: int) -> str:
+def for_communication(setup: Setup, batch_size: int) -> str:
     larger = _larger(batch_size)
+    if setup.shard == "weights":
+        return (
+            f"Sharded weights travel in every step, and so do their gradients. {larger} Or pass "
+            'shard="optimizer" if the weights fit on one device.'
+        )
     return f"The gradients are large for so few examples. {larger} Or use fewer devices."
 
 

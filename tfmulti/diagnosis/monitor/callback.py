@@ -1,18 +1,16 @@
 """`tfmulti.Monitor`."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable
 
 import keras
 
 from tfmulti import tables
 from tfmulti.compat import callbacks
-from tfmulti.diagnosis.monitor import clock, reports
-from tfmulti.diagnosis.monitor.fits import Fit
-from tfmulti.diagnosis.monitor.loops import Loop
+from tfmulti.diagnosis.monitor.fits import MonitoredFit
+from tfmulti.diagnosis.monitor.loops import MonitoredLoop
 from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware.clusters.cluster import is_chief
+from tfmulti.input import stopwatch
 from tfmulti.log import logger
 from tfmulti.training import watchers
 
@@ -49,14 +47,13 @@ class Monitor(keras.callbacks.Callback):
         super().__init__()
         self.report: Report | None = None
         self._verbose = verbose
-        self._fit: Fit | None = None
-        self._blocks: list[tuple[Loop, contextlib.ExitStack]] = []
+        self._fit: MonitoredFit | None = None
+        self._blocks: list[tuple[MonitoredLoop, contextlib.ExitStack]] = []
         self._is_listed = False  # in a list that tells the time of each callback
-        self._finish: Callable[[], Report] | None = None
 
     def __enter__(self) -> "Monitor":
         self.report = None
-        loop, stack = Loop(), contextlib.ExitStack()
+        loop, stack = MonitoredLoop(), contextlib.ExitStack()
         stack.callback(lambda: loop.gauges.close())
         stack.enter_context(watchers.watching(loop))
         stack.enter_context(callbacks.around_fetches(watchers.fetching))
@@ -68,9 +65,8 @@ class Monitor(keras.callbacks.Callback):
         stack.close()
         if kind is not None:
             return
-        if steps := loop.steps():
-            spent = loop.spent()
-            self.report = reports.reporter(steps, loop.gauges)(spent)
+        if report := loop.report():
+            self.report = report
             self._show()
         elif self.report is None:
             logger.warning(
@@ -81,14 +77,14 @@ class Monitor(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         self._is_listed = callbacks.lead(
-            self, callbacks.Timer(clock.now, self._timed, self._after_hook)
+            self, callbacks.Timer(stopwatch.now, self._timed, self._after_hook)
         )
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self.report = self._finish = None
+        self.report = None
         if self._fit:  # which was interrupted
             self._fit.gauges.close()
-        self._fit = Fit(self.model, callbacks.data_of_fit(self.model))
+        self._fit = MonitoredFit(self.model, callbacks.data_of_fit(self.model))
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if self._fit:
@@ -104,45 +100,42 @@ class Monitor(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Logs = None) -> None:
         if self._fit:
-            self._fit.ledger.begin_validation()
+            self._fit.timesheet.begin_validation()
 
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._fit:
-            self._fit.ledger.begin_validation_step()
+            self._fit.timesheet.begin_validation_step()
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self._fit:
-            self._fit.ledger.end_validation()
+            self._fit.timesheet.end_validation()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         figures = self._fit.end_epoch() if self._fit else {}
         if logs is not None:
             logs.update(figures)
 
+    def on_traffic_timed(self, seconds: float, took: float) -> None:
+        if self._fit:
+            self._fit.traffic = seconds
+            self._fit.timesheet.leave_out(took)
+
     def on_train_end(self, logs: Logs = None) -> None:
         """The later callbacks can read a report now. It is shown once it has their time too."""
-        if (fit := self._fit) is None:
-            return
-        fit.gauges.close()
-        if steps := fit.steps():
-            spent = fit.spent()
-            report = reports.reporter(steps, fit.gauges)
-            self.report = report(spent)
-            # The verdict's own timings are no part of the fit.
-            self._finish = lambda: report(dataclasses.replace(fit.spent(), rest=spent.rest))
+        if self._fit:
+            self._fit.gauges.close()
+            self.report = self._fit.report()
         if not self._is_listed:
             self._after_hook("on_train_end")
 
     def _timed(self, callback: object, hook: str, seconds: float) -> None:
         if self._fit and callback is not self:
-            self._fit.ledger.callback(callback, hook, seconds)
+            self._fit.timesheet.callback(callback, hook, seconds)
 
     def _after_hook(self, hook: str) -> None:
-        if hook == "on_train_end":
-            finish, self._finish, self._fit = self._finish, None, None  # they hold a batch
-            if finish:
-                self.report = finish()
-                self._show()
+        if hook == "on_train_end" and self._fit:
+            self.report, self._fit = self._fit.report(), None
+            self._show()
 
     def _show(self) -> None:
         if self.report and self._verbose and is_chief() and not tables.display(self.report):

@@ -7,57 +7,57 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from tfmulti.compat import keras_models
+from tfmulti.aliases import Function, NestFunction
+from tfmulti.compat import keras_models, saving
 from tfmulti.devices import group as groups
-from tfmulti.diagnosis.monitor import reports, timings
+from tfmulti.diagnosis.monitor import reports
 from tfmulti.diagnosis.monitor.advice import Setup
+from tfmulti.diagnosis.monitor.fit_timer import FitTimer
 from tfmulti.diagnosis.monitor.gpu_usage import Gauges
-from tfmulti.diagnosis.monitor.step_timer import StepTimer, Totals
-from tfmulti.diagnosis.monitor.time_spent import Ledger, Spent
+from tfmulti.diagnosis.monitor.time_spent import Laps, Timesheet
+from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware.gpus import GIB
-from tfmulti.input import offloading
+from tfmulti.input import offloading, stopwatch
+from tfmulti.training import trainer
 
 
-class Fit:
+class MonitoredFit:
     """The measurements of a running `fit` of `model` on `data`."""
 
     def __init__(self, model: keras.Model, data: object) -> None:
         self._model, self._setup = model, _setup_of(data, groups.owner(model))
-        self._timer = StepTimer(model)
-        self._run = {True: Totals(), False: Totals()}  # by whether the steps were steady
-        self._epoch = {True: Totals(), False: Totals()}
+        self._place = reports.Venue.of_model(model)
+        self._timer = FitTimer(model)
+        self._run, self._epoch = Laps(), Laps()
         self._first_reading = 0
-        group = groups.latest() if hasattr(model, "split_plan") else groups.owner(model)
-        self.gauges = Gauges(reports.gpus_of(group))
-        self.ledger = Ledger()
+        self.gauges = Gauges(reports.gpus_of(self._place.group))
+        self.timesheet = Timesheet()
+        self.traffic = 0.0  # the seconds that a step communicates
 
     def begin_epoch(self) -> None:
-        self._epoch = {True: Totals(), False: Totals()}
-        self._timer.new_epoch()
+        self._epoch = Laps()
+        self._timer.watch.restart()
         self.gauges.thin()
         self.gauges.postpone()
         self._first_reading = len(self.gauges.readings)
-        self.ledger.begin_epoch()
+        self.timesheet.begin_epoch()
 
     def begin_step(self) -> None:
-        self.ledger.begin_step(is_first=not _best(self._epoch).batches)
+        self.timesheet.begin_step(is_first=not self._epoch.usual.batches)
         self._timer.begin()
 
     def end_step(self) -> None:
-        call, steady = self._timer.end()
-        self._epoch[steady].add(call)
-        self._run[steady].add(call)
-        if steady:
-            self.gauges.read()
-        else:
-            self.gauges.postpone()
-        self.ledger.end_step()
+        lap = self._timer.end()
+        self._epoch.add(lap)
+        self._run.add(lap)
+        self.gauges.after(lap)
+        self.timesheet.end_step()
 
     def end_epoch(self) -> dict[str, float]:
         """Returns the epoch's figures for the logs."""
-        self.ledger.end_epoch()
+        self.timesheet.end_epoch()
         self.gauges.read(now=len(self.gauges.readings) == self._first_reading)
-        totals = _best(self._epoch)
+        totals = self._epoch.usual
         logs = {"examples_per_second": totals.examples_per_second, "input_wait": totals.input_wait}
         for gpu in self.gauges.use(self._first_reading):
             if gpu.load is not None:
@@ -66,37 +66,28 @@ class Fit:
                 logs[f"gpu{gpu.index}_memory"] = gpu.memory / GIB
         return logs
 
-    def spent(self) -> Spent:
-        return self.ledger.spent(self._run[True], self._run[False])
-
-    def steps(self) -> reports.Steps | None:
-        """None if there were none."""
-        model, timer, totals = self._model, self._timer, _best(self._run)
-        if not totals.batches:
+    def report(self) -> Report | None:
+        """For the time until now. None if there was no step."""
+        if not self._run.usual.batches:
             return None
+        model, spent, began = self._model, self.timesheet.spent(self._run), stopwatch.now()
         setup = dataclasses.replace(
             self._setup,
-            is_half=any(
-                e.compute_dtype in ("float16", "bfloat16") for e in keras_models.layers(model)
-            ),
+            is_half=keras_models.is_half(model),
             is_eager=model.run_eagerly or tf.config.functions_run_eagerly(),
             is_grouped=model.steps_per_execution > 1,
         )
-        place, passes = reports.Place.of_model(model), functools.partial(timings.passes, model)
-        gradients, timed = _dense_gradients(model), functools.partial(passes, timer.sample)
-        return reports.Steps(place, setup, totals, timer.examples, timer.busy, gradients, timed)
+        size, traces = self._timer.watch.largest(), _traces(model.train_function)
+        steps = reports.Steps(self._place, setup, self._run, size, traces, self.traffic)
+        report = reports.report(steps, self.gauges, spent)
+        self.timesheet.leave_out(stopwatch.now() - began)
+        return report
 
 
-def _best(totals: dict[bool, Totals]) -> Totals:
-    return totals[bool(totals[True].batches)]
-
-
-def _dense_gradients(model: keras.Model) -> list[tf.TensorSpec]:
-    tables = (
-        layer for layer in keras_models.layers(model) if isinstance(layer, keras.layers.Embedding)
-    )
-    sparse = {id(weight) for layer in tables for weight in layer.weights}
-    return [tf.TensorSpec(w.shape, w.dtype) for w in model.trainable_weights if id(w) not in sparse]
+def _traces(function: NestFunction) -> list[Function]:
+    if isinstance(function, trainer.LoopFunction):
+        return function.traces()
+    return saving.step_traces(function)
 
 
 def _setup_of(data: object, group: groups.Group | None) -> Setup:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import pynvml
 
 from tfmulti.hardware.gpus import Gpu
+from tfmulti.input.stopwatch import Totals
 
 _PERIOD = 0.5  # seconds; the driver itself averages load over 1/6 to 1 s
 _COST = 0.005  # the most of the time that reading may take
@@ -37,13 +38,16 @@ class Gauges:
                 pynvml.nvmlInit()
                 self._handles = [pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus]
 
-    @property
-    def has_gpus(self) -> bool:
-        return bool(self._gpus)
-
     def postpone(self) -> None:
         """The GPUs were idle for a reason that is not the steps', so let that pass."""
         self._due = time.perf_counter() + _PERIOD
+
+    def after(self, lap: Totals) -> None:
+        """After each call of a step."""
+        if lap.first_times:
+            self.postpone()
+        else:
+            self.read()
 
     def read(self, *, now: bool = False) -> None:
         began = time.perf_counter()

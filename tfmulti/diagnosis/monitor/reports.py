@@ -2,54 +2,59 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
 
+from tfmulti.aliases import Function
 from tfmulti.compat import keras_models
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
-from tfmulti.diagnosis.monitor import timings
+from tfmulti.diagnosis.monitor import costs
 from tfmulti.diagnosis.monitor.advice import Setup
 from tfmulti.diagnosis.monitor.gpu_usage import Gauges
-from tfmulti.diagnosis.monitor.step_timer import Totals
-from tfmulti.diagnosis.monitor.time_spent import Spent
+from tfmulti.diagnosis.monitor.time_spent import Laps, Spent
 from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.hardware import survey
 from tfmulti.hardware.gpus import Gpu
-from tfmulti.log import logger
+from tfmulti.model_parallel import keeper
 
 _ENOUGH_READINGS = 6  # for the GPUs' load to tell compute from overhead
-_COMPUTING = 0.4  # of a step
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Venue:
     """Where the steps ran."""
 
-    group: Group | None  # if its devices all ran them
-    names: Sequence[str]  # of this worker's devices, if tfmulti chose them
+    group: Group | None  # the scope that chose the devices
+    names: Sequence[str]  # of those that this worker's steps used
     devices: int
     is_split: bool = False
     is_placed: bool = True  # by a scope, a split or a strategy
 
     @classmethod
-    def of_group(cls, group: Group | None) -> "Place":
+    def of_group(cls, group: Group | None) -> "Venue":
         if group is None:
             return cls(None, (), 1, is_placed=False)
         return cls(group, group.devices, group.replicas)
 
     @classmethod
-    def of_model(cls, model: keras.Model) -> "Place":
+    def of_model(cls, model: keras.Model) -> "Venue":
         group, plan = groups.owner(model), getattr(model, "split_plan", None)
         if group and model.run_eagerly:
-            return cls(None, group.devices[:1], 1)
+            return cls(group, group.devices[:1], 1)
         if not group and plan:
-            return cls(None, [stage.device for stage in plan.stages], len(plan.stages), True)
+            names = [stage.device for stage in plan.stages]
+            return cls(keeper.group_of(model), names, len(names), is_split=True)
         if not group and (own := keras_models.own_strategy(model)):
             return cls(None, (), own.num_replicas_in_sync)
         return cls.of_group(group)
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether each of `names` has a copy of the model."""
+        return self.group is not None and not self.is_split
 
     @property
     def on_gpus(self) -> bool:
@@ -57,8 +62,7 @@ class Place:
 
     @property
     def is_shared(self) -> bool:
-        scope = self.group or groups.latest()
-        one_gpu = scope is not None and len(scope.uuids) == 1
+        one_gpu = self.group is not None and len(self.group.uuids) == 1
         return len(self.names) > 1 and (not self.on_gpus or one_gpu)
 
     @property
@@ -70,15 +74,14 @@ class Place:
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """The steps that were measured, and the ways to time their parts."""
+    """The steps that were measured."""
 
-    place: Place
+    place: Venue
     setup: Setup
-    totals: Totals
+    laps: Laps
     batch_size: int
-    busy: Sequence[float]  # the seconds of some of them, without the wait for input
-    gradients: Sequence[tf.TensorSpec]  # the dense ones
-    passes: Callable[[int], tuple[float, float] | None] = lambda _: None  # see `timings.passes`
+    traces: Sequence[Function]
+    traffic: float  # the seconds that one step communicates
 
 
 def gpus_of(group: Group | None) -> list[Gpu]:
@@ -91,70 +94,61 @@ def gpus_of(group: Group | None) -> list[Gpu]:
     return [gpu for gpu in gpus if gpu.ordinal in visible and gpu.uuid]
 
 
-def reporter(steps: Steps, gauges: Gauges) -> Callable[[Spent], Report]:
-    """Time the parts of a step now. The result makes the report for an account of the time."""
+def report(steps: Steps, gauges: Gauges, spent: Spent) -> Report:
+    place, totals = steps.place, steps.laps.usual
     computing, talking = _divide(steps, gauges)
-    place = steps.place
-
-    def report(spent: Spent) -> Report:
-        whole = spent.lasting or 1.0
-        waiting, working = spent.waiting / whole, spent.working / whole
-        return Report(
-            examples_per_second=steps.totals.examples_per_second,
-            input_wait=waiting,
-            compute=computing * working,
-            communication=talking * working,
-            overhead=max(1 - waiting - (computing + talking) * working, 0.0),
-            callbacks=spent.callbacks / whole,
-            steps=int(steps.totals.batches),
-            batch_size=steps.batch_size,
-            devices=place.devices,
-            shared=place.is_shared,
-            split=place.is_split,
-            idle_devices=place.idle_devices,
-            cards=gauges.use(),
-            validation=spent.validation / whole,
-            checkpoints=spent.checkpoints / whole,
-            between_epochs=spent.between_epochs / whole,
-            slowest_callback=spent.slowest_callback,
-            seconds=spent.lasting + spent.startup,
-            startup_seconds=spent.startup,
-            _setup=dataclasses.replace(steps.setup, on_gpus=place.on_gpus),
-        )
-
-    return report
+    whole = spent.lasting or 1.0
+    waiting, working = spent.waiting / whole, spent.working / whole
+    shard = place.group.settings.shard if place.group else "none"
+    return Report(
+        examples_per_second=totals.examples_per_second,
+        input_wait=waiting,
+        compute=computing * working,
+        communication=talking * working,
+        overhead=max(1 - waiting - (computing + talking) * working, 0.0),
+        callbacks=spent.callbacks / whole,
+        steps=int(totals.batches),
+        batch_size=steps.batch_size,
+        devices=place.devices,
+        shared=place.is_shared,
+        split=place.is_split,
+        idle_devices=place.idle_devices,
+        cards=gauges.use(),
+        validation=spent.validation / whole,
+        checkpoints=spent.checkpoints / whole,
+        between_epochs=spent.between_epochs / whole,
+        slowest_callback=spent.slowest_callback,
+        seconds=spent.lasting + spent.startup,
+        startup_seconds=spent.startup,
+        _setup=dataclasses.replace(steps.setup, on_gpus=place.on_gpus, shard=shard),
+    )
 
 
 def _divide(steps: Steps, gauges: Gauges) -> tuple[float, float]:
     """The fractions of a step that are compute and communication."""
-    place, group, totals = steps.place, steps.place.group, steps.totals
-    has_workers = group is not None and group.workers > 1
-    # The parts are timed at their fastest, so they are set against a quick step.
-    busy = sorted(steps.busy) or [totals.stepping / totals.batches]
+    place, totals = steps.place, steps.laps.usual
+    # The traffic is timed at its fastest, so it is set against a quick step.
+    busy = sorted(steps.laps.busy) or [totals.stepping / totals.batches]
     step = max(busy[len(busy) // 10], 1e-9)
-    talking = 0.0
-    if group and group.replicas > 1 and not has_workers:
-        try:
-            talking = min(timings.communication(group, steps.gradients) / step, 1.0)
-        except tf.errors.ResourceExhaustedError:
-            logger.warning("The devices have no memory left to time their communication in.")
+    talking = min(steps.traffic / step, 1.0)
     loads = sorted((gpu.load for gpu in gauges.use() if gpu.load is not None), reverse=True)
-    if loads and len(gauges.readings) >= _ENOUGH_READINGS and not has_workers:
+    if loads and len(gauges.readings) >= _ENOUGH_READINGS:
         # A GPU counts as loaded while it sums, and a split's stages take turns.
         load = (sum if place.is_split else statistics.fmean)(loads[: place.devices])
         working = (totals.stepping - totals.waited) / totals.seconds
         computing = load / max(working, 1e-9) - talking
+    elif steps.setup.is_eager:  # Python's time for each op cannot be told from the op's
+        computing = 0.0
+    elif not steps.traces:
+        computing = 1 - talking
     else:
-        sharers = len(place.names) if place.is_shared and group else 1
-        timed = steps.passes(-(-steps.batch_size * sharers // (group.replicas if group else 1)))
-        fixed = timings.dispatch(len(steps.gradients), len(place.names) or 1) / step
-        computing = (timed[1] - timed[0]) / step if timed else 1 - talking - fixed
-        if steps.setup.is_eager:  # Python's time for each op cannot be told from the op's
-            computing = 0.0
-        elif place.is_shared and 4 * talking > fixed and computing < _COMPUTING:
-            # On one processor the copies are also updated in turn, and all but one are extra.
-            talking += max(1 - talking - computing - fixed, 0.0) * (1 - 1 / place.devices)
-        if timed and has_workers:
-            # A reduction needs every worker, and not all may have a monitor. So it is the rest.
-            talking = max(1 - timed[1] / step - fixed, 0.0)
+        copies = len(place.names) if place.is_mirrored else 1
+        cost = costs.of(steps.traces[0], steps.batch_size, copies)
+        if place.on_gpus:  # whose speed is not known, so they get what the host leaves
+            computing = 1 - talking - cost.host / step
+        else:
+            examples = cost.examples * copies / (place.devices if place.is_mirrored else 1)
+            scale = (1 - talking) / (cost.host + examples + copies * cost.copy)
+            computing = examples * scale
+            talking += (copies - 1) * cost.copy * scale  # one processor updates them in turn
     return min(max(computing, 0.0), 1 - talking), talking

@@ -7,10 +7,28 @@ from collections.abc import Sequence
 
 import keras
 
-from tfmulti.diagnosis.monitor import clock
-from tfmulti.diagnosis.monitor.step_timer import Totals
+from tfmulti.input import stopwatch
+from tfmulti.input.stopwatch import Totals
 
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
+
+
+class Laps:
+    """The calls of one step, with those that may have traced kept apart."""
+
+    def __init__(self) -> None:
+        self.steady, self.tracing = Totals(), Totals()
+        # A batch's seconds without the wait for it, in the last steady calls.
+        self.busy: collections.deque[float] = collections.deque(maxlen=1000)
+
+    def add(self, lap: Totals) -> None:
+        (self.tracing if lap.first_times else self.steady).add(lap)
+        if not lap.first_times:
+            self.busy.append((lap.stepping - lap.waited) / lap.batches)
+
+    @property
+    def usual(self) -> Totals:
+        return self.steady if self.steady.batches else self.tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +52,20 @@ class Spent:
         return self.waiting + self.working + around + self.rest
 
     @classmethod
-    def in_steps(cls, steady: Totals, tracing: Totals) -> "Spent":
+    def in_steps(cls, laps: Laps) -> "Spent":
         """A step that traced counts as a usual one, and its further time as start-up."""
-        usual = steady if steady.batches else tracing
+        usual, steady, tracing = laps.usual, laps.steady, laps.tracing
         whole = steady.stepping + tracing.stepping
         seconds = min(usual.stepping * (steady.batches + tracing.batches) / usual.batches, whole)
         waiting = seconds * min(usual.waited / usual.stepping, 1.0) if usual.stepping else 0.0
         return cls(waiting, seconds - waiting, startup=whole - seconds)
 
 
-class Ledger:
+class Timesheet:
     """The time of one `fit` outside its training steps."""
 
     def __init__(self) -> None:
-        self._began = clock.now()
+        self._began = stopwatch.now()
         self._in_callbacks = 0.0
         self._in_savers = 0.0
         self._hooks: collections.Counter[str] = collections.Counter()
@@ -63,6 +81,10 @@ class Ledger:
             self._in_savers += seconds
         else:
             self._hooks[f"{type(callback).__name__}.{hook}"] += seconds  # type: ignore[assignment]
+
+    def leave_out(self, seconds: float) -> None:
+        """This much time has just gone into the monitor's own timings."""
+        self._began += seconds
 
     def begin_epoch(self) -> None:
         self._edges.append(0.0)
@@ -94,15 +116,15 @@ class Ledger:
                 self._idle_since += self._validations[-1]
             self._validating = None
 
-    def spent(self, steady: Totals, tracing: Totals) -> Spent:
+    def spent(self, laps: Laps) -> Spent:
         """Up to now, with these training steps."""
-        steps = Spent.in_steps(steady, tracing)
+        steps = Spent.in_steps(laps)
         batches = [end - start for start, end in zip(self._marks, self._marks[1:], strict=False)]
         usual = statistics.median(batches) * len(batches) if len(batches) > 2 else 0.0
         validation = _warmed(self._validations, usual, steps.startup)
         edges = _warmed(self._edges, 0.0, steps.startup)
         around = sum(self._validations) + sum(self._edges)
-        stepping = steady.stepping + tracing.stepping
+        stepping = laps.steady.stepping + laps.tracing.stepping
         return dataclasses.replace(
             steps,
             startup=steps.startup + around - validation - edges,
@@ -116,7 +138,7 @@ class Ledger:
 
     def _now(self) -> float:
         """A clock that stands still during callbacks."""
-        return clock.now() - self._in_callbacks
+        return stopwatch.now() - self._in_callbacks
 
     def _close_edge(self) -> None:
         if self._edges and self._idle_since is not None:

@@ -7,6 +7,7 @@ from tfmulti.diagnosis.monitor import advice
 from tfmulti.diagnosis.monitor.advice import Setup
 from tfmulti.diagnosis.monitor.gpu_usage import GpuUse
 from tfmulti.hardware.gpus import GIB
+from tfmulti.log import counted
 from tfmulti.tables import Table, Tabular
 
 Bottleneck = Literal["input", "compute", "communication", "overhead"]
@@ -77,7 +78,7 @@ class Report(Tabular):
             if gpu.memory is not None and gpu.memory_total:
                 memory = f"{gpu.memory / GIB:.1f} of {gpu.memory_total / GIB:.0f} GiB"
                 rows.append((f"GPU {gpu.index} memory", memory))
-        where = "1 device" if self.devices == 1 else f"{self.devices} devices"
+        where = counted(self.devices, "device")
         title = f"{self.steps:,} steps of {self.batch_size:,} examples on {where}"
         return Table(("Measure", "Value"), rows, ("Value",), title, self._notes())
 
@@ -111,7 +112,7 @@ class Report(Tabular):
             "compute": ("Computing takes", advice.for_compute(setup, is_split=self.split)),
             "communication": (
                 "Keeping the devices in step takes",
-                advice.for_communication(self.batch_size),
+                advice.for_communication(setup, self.batch_size),
             ),
             _FIXED: (
                 "The fixed cost of each step takes",

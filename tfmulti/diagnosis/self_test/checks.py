@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -20,6 +19,7 @@ from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.devices.xla import teams
 from tfmulti.devices.xla.team import OutsideError
+from tfmulti.diagnosis.bench import windows
 from tfmulti.diagnosis.child import Facts, tell
 from tfmulti.diagnosis.self_test import networks
 from tfmulti.diagnosis.self_test.networks import Subject
@@ -172,21 +172,7 @@ def _time_all(group: Group, *, shared: bool, both_ways: bool) -> None:
 def _examples_a_second(model: keras.Model, subject: Subject, size: int) -> float:
     with tf.device(groups.HOST):
         data = tf.data.Dataset.from_tensors(subject.examples(size)).repeat().prefetch(2)
-
-    def seconds(steps: int) -> float:
-        clock = []
-
-        def note(*_: object) -> None:
-            tf.test.experimental.sync_devices()
-            clock.append(time.perf_counter())
-
-        timer = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
-        model.fit(data, steps_per_epoch=steps, callbacks=[timer], shuffle=False, verbose=0)
-        return (clock[1] - clock[0]) / steps
-
-    seconds(2)  # which traces and compiles
-    steps = max(3, round(_SECONDS / seconds(3)))
-    return size / min(seconds(steps) for _ in range(2))
+    return max(windows.of_fit(model, data, size, windows.Windows(3, 2, _SECONDS)))
 
 
 if __name__ == "__main__":

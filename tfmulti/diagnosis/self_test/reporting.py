@@ -23,7 +23,7 @@ class Check(TypedDict):
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class SelfTestReport:
     """Its fields are the keys of `--json`."""
 
     ok: bool
@@ -77,7 +77,7 @@ class Report:
         )
 
 
-def run(asked: Mapping[str, object], timeout: float, show: Callable[[str], None]) -> Report:
+def run(asked: Mapping[str, object], timeout: float, show: Callable[[str], None]) -> SelfTestReport:
     """`asked` are settings of the scope to test. `show` is told each stage as it begins."""
 
     def heard(facts: child.Facts) -> None:
@@ -92,7 +92,7 @@ def run(asked: Mapping[str, object], timeout: float, show: Callable[[str], None]
     return judge(outcome)
 
 
-def judge(outcome: child.Outcome) -> Report:
+def judge(outcome: child.Outcome) -> SelfTestReport:
     """It passes if every check ran and was right. Only MirroredStrategy may fail."""
     told = outcome.told
     stage, checks = told.get("stage", "importing TensorFlow"), told.get("checks", [])
@@ -103,7 +103,7 @@ def judge(outcome: child.Outcome) -> Report:
         "Python": platform.python_version(),
         "driver": nvml.versions()[0],
     }
-    return Report(
+    return SelfTestReport(
         ok=all(check["ok"] for check in checks) and (not stage or told.get("optional", False)),
         versions={name: number for name, number in versions.items() if number},
         cores=limits.cores()[0],

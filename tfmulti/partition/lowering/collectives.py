@@ -116,7 +116,7 @@ def all_gather(
         joined = builder.op("ConcatV2", [tensor], axis, N=mesh.count)
         joined.node.across, joined.node.transfer = True, transfer
         joined.node.on_host = transfer.kind == "result" or not is_number
-        joined.node.once = joined.node.on_host or (mesh.axis.has_all and not mesh.separate)
+        joined.node.once = joined.node.on_host or (mesh.axis.has_all and not mesh.own_memory)
         return joined
     if not is_number:
         return builder.op("ConcatV2", _serialized(builder, tensor, transfer), axis)

@@ -180,7 +180,8 @@ class _Writer:
     ) -> str:
         name = f"replica_{device}/{name or op_type}"
         self._names[name] += 1
-        name += f".{self._names[name]}" * (self._names[name] > 1)
+        if self._names[name] > 1:
+            name += f".{self._names[name]}"
         place = "" if self.compiled else place
         self._definition.node_def.add(name=name, op=op_type, input=inputs, attr=attrs, device=place)
         return name

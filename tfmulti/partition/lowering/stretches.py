@@ -171,7 +171,8 @@ def _places(
             phase = len(collectives)
             late.add(node)
         turn = max((places[n][1] for n in earlier if places.get(n, (-1,))[0] == phase), default=0)
-        places[node] = (phase, turn + (turn % 2 != (node in chosen)))
+        fits = (turn % 2 == 1) == (node in chosen)  # compiled nodes take the odd turns
+        places[node] = (phase, turn if fits else turn + 1)
     _postpone_idle(block, chosen, places, len(collectives))
     return places
 
@@ -196,7 +197,7 @@ def _postpone_idle(
         if node not in busy and users[node]:
             phase, turn = min(places[user] for user in users[node])
             if turn and (phase <= last_shared or places[node][0] == phase):
-                places[node] = (phase, turn - (turn % 2 == 0))
+                places[node] = (phase, turn if turn % 2 else turn - 1)
 
 
 def _connect(block: Block, calls: dict[Node, Node]) -> None:

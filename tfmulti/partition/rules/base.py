@@ -17,7 +17,7 @@ PartlyKnown: TypeAlias = Sequence[Size | None] | None
 
 
 @dataclasses.dataclass
-class Plan:
+class OpPlan:
     """One way to run an op on slices."""
 
     split: Split
@@ -34,7 +34,7 @@ class Local:
     builder: Builder
     shapes: ShapeTensors
     site: Site
-    plan: Plan
+    plan: OpPlan
     inputs: list[Tensor]
     fields: Mapping[str, Any]  # of its node
 
@@ -50,7 +50,7 @@ class Rule(Protocol):
     def shapes(self) -> list[PartlyKnown]:
         """The outputs' shapes."""
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         """How the op runs if this operand is so split. Outputs are numbered after inputs."""
 
     def emit(self, local: Local) -> list[Tensor]:
@@ -95,13 +95,13 @@ class Axes:
     def shapes(self) -> list[PartlyKnown]:
         return [self._shape(index) for index in range(len(self.outputs))]
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         count = len(self.site.inputs)
         labels = self.inputs.get(operand) if operand < count else self.outputs[operand - count]
         label = labels[split.axis] if labels and split.axis < len(labels) else None
         if label is None or label in self.whole or not self._divides(label, split):
             return None
-        plan = Plan(split, [REPLICATED] * count, [])
+        plan = OpPlan(split, [REPLICATED] * count, [])
         for index, labels in self.inputs.items():
             for axis, size in self._axes(labels, self.site.shape(index), label):
                 if plan.inputs[index] is not REPLICATED or not size:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split, is_sharded
 from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import Tensor
-from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule
+from tfmulti.partition.rules.base import Local, OpPlan, PartlyKnown, Rule
 
 DENSE, SPARSE = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
 SOFTMAXES = ("Softmax", "LogSoftmax", DENSE, SPARSE)
@@ -28,7 +28,7 @@ class OverClasses:
     def shapes(self) -> list[PartlyKnown]:
         return self.usual.shapes()
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         site, op_type = self.site, self.site.op.type
         if operand or not self._is_of_classes(split):
             return self.usual.plan(operand, split)
@@ -39,8 +39,10 @@ class OverClasses:
         others: Layout = split if op_type == DENSE else REPLICATED
         inputs = [split, *(others for _ in site.inputs[1:])]
         if op_type in SOFTMAXES:
-            return Plan(split, inputs, [PARTIAL, split] if op_type in (DENSE, SPARSE) else [split])
-        return Plan(split, inputs, [REPLICATED])
+            return OpPlan(
+                split, inputs, [PARTIAL, split] if op_type in (DENSE, SPARSE) else [split]
+            )
+        return OpPlan(split, inputs, [REPLICATED])
 
     def emit(self, local: Local) -> list[Tensor]:
         layout = local.plan.inputs[0]

@@ -98,7 +98,7 @@ def decomposition(site: Site) -> Rule:
 @rule("MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3")
 def diagonals(site: Site) -> Rule:
     setting = site.op.type == "MatrixSetDiagV3"
-    if len(set(site.ints(1 + setting))) > 1:  # a band of diagonals
+    if len(set(site.ints(2 if setting else 1))) > 1:  # a band of diagonals
         raise NoRuleError
     takes, gives = {"MatrixDiagV3": (1, 2), "MatrixDiagPartV3": (2, 1)}.get(site.op.type, (2, 2))
     leading = list(range(site.rank(0) - takes))
@@ -125,8 +125,9 @@ def bias(site: Site) -> Rule:
 @rule("Bitcast")
 def bitcast(site: Site) -> Rule:
     takes, gives = site.inputs[0].dtype.size, site.op.dtypes[0].size
-    axes: list[int | None] = list(range(site.rank(0) - (takes < gives)))
-    return Axes(site, {0: axes}, [axes + [None] * (takes > gives)])
+    axes: list[int | None] = list(range(site.rank(0)))
+    axes = axes[:-1] if takes < gives else axes  # the last axis goes into the wider dtype
+    return Axes(site, {0: axes}, [[*axes, None] if takes > gives else axes])
 
 
 @rule("EnsureShape")

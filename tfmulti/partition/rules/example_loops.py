@@ -14,7 +14,8 @@ from tfmulti.partition.layouts import REPLICATED, Site, Split, Value, is_sharded
 from tfmulti.partition.nesting import Inherited
 from tfmulti.partition.nodes import Block, Builder, Node, Tensor
 from tfmulti.partition.rules import random
-from tfmulti.partition.rules.numbering import Partitioning, batch_of, scalar
+from tfmulti.partition.rules.numbering import batch_of, scalar
+from tfmulti.partition.rules.partitioning import Partitioning
 from tfmulti.partition.shapes.sizes import Size
 from tfmulti.partition.traced import Function, Op, Output
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
-from tfmulti.partition.rules.base import Axes, Local, PartlyKnown, Plan, Rule, rule
+from tfmulti.partition.rules.base import Axes, Local, OpPlan, PartlyKnown, Rule, rule
 from tfmulti.partition.rules.tables import AddedToRows
 from tfmulti.partition.shapes import constants, sizes
 from tfmulti.partition.shapes.sizes import Size
@@ -37,7 +37,7 @@ class _Window:
     def shapes(self) -> list[PartlyKnown]:
         return [self._whole if self._is_gradient else self._part]
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         count = len(self._site.inputs)
         data = count - 1 if self._is_gradient else 0
         if operand not in (data, count):
@@ -61,7 +61,7 @@ class _Window:
         if self._site.op.type == "Slice" and self._first + 1 in ends:  # it takes a length
             ends[self._first + 1] = self._part[kept[1]]
         entries |= {at: (place, end) for at, end in ends.items()}
-        return Plan(split, inputs, [whole if self._is_gradient else part], entries)
+        return OpPlan(split, inputs, [whole if self._is_gradient else part], entries)
 
     def emit(self, local: Local) -> list[Tensor]:
         return local.run()
@@ -151,7 +151,9 @@ def gather_nd(site: Site) -> Rule:
     depth = _depth(site, 1)
     chosen, after = _named("chosen", site.rank(1) - 1), _named("after", site.rank(0) - depth)
     inputs = {0: [*[None] * depth, *after], 1: chosen}
-    return Axes(site, inputs, [[*chosen, *after]], whole=after * (site.op.type != "GatherNd"))
+    return Axes(
+        site, inputs, [[*chosen, *after]], whole=[] if site.op.type == "GatherNd" else after
+    )
 
 
 @rule("ScatterNd")
@@ -179,6 +181,6 @@ def bincount(site: Site) -> Rule:
     axes = list(range(site.rank(0)))
     inputs = {0: axes} if site.shape(2) == (0,) else {0: axes, 2: axes}
     by_example = site.op.type == "DenseBincount" and len(axes) == 2
-    shape = [*site.shape(0)[: int(by_example)], *site.entries(1)]
+    shape = [*(site.shape(0)[:1] if by_example else ()), *site.entries(1)]
     sums = None if site.op.attr("binary_output") else PARTIAL
-    return Axes(site, inputs, [[0] * by_example], otherwise=sums, given={0: shape})
+    return Axes(site, inputs, [[0] if by_example else []], otherwise=sums, given={0: shape})

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfmulti.partition.layouts import REPLICATED, Layout, NoRuleError, Site, Split, Value
 from tfmulti.partition.nodes import Tensor
-from tfmulti.partition.rules.base import Local, PartlyKnown, Plan, Rule, rule
+from tfmulti.partition.rules.base import Local, OpPlan, PartlyKnown, Rule, rule
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape, Size
 
@@ -36,7 +36,7 @@ class _Elements:
             for offset in self.outputs
         ]
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         count, element = len(self.site.inputs), self._element()
         offset = self.inputs.get(operand) if operand < count else self.outputs[operand - count]
         if offset is None or element is None or split.axis < offset:
@@ -54,7 +54,7 @@ class _Elements:
             differs = value.dtype == tf.variant and not value.empty and value.layout != wanted
             if differs and operand < count and value.origin is None:  # it cannot be made again
                 return None
-        plan = Plan(split, inputs, list(map(layout, self.outputs)))
+        plan = OpPlan(split, inputs, list(map(layout, self.outputs)))
         if self.spelled is not None and self.site.inputs[self.spelled].shape == (len(element),):
             plan.entries[self.spelled] = (axis, size)
         return plan

@@ -4,36 +4,18 @@ That is how `tf.vectorized_map` and `tf.gather_nd` with `batch_dims` work, and h
 `tf.image.crop_and_resize` is told of each box's image. A device numbers its own examples from 0.
 """
 
-from collections.abc import Sequence
-from typing import Any, Protocol
-
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.partition.conversions import Converter
 from tfmulti.partition.layouts import REPLICATED, NoRuleError, Site, Split, Value, is_sharded
-from tfmulti.partition.nodes import Builder, Tensor
+from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules.base import PartlyKnown
+from tfmulti.partition.rules.partitioning import Partitioning
 from tfmulti.partition.shapes import sizes
-from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 from tfmulti.partition.shapes.sizes import Shape, Size
 
 # These keep the entries, and their order in memory.
 _RESHAPES = ("Cast", "ExpandDims", "Identity", "Reshape", "Squeeze")
-
-
-class Partitioning(Protocol):
-    """What a rule needs of the propagation, if it looks at more than its op's own inputs."""
-
-    @property
-    def builder(self) -> Builder: ...
-    @property
-    def shapes(self) -> ShapeTensors: ...
-    @property
-    def convert(self) -> Converter: ...
-    def value(self, tensor: Tensor, shape: PartlyKnown, **fields: Any) -> Value: ...
-    def fields(self, site: Site) -> dict[str, Any]: ...
-    def add(self, site: Site, tensors: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 def scalar(value: Value) -> Size | None:

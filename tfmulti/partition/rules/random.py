@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.partition.layouts import Site, Split, Value
 from tfmulti.partition.nodes import Builder, Mesh, Node, Tensor
-from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule, trailing
+from tfmulti.partition.rules.base import Axes, Local, OpPlan, Rule, rule, trailing
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.traced import Op
 
@@ -57,7 +57,7 @@ def afresh(site: Site) -> Rule:
 class _InOrder(Axes):
     """For a draw whose slice must be one stretch of its elements."""
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         shape = self.site.entries(0)
         is_one_stretch = None not in shape and shape[: split.axis + 1] == [split.period]
         return super().plan(operand, split) if is_one_stretch else None
@@ -136,7 +136,7 @@ def seeded_choice(site: Site) -> Rule:
 class _OneRun(Axes):
     """For an op whose first axis must run through the batch once."""
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         return super().plan(operand, split) if self.site.shape(0)[0] == split.period else None
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from tfmulti.partition.layouts import PARTIAL, PRIVATE, REPLICATED, Layout, NoRuleError, Site, Split
-from tfmulti.partition.rules.base import Axes, Labels, Plan, Rule, rule
+from tfmulti.partition.rules.base import Axes, Labels, OpPlan, Rule, rule
 
 
 @dataclasses.dataclass
@@ -12,7 +12,7 @@ class _WithWorkspaces(Axes):
 
     workspaces: range = range(0)
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         workspaces = (self.site.inputs[index] for index in self.workspaces)
         if not all(PRIVATE in (each.layout, *each.converted) for each in workspaces):
             return None  # the forward pass ran whole
@@ -45,7 +45,7 @@ def cudnn(site: Site) -> Rule:
 @rule("CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3")
 def cudnn_gradient(site: Site) -> Rule:
     given, result, first, second = _cudnn_labels(site)
-    lengths = ["b"] * site.op.type.endswith("V3")
+    lengths = ["b"] if site.op.type.endswith("V3") else []
     labels = [given, first, second, "p", *lengths, *[result, first, second] * 2]
     return _WithWorkspaces(
         site,

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from tfmulti.partition.layouts import REPLICATED, Layout, NoRuleError, Site, Split
 from tfmulti.partition.nodes import Tensor
-from tfmulti.partition.rules.base import Axes, Local, PartlyKnown, Plan, Rule, rule, trailing
+from tfmulti.partition.rules.base import Axes, Local, OpPlan, PartlyKnown, Rule, rule, trailing
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape, Size
 
@@ -23,7 +23,7 @@ class _Reshape:
     def shapes(self) -> list[PartlyKnown]:
         return [self.result]
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         if operand == 1:
             return None
         shape, other = self.site.shape(0), self.result
@@ -34,7 +34,7 @@ class _Reshape:
         size = self.site.entries(1)[after.axis]
         entries = {} if size in (-1, None) else {1: (after.axis, size)}
         inputs: list[Layout] = [before, REPLICATED]
-        return Plan(before, inputs, [after], entries)
+        return OpPlan(before, inputs, [after], entries)
 
     def emit(self, local: Local) -> list[Tensor]:
         return local.run()

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfmulti.partition.layouts import REPLICATED, NoRuleError, Site, Split, is_sharded
 from tfmulti.partition.nodes import Builder, Tensor
-from tfmulti.partition.rules.base import Axes, Local, Plan, Rule, rule
+from tfmulti.partition.rules.base import Axes, Local, OpPlan, Rule, rule
 from tfmulti.partition.shapes.shape_tensors import ShapeTensors
 
 
@@ -49,13 +49,13 @@ class AddedToRows(Axes):
     def __post_init__(self) -> None:
         self.emit = self._emit
 
-    def plan(self, operand: int, split: Split) -> Plan | None:
+    def plan(self, operand: int, split: Split) -> OpPlan | None:
         [shape], count = self.shapes(), len(self.site.inputs)
         if split.axis or operand not in (self.table, count):
             return super().plan(operand, split)
         if not (is_sharded(split) and shape and split.inner == 1 and shape[0] == split.period):
             return None
-        plan = Plan(split, [REPLICATED] * count, [split])
+        plan = OpPlan(split, [REPLICATED] * count, [split])
         if self.table is not None:
             plan.inputs[self.table] = split
         return plan

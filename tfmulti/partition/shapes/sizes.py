@@ -163,7 +163,10 @@ def value_of(size: Size, given: Mapping[Symbol, int]) -> int | None:
 
 
 def estimate(size: Size) -> int:
-    """The value for the batch that the step was partitioned for, or a guess. For reports only."""
+    """The value for the batch that the step was partitioned for, or a guess.
+
+    It may choose between plans that are all right, and never decides a result.
+    """
     coefficient, symbols = factors(size)
     return coefficient * math.prod(symbol.typical for symbol in symbols)
 

@@ -12,7 +12,7 @@ from tfmulti.partition import work
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split, Value, is_sharded
 from tfmulti.partition.nodes import Mesh
-from tfmulti.partition.rules.base import PartlyKnown, Plan
+from tfmulti.partition.rules.base import OpPlan, PartlyKnown
 from tfmulti.partition.shapes import sizes
 from tfmulti.partition.shapes.sizes import Shape
 from tfmulti.partition.traced import Function, Op, Output
@@ -22,14 +22,14 @@ _GROWTH = 2  # of a weight that is prepared for its product, as when int4 is unp
 
 
 def cheapest(
-    site: Site, plans: Iterable[Plan], shapes: Sequence[PartlyKnown], mirrored: Collection[int]
-) -> Plan | None:
+    site: Site, plans: Iterable[OpPlan], shapes: Sequence[PartlyKnown], mirrored: Collection[int]
+) -> OpPlan | None:
     """The plan that sends least, or None if the op should run whole.
 
     `mirrored` has the numbers of elements of the variables that are not sharded.
     """
 
-    def sent(plan: Plan) -> int:
+    def sent(plan: OpPlan) -> int:
         pairs = zip(shapes, plan.outputs, strict=True)
         sums = sum(_elements(shape) for shape, layout in pairs if layout is PARTIAL)
         return sums + sum(map(_sent, site.inputs, plan.inputs))
@@ -72,7 +72,7 @@ def sums_products(site: Site) -> bool:
     return site.op.type == "Sum" and is_product and is_sharded(terms.layout)
 
 
-def moves_no_weight(site: Site, plan: Plan) -> bool:
+def moves_no_weight(site: Site, plan: OpPlan) -> bool:
     pairs = zip(site.inputs, plan.inputs, strict=True)
     return not any(value.is_weight and _sent(value, layout) for value, layout in pairs)
 

@@ -122,7 +122,7 @@ class Bucket:
             if self._gathers:
                 made = builder.op("ConcatV2", node.inputs, builder.constant(cut.axis), N=mesh.count)
                 joined = made.node
-                joined.once = mesh.axis.has_all and not mesh.separate
+                joined.once = mesh.axis.has_all and not mesh.own_memory
             else:
                 joined = builder.op("AddN", node.inputs, N=mesh.count).node
                 joined.once = mesh.axis.has_all

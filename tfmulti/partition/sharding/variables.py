@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -11,11 +10,9 @@ from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Layout, Site, Split, Value, is_sharded
 from tfmulti.partition.nodes import Tensor
 from tfmulti.partition.rules import tables
+from tfmulti.partition.rules.partitioning import Partitioning
 from tfmulti.partition.shapes import inference, sizes
 from tfmulti.partition.traced import Function
-
-if TYPE_CHECKING:
-    from tfmulti.partition.propagation import Propagation
 
 READ = "ReadVariableOp"
 _ELEMENTWISE = ("Assign", "ResourceApply")
@@ -27,7 +24,7 @@ def are_used(site: Site) -> bool:
     return any(map(_is_handle, site.inputs))
 
 
-def outputs(propagation: "Propagation", site: Site) -> list[Value]:
+def outputs(propagation: Partitioning, site: Site) -> list[Value]:
     """Run an op on the shards if it can, and else on a whole copy of each variable."""
     op, variable = site.op, site.inputs[0]
     if op.type == READ:
@@ -48,7 +45,7 @@ def outputs(propagation: "Propagation", site: Site) -> list[Value]:
     return _on_whole_copies(propagation, site)
 
 
-def before_loop(propagation: "Propagation", site: Site) -> None:
+def before_loop(propagation: Partitioning, site: Site) -> None:
     """Gather once, for all passes, the variables that a loop only reads."""
     if propagation.builder.mesh.in_place:
         return
@@ -72,7 +69,7 @@ def is_look_up(site: Site, *, in_place: bool) -> bool:
     return rows.shape is not None and sizes.elements(rows.shape) < sizes.elements(table.shape[:1])  # type: ignore[index]
 
 
-def look_up(propagation: "Propagation", site: Site) -> Value:
+def look_up(propagation: Partitioning, site: Site) -> Value:
     """Each device looks up what it has of the whole batch's rows, so the table stays in place."""
     table, rows = site.inputs[:2]
     split, builder = table.layout, propagation.builder
@@ -104,7 +101,7 @@ def _only_reads(body: Function, index: int) -> bool:
     return all(op.effect is Effect.READ for op in body.ops if body.arguments[index] in op.inputs)
 
 
-def _read(propagation: "Propagation", site: Site, variable: Value) -> Value:
+def _read(propagation: Partitioning, site: Site, variable: Value) -> Value:
     assert variable.holds is not None
     attrs = {"dtype": functions.to_attr(READ, "dtype", variable.holds)}
     fields = propagation.fields(site) | ({} if site.op.type == READ else {"name": ""})
@@ -128,13 +125,13 @@ def _elementwise(site: Site) -> list[Layout] | None:
     return None if is_scalar_value else layouts
 
 
-def _write(propagation: "Propagation", site: Site, layouts: Sequence[Layout]) -> list[Value]:
+def _write(propagation: Partitioning, site: Site, layouts: Sequence[Layout]) -> list[Value]:
     pairs = zip(site.inputs, layouts, strict=True)
     propagation.add(site, [propagation.convert(*pair, site.op).tensor for pair in pairs])
     return []
 
 
-def _scatter(propagation: "Propagation", site: Site) -> list[Value] | None:
+def _scatter(propagation: Partitioning, site: Site) -> list[Value] | None:
     variable, rows, updates = site.inputs
     split = variable.layout
     assert isinstance(split, Split) and variable.shape is not None
@@ -154,7 +151,7 @@ def _scatter(propagation: "Propagation", site: Site) -> list[Value] | None:
     return []
 
 
-def _on_whole_copies(propagation: "Propagation", site: Site) -> list[Value]:
+def _on_whole_copies(propagation: Partitioning, site: Site) -> list[Value]:
     """Gather into new variables, run the op on those, and put back each device's shard."""
     block, convert = site.block, propagation.convert
     copies: dict[Value, Value] = {}

@@ -37,7 +37,7 @@ def check(
     definitions: Sequence[Definition], arguments: Sequence[Copy | None], devices: Sequence[str]
 ) -> None:
     """Raise `FaultError` unless all devices write and communicate alike."""
-    reader = _Reader({each.signature.name: each for each in definitions}, devices)
+    reader = _DefinitionReader({each.signature.name: each for each in definitions}, devices)
     given = [frozenset([copy]) if copy else _NONE for copy in arguments]
     reader.read(definitions[-1], given)
     for variable in {copy.variable for copy in reader.writes}:
@@ -47,7 +47,7 @@ def check(
 
 
 @dataclasses.dataclass
-class _Reader:
+class _DefinitionReader:
     library: Mapping[str, Definition]
     devices: Sequence[str]
     writes: collections.Counter[Copy] = dataclasses.field(default_factory=collections.Counter)

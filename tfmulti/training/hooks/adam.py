@@ -83,7 +83,7 @@ def _scalars(
 
 def _zeros(tracer: trace.Tracer, like: tf.Variable) -> tf.Tensor:
     """Each GPU makes its own. Logical CPUs share their memory, and so one tensor."""
-    if tracer.group.prefetch or variables.is_sharded(like):
+    if tracer.group.own_memory or variables.is_sharded(like):
         return tf.zeros(like.shape, like.dtype)
     key = (tuple(like.shape), like.dtype)
     if key not in tracer.zeros:

@@ -5,21 +5,14 @@ Keras copies every log to the host after each batch, and the next step starts on
 
 import keras
 
-from tfmulti.aliases import Logs, Original
-from tfmulti.compat import saving
-from tfmulti.devices import group as groups
+from tfmulti.aliases import Logs
 
 _Callback = keras.callbacks.Callback
 
 
-def batch_end(
-    original: Original[None], callbacks: keras.callbacks.CallbackList, batch: int, logs: Logs = None
-) -> None:
-    """Around a `CallbackList`'s `on_train_batch_end` and its two siblings."""
-    model = saving.model_of(callbacks)
-    ours = model is not None and groups.owner(model) is not None
-    unread = ours and not any(_reads(each, original.__name__) for each in callbacks.callbacks)
-    original(callbacks, batch, None if unread else logs)
+def if_read(logs: Logs, callbacks: keras.callbacks.CallbackList, hook: str) -> Logs:
+    """The logs to give `on_train_batch_end` or one of its two siblings."""
+    return logs if any(_reads(callback, hook) for callback in callbacks.callbacks) else None
 
 
 def _reads(callback: keras.callbacks.Callback, hook: str) -> bool:

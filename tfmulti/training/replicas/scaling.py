@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import linecache
 import os
-import re
 import site
 import sys
 import sysconfig
@@ -15,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfmulti.aliases import Function
-from tfmulti.compat.graph import origins
+from tfmulti.compat.graph import origins, reading
 from tfmulti.errors import Error
 from tfmulti.partition import traced
 from tfmulti.training.replicas import lines, terms
@@ -23,7 +22,6 @@ from tfmulti.training.replicas.assignments import Line
 from tfmulti.training.replicas.lines import Divisions
 from tfmulti.training.replicas.terms import Facts, Operation
 
-_BACKWARD = re.compile(r"(^|/)gradient(s|_tape)(_\d+)?/")  # in the name of an op
 _KERAS_MEAN = Line("", 0)  # stands for the lines where Keras divides a loss by its examples
 
 
@@ -82,6 +80,8 @@ def checking(refuse: Callable[[Error], None]) -> contextlib.AbstractContextManag
         return known.get(origins.serial(value), terms.EXAMPLES if is_data else Facts())
 
     def see(kind: str, inputs: Sequence[object], outputs: Sequence[tf.Tensor]) -> None:
+        if not outputs:
+            return
         frames, first = origins.stack(), outputs[0]
         op = Operation(
             kind,
@@ -106,7 +106,7 @@ def _follow(
     known = dict(zip(function.arguments, arguments, strict=True))
     for op in function.ops:
         inputs = [known[each] for each in op.inputs]
-        if _BACKWARD.search(op.name):
+        if reading.BACKWARD.search(op.name):
             outputs = [terms.WEIGHT] * len(op.dtypes)
         elif op.bodies:
             is_loop = op.type.endswith("While")

@@ -85,7 +85,7 @@ def _product(op: Operation, facts: Facts, divisions: Divisions) -> frozenset[Ter
         return facts.terms
     line = op.line() if facts.is_learned else None
     sign = -1 if op.type in QUOTIENTS else 1
-    averages = line in divisions.by_examples
+    averages = 1 if line in divisions.by_examples else 0
     dividing = (divisions.by_replicas, divisions.by_one) if sign < 0 else (divisions.inverted,)
     marked = line if any(line in lines for lines in dividing) else None
     pairs = itertools.product(*(side.terms or PLAIN for side in op.inputs))
