@@ -6,10 +6,10 @@ OLDEST := .venv-oldest
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
 PROGRAMS ?= 400
 SEED ?= 0
-MARKS ?= not thorough
+MARKS ?= not thorough or share
 WITH_CUDA := $(CUDA:%=,%)
 
-.PHONY: demo test test-slow test-all test-gpu-path test-replay test-peers test-oldest fuzz lint
+.PHONY: demo test test-slow test-thorough test-all test-gpu-path test-replay test-peers test-oldest fuzz lint
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/mnist.py $(if $(CUDA),,--devices=cpu --virtual_devices=2)
@@ -19,10 +19,14 @@ test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10 -m "not thorough and not slow"
 
 test-slow: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup --durations=10 -m "slow and not thorough"
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup --durations=10 -m "slow and not thorough or share"
 
-test-all: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10
+test-thorough: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup --durations=10 -m thorough
+
+test-all: test
+	$(MAKE) test-slow test-thorough test-oldest
+	$(MAKE) test-gpu-path test-replay test-peers MARKS=
 
 test-gpu-path: $(VENV)/installed
 	$(VENV)/bin/python -m tests.null_driver --gpus=3 -- \

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.null_driver.fixtures import driver, driver_here, driver_libraries, spawn  # noqa: F401
+from tests.share import pytest_itemcollected, pytest_report_header  # noqa: F401
 from tfmulti.config.options import OPTIONS
 from tfmulti.hardware import survey
 

@@ -159,11 +159,18 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(tmp_path, name, stop, device
     check(name, stop, tmp_path, on(devices))
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", ["lora", "untracked", "adversaries"])
-def test_so_it_does_on_other_devices_with_shards_and_the_feed_of_gpus(tmp_path, name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        pytest.param("lora", {"shard": "weights"}, marks=pytest.mark.slow),
+        pytest.param("untracked", {"xla": True}, marks=pytest.mark.slow),
+        pytest.param("untracked", {"shard": "weights"}, marks=pytest.mark.thorough),
+        pytest.param("adversaries", {"shard": "weights"}, marks=pytest.mark.thorough),
+    ],
+)
+def test_so_it_does_on_other_devices_with_the_feed_of_gpus(tmp_path, name, settings, monkeypatch):
     monkeypatch.setenv("TFMULTI_REHEARSE", "true")
-    check(name, "step", tmp_path, on(3, shard="weights"), on(2, shard="weights"))
+    check(name, "step", tmp_path, on(3, **settings), on(2, **settings))
 
 
 def test_weights_that_keras_saves_as_they_are_take_no_more_room(tmp_path):

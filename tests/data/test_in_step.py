@@ -153,9 +153,9 @@ def outcome(scope, **options):
     ("settings", "options"),
     [
         ({}, {}),
-        pytest.param({"xla": True}, {}, marks=thorough),
+        ({"xla": True}, {}),
         pytest.param({}, {"steps_per_execution": 2}, marks=thorough),
-        pytest.param({"shard": "weights"}, {}, marks=thorough),
+        ({"shard": "weights"}, {}),
     ],
 )
 def test_on_gpus_maps_move_by_themselves(settings, options, monkeypatch, caplog):

@@ -90,7 +90,7 @@ def test_a_script_with_no_scope(run):
     assert "Use 1 device at batch 24: logical devices share one processor" in result.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     script = """
     import tfmulti
@@ -104,7 +104,7 @@ def test_a_scopes_arguments_give_way_and_a_failure_is_shown(run):
     assert "on 2 devices: the script exited with code 1: AssertionError: has 2" in result.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_each_count_of_logical_devices_has_all_the_cores(run, tmp_path):
     script = f"""
     import tensorflow as tf

@@ -1,4 +1,7 @@
-"""What the workers of test_sharding.py run: `python -m tests.multiworker.sharding SETTING`."""
+"""What the workers of test_sharding.py run: `python -m tests.multiworker.sharding SETTING`.
+
+With `optimizer` the step is also compiled.
+"""
 
 import pickle
 import sys
@@ -29,5 +32,7 @@ def program(scope, is_chief):
 if __name__ == "__main__":
     shards.SMALLEST = 6
     worker = place()[0]
-    found = program(on(2 if sys.argv[1] == "weights" else 1, shard=sys.argv[1]), worker == 0)
+    shard = sys.argv[1]
+    scope = on(2, shard=shard) if shard == "weights" else on(1, shard=shard, xla=True)
+    found = program(scope, worker == 0)
     Path(f"sharding.{worker}.pickle").write_bytes(pickle.dumps(found))

@@ -16,7 +16,7 @@ GATHERING = {
     "MixUp": "blends each example with another",
     "Mosaic": "makes each image from four",
     "Circle loss": "compares all pairs of examples",
-    "CTC loss": "fills its table of paths with a scatter",
+    "CTC loss": "with an open batch size, fills its table of paths with a scatter",
     "ContrastLimitedAdaptiveHistogramEqualization": "indexes one flat table for all images",
     "RandomElasticTransform": "loops over the examples",
     "HashedCrossing": "goes through a sparse tensor, whose size depends on the data",
@@ -162,4 +162,5 @@ STEPS = {
 def test_it_is_right_on_slices_and_gathers_only_if_listed(name, unknown):
     keras.utils.set_random_seed(0)
     step = STEPS[name](name.split()[0], unknown).check(1e-3)
-    assert bool(step.gathers) == (name in GATHERING), step.gathers
+    gathers = name in GATHERING and (name, unknown) != ("CTC loss", "")
+    assert bool(step.gathers) == gathers, step.gathers

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import gc
+import itertools
 import logging
 import weakref
 
@@ -77,16 +78,21 @@ def test_an_unedited_loop_matches_one_device(name, steps, caplog, monkeypatch):
     assert "one device" not in caplog.text
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("how", ["one device", "xla", "weights", "optimizer"])
-@pytest.mark.parametrize("name", PROGRAMS)
+def further_settings():
+    for name, how in itertools.product(PROGRAMS, ("xla", "weights", "optimizer", "one device")):
+        is_usual = name in ("from_scratch", "epoch_over_an_iterator") and how in ("xla", "weights")
+        # A step with shards is traced once more, which Python's side effects would show.
+        unfit = {"xla": NOT_FOR_XLA, "one device": ()}.get(how, ["python_side_effects"])
+        if name not in unfit:
+            yield pytest.param(
+                name, how, marks=pytest.mark.slow if is_usual else pytest.mark.thorough
+            )
+
+
+@pytest.mark.parametrize(("name", "how"), list(further_settings()))
 def test_further_settings(name, how, steps, monkeypatch):
-    if how == "xla" and name in NOT_FOR_XLA:
-        pytest.skip("not for XLA")
     monkeypatch.setattr(shards, "SMALLEST", 8)
     is_sharded = how in ("weights", "optimizer")
-    if is_sharded and name == "python_side_effects":
-        pytest.skip("a step with shards is traced once more")
     function = functools.partial(tf.function, jit_compile=how == "xla")
     run = functools.partial(PROGRAMS[name], function)
     compare(run, 1 if how == "one device" else 2, shard=how if is_sharded else None)

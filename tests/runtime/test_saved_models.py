@@ -81,12 +81,12 @@ def trained(make, scope, trainable, where="before"):
     [
         pytest.param("TFSMLayer", False, "before", {}, marks=pytest.mark.core),
         ("module", True, "before", {}),
+        ("TFSMLayer", True, "before", {"shard": "weights"}),
+        ("TFSMLayer", True, "before", {"xla": True}),
         *(
             pytest.param(*case, marks=thorough)
             for case in [
                 ("TFSMLayer", True, "before", {}),
-                ("TFSMLayer", True, "before", {"shard": "weights"}),
-                ("TFSMLayer", True, "before", {"xla": True}),
                 ("TFSMLayer", True, "inside", {}),
                 ("TFSMLayer", False, "inside", {}),
                 ("TFSMLayer", True, "inside", {"shard": "weights"}),

@@ -1,9 +1,11 @@
+"""Every program of the table gives one device's result: as it is, under XLA and with shards."""
+
 import functools
 
 import pytest
 
 from tests.training.cases import CASES
-from tests.training.kit import assert_same, every_variable_checked, on, plain
+from tests.training.kit import assert_same, every_variable_checked, on, plain, small_shards
 
 # One of each kind. These also run on the other device counts, and on the oldest versions.
 CORE = {
@@ -31,31 +33,37 @@ CORE = {
     "two_outputs",
     "uneven",
 }
-EVERYWHERE = {(2, "cpu"): pytest.mark.thorough, (3, "rehearsal"): ()}
-FOR_CORE = {
-    (1, "cpu"): [pytest.mark.core, pytest.mark.slow],
-    (2, "cpu"): pytest.mark.slow,
-    (3, "cpu"): pytest.mark.thorough,
-    (2, "rehearsal"): pytest.mark.thorough,
-    (3, "rehearsal"): pytest.mark.core,
+DRAWING = {"dropout", "mixup"}  # XLA has random numbers of its own
+
+core, slow, thorough = pytest.mark.core, pytest.mark.slow, pytest.mark.thorough
+# The devices, the path and the settings, with the marks for a program of CORE and for any other.
+SETUPS = {
+    "xla": (2, "rehearsal", {"xla": True}, [slow], [slow]),
+    "weights": (3, "rehearsal", {"shard": "weights"}, [slow], [slow]),
+    "rehearsal": (3, "rehearsal", {}, [core], [thorough]),
+    "optimizer": (2, "cpu", {"shard": "optimizer"}, [thorough], [thorough]),
+    "cpu": (2, "cpu", {}, [], None),
+    "one device": (1, "cpu", {}, [core], None),
+    "xla and weights": (3, "rehearsal", {"xla": True, "shard": "weights"}, [thorough], None),
 }
 
 
+def runs():
+    """A program's runs stay in one process, which computes one device's result once."""
+    for name in CASES:
+        for setup, (devices, path, settings, for_core, for_others) in SETUPS.items():
+            if (marks := for_core if name in CORE else for_others) is not None:
+                marks = [*marks, pytest.mark.xdist_group(name)]
+                yield pytest.param(name, devices, path, settings, marks=marks, id=f"{name}-{setup}")
+
+
 @functools.cache
-def on_one_device(name):
-    return CASES[name](plain)
+def on_one_device(name, xla=False):
+    return CASES[name](on(1, xla=True) if xla else plain)
 
 
-@pytest.mark.parametrize(
-    ("name", "devices", "path"),
-    [
-        pytest.param(name, *setup, marks=marks)
-        for name in CASES
-        for setup, marks in (FOR_CORE if name in CORE else EVERYWHERE).items()
-    ],
-    indirect=["path"],
-)
-def test_matches_one_device(name, devices, path):
-    with every_variable_checked(devices):
-        got = CASES[name](on(devices))
-    assert_same(got, on_one_device(name))
+@pytest.mark.parametrize(("name", "devices", "path", "settings"), list(runs()), indirect=["path"])
+def test_matches_one_device(name, devices, path, settings):
+    with small_shards("shard" in settings), every_variable_checked(devices):
+        got = CASES[name](on(devices, **settings))
+    assert_same(got, on_one_device(name, "xla" in settings and name in DRAWING))

@@ -1,7 +1,6 @@
 """Sharded variables give one device's result, and act as plain ones for all other code."""
 
 import functools
-from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +9,6 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import tfmulti
-from tests.training.cases import CASES
 from tests.training.kit import (
     FIT,
     LABELS,
@@ -24,25 +22,19 @@ from tests.training.kit import (
     on,
     plain,
     result,
+    small_shards,
     trained,
 )
-from tests.training.test_conformance import on_one_device
 from tfmulti.compat.state import variables
 from tfmulti.devices import shards
 from tfmulti.devices.grid import Axis
-from tfmulti.partition.lowering import scheduling
 
 SETTINGS = ["optimizer", "weights"]
-USUAL = {"batch_norm_masked", "overflow_on_one_replica", "own_loop", "stateful_rnn"}
 
 
 @pytest.fixture(autouse=True)
-def small_shards():
-    """So that small models are sharded, and need several buckets."""
-    with (
-        mock.patch.object(shards, "SMALLEST", 6),
-        mock.patch.object(scheduling, "BUCKET_BYTES", 256),
-    ):
+def small_models_are_sharded():
+    with small_shards():
         yield
 
 
@@ -51,22 +43,11 @@ def sharded(held):
 
 
 def setups(usual):
-    """One setting in `make test`, and the other one on the other path in `make test-all`."""
+    """One setting, and the other one on the other path as a thorough test."""
     return [
         pytest.param("weights", 3, "rehearsal", marks=() if usual else pytest.mark.thorough),
         pytest.param("optimizer", 2, "cpu", marks=pytest.mark.thorough),
     ]
-
-
-@pytest.mark.parametrize(
-    ("name", "shard", "devices", "path"),
-    [pytest.param(n, *s.values, marks=s.marks) for n in CASES for s in setups(n in USUAL)],
-    indirect=["path"],
-)
-def test_matches_one_device(name, shard, devices, path):
-    with every_variable_checked():
-        got = CASES[name](on(devices, shard=shard))
-    assert_same(got, on_one_device(name))
 
 
 def odd():

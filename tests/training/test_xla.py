@@ -1,4 +1,4 @@
-"""Compiled steps give one device's values, and hand little from one stretch to the next."""
+"""Compiled steps hand little from one stretch to the next."""
 
 import keras
 import pytest
@@ -6,7 +6,6 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfmulti
-from tests.training.cases import CASES
 from tests.training.kit import (
     LABELS,
     TARGETS,
@@ -15,29 +14,14 @@ from tests.training.kit import (
     assert_same,
     built,
     embedded,
-    every_variable_checked,
     mlp,
     net,
     on,
     plain,
     result,
 )
-from tests.training.test_conformance import on_one_device
 
 pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
-
-DRAWING = {"dropout", "mixup"}  # XLA has random numbers of its own
-QUICK = {"batch_norm_images", "gan", "log_from_a_metric", "loss_from_a_metric", "sparse_gradients"}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name in QUICK else pytest.mark.thorough) for name in CASES],
-)
-def test_matches_one_device(name, path):
-    with every_variable_checked(3):
-        got = CASES[name](on(3, xla=True))
-    assert_same(got, CASES[name](on(1, xla=True)) if name in DRAWING else on_one_device(name))
 
 
 def stretches(model):

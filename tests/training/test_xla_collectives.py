@@ -27,7 +27,7 @@ from tests.training.kit import (
     sgd,
     trained,
 )
-from tests.training.test_xla import DRAWING
+from tests.training.test_conformance import DRAWING
 from tfmulti.devices import shards
 from tfmulti.devices.xla.team import OutsideError
 from tfmulti.diagnosis.self_test import checks, networks
