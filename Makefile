@@ -18,6 +18,10 @@ demo: $(DEMO)/installed
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --durations=10 -m "not thorough and not slow"
 
+# These compile far more than they compute, so LLVM need not optimize for the CPU.
+test-slow test-thorough: export XLA_FLAGS += --xla_backend_optimization_level=0 \
+	--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
+
 test-slow: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup --durations=10 -m "slow and not thorough or share"
 

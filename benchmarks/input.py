@@ -217,7 +217,6 @@ if __name__ == "__main__":
     tfmulti.define_flags()
     flags.DEFINE_string("data_dir", None, "A folder of IDX files. By default Keras downloads them.")
     flags.DEFINE_integer("examples", 20_000, "Images in an epoch.", lower_bound=4)
-    flags.DEFINE_alias("rows", "examples")
     flags.DEFINE_integer("batch_size", 256, "Images in a step, over all devices.", lower_bound=1)
     flags.DEFINE_integer("rounds", 3, "Timed epochs of each rival.", lower_bound=1)
     flags.DEFINE_multi_enum("parts", PARTS, PARTS, "What to measure. May be repeated.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SHARES = 24
+SHARES = 32
 
 
 @functools.cache

@@ -87,6 +87,12 @@ def test_the_traffic_is_that_of_the_partitioned_step(shard, times, said, clock, 
     assert report.bottleneck == "communication" and said in report.advice
 
 
+def recurrent(units):
+    return net(
+        128, extra=[keras.layers.Reshape((32, 4)), keras.layers.GRU(units)], optimizer="adam"
+    )
+
+
 def convolutional():
     layers = [keras.layers.Reshape((32, 32, 1)), *(keras.layers.Conv2D(32, 3) for _ in range(3))]
     pooled = [keras.layers.GlobalMaxPool2D(), keras.layers.Dense(1)]
@@ -102,6 +108,8 @@ def convolutional():
         (lambda: net(*[8] * 9, optimizer="adam"), 32, 2, "overhead"),
         pytest.param(convolutional, 16, 0, "compute", marks=pytest.mark.core),
         (convolutional, 16, 2, "compute"),
+        (lambda: recurrent(256), 64, 1, "compute"),
+        (lambda: recurrent(4), 8, 1, "overhead"),
         (lambda: net(1024, optimizer="adam"), 1024, 1, "compute"),
         (lambda: net(1024, optimizer="adam"), 2, 1, "overhead"),
         (lambda: net(1024, optimizer="adam"), 3, 3, "communication"),

@@ -132,7 +132,7 @@ def test_bench_measures_one_gpu_and_two(machine):
 @pytest.mark.parametrize(
     ("gpus", "sums"),
     [
-        (2, False),
+        pytest.param(2, False, marks=pytest.mark.thorough),
         pytest.param(1, False, marks=pytest.mark.thorough),
         pytest.param(2, True, marks=pytest.mark.thorough),  # so XLA's collectives pass their check
     ],

@@ -122,7 +122,7 @@ def _scalars(holder: object) -> dict[str, object]:
 
 
 def _rate(optimizer: keras.Optimizer) -> dict[str, float]:
-    rates = [variable for variable in optimizer.variables[:3] if variable.name == "learning_rate"]
+    rates = variables.learning_rates(optimizer)
     return {rate.name: float(f"{float(rate.numpy()):.6g}") for rate in rates}
 
 

@@ -138,7 +138,9 @@ class Progress:
 
     def _step(self) -> trainer.LoopFunction | None:
         functions = (self.model.train_function, self._function)
-        return next((each for each in functions if isinstance(each, trainer.LoopFunction)), None)
+        return next(
+            (function for function in functions if isinstance(function, trainer.LoopFunction)), None
+        )
 
     def _handles(self) -> list[tf.Tensor]:
         seeds = {id(copy.handle) for seed in self.data.seeds for copy in variables.copies(seed)}

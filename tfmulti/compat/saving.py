@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import Function, Logs, Nest
 from tfmulti.compat import keras_models
-from tfmulti.compat.graph import origins, tracing
+from tfmulti.compat.graph import calls, origins
 from tfmulti.compat.patching.hooks import find
 
 _state = find("keras.src.backend.common.global_state")
@@ -73,7 +73,7 @@ def step_traces(function: Callable[..., Nest]) -> list[Function]:
     if (step := closure.get("one_step_on_data")) is None:
         return []
     step = inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function"))
-    return tracing.traces_of(step) if hasattr(step, "get_concrete_function") else []
+    return calls.traces(step) if hasattr(step, "get_concrete_function") else []
 
 
 def noting_handles(handles: list[tf.Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -164,6 +164,11 @@ def key_of_line(key: int, devices: Sequence[int]) -> int:
     return (1 << 30) + zlib.crc32(repr((key, *devices)).encode()) % (1 << 30)
 
 
+def is_in_replica() -> bool:
+    """Whether this is the user's own `strategy.run`, which is plain tf.distribute."""
+    return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
+
+
 @contextlib.contextmanager
 def no_strategy() -> Iterator[None]:
     """Put the default strategy in force, whatever is open on this thread and graph."""

@@ -45,7 +45,7 @@ def _links(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 
 def _operations(link: tf.data.Dataset) -> list[tf.Operation]:
-    graphs = (each.function.graph for each in datasets.functions(link))
+    graphs = (function.function.graph for function in datasets.functions(link))
     return [op for graph in graphs for op in reading.operations(graph)]
 
 

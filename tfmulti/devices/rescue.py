@@ -88,10 +88,12 @@ def _find_freed(failures: Mapping[str, Sequence[MemoryMap]]) -> list[_Freed]:
 def _freed_on(
     device: str, buffers: Sequence[Buffer], failures: Sequence[MemoryMap], now: MemoryMap
 ) -> list[_Freed]:
-    freed = [b for b in buffers if not now.holds(b) and any(each.holds(b) for each in failures)]
+    freed = [
+        b for b in buffers if not now.holds(b) and any(failure.holds(b) for failure in failures)
+    ]
     for buffer in freed:
         allocator.never_free(buffer.tensor)
-    before = [each for each in failures if all(map(each.holds, freed))]
+    before = [failure for failure in failures if all(map(failure.holds, freed))]
     # An allocation that has come and gone since the failure may have lain anywhere.
     is_known = bool(before) and not now.has_passing_allocations(since=before[-1])
     values = [b.tensor.numpy() if is_known and now.is_free(b) else None for b in freed]

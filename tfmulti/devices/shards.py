@@ -122,7 +122,7 @@ def wanted(group: Group, variable: tf.Variable) -> VariableLayout | None:
     batch, shardings = layout.grid.batch, layout.shardings
     is_weight = variable.dtype.is_floating or variable.dtype in _QUANTIZED
     if _is_covered(group) and is_weight and batch and all(s.along != batch for s in shardings):
-        more = sharding_of(tuple(variable.shape), batch, [each.axis for each in shardings])
+        more = sharding_of(tuple(variable.shape), batch, [sharding.axis for sharding in shardings])
         shardings += (more,) if more else ()
     return VariableLayout(layout.grid, shardings) if shardings else None
 
@@ -168,7 +168,7 @@ class Shards:
         """Give this worker's copies of each shard the value of the first."""
         leaders: dict[tuple[int, ...], tf.Variable] = {}
         for device, part in enumerate(self.parts, self._first):
-            places = tuple(each.along.place(device) for each in self.layout.shardings)
+            places = tuple(sharding.along.place(device) for sharding in self.layout.shardings)
             if (leader := leaders.setdefault(places, part)) is not part:
                 part.assign(leader, read_value=False)
 

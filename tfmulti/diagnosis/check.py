@@ -117,7 +117,9 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
             logs = [_train(model, batch) for batch in sample]
         losses = [each.get("loss", 0.0) for each in logs if isinstance(each, dict)]
         numbers = [*losses, *map(_values, model.trainable_weights)]
-        is_finite.append(all(np.isfinite(np.asarray(each, "float64")).all() for each in numbers))
+        is_finite.append(
+            all(np.isfinite(np.asarray(number, "float64")).all() for number in numbers)
+        )
     if not is_finite[0]:
         note = (
             f"One device gives NaN or infinity{'' if is_finite[1] else ' too'}, so the number of "
@@ -172,7 +174,7 @@ def _minus(values: Array, others: Array) -> Array:
 def _has_streams(model: keras.Model) -> bool:
     """Whether the step draws from one of TensorFlow's stateful random ops."""
     traces = model.train_function.program.functions
-    return any(op.type in STREAMS for each in traces for op in reading.operations(each.graph))
+    return any(op.type in STREAMS for trace in traces for op in reading.operations(trace.graph))
 
 
 def _built(build: Callable[[], keras.Model], group: Group, batch: Nest) -> keras.Model:

@@ -80,7 +80,10 @@ class Explanation(Tabular):
             notes = ["The batch has fewer examples than there are devices, so it is not split."]
         return Table(
             ("Gathered for", "Layer", "Line", "Size"),
-            [(each.op, each.layer, each.line, decimal(each.bytes)) for each in self.gathers],
+            [
+                (gather.op, gather.layer, gather.line, decimal(gather.bytes))
+                for gather in self.gathers
+            ],
             right=("Size",),
             title=f"On {self.devices} devices, {math.floor(100 * self.split_share)}% of the work "
             f"on a batch of {self.examples} is split.",
@@ -142,9 +145,9 @@ def _program(model: keras.Model | Step, group: Group) -> Program:
 
 def _explanation(summary: Summary, devices: int, examples: int) -> Explanation:
     sizes: collections.Counter[tuple[str, str, str]] = collections.Counter()
-    for each in summary.gathers:
-        op_type = each.op.type if each.op else ""
-        sizes[op_type, op_sources.layer_of(each.op), op_sources.line_of(each.op)] += each.size
+    for gather in summary.gathers:
+        op_type = gather.op.type if gather.op else ""
+        sizes[op_type, op_sources.layer_of(gather.op), op_sources.line_of(gather.op)] += gather.size
     gathers = tuple(Gather(*place, size) for place, size in sizes.most_common())
     share = 1.0 if math.isnan(summary.split_share) else summary.split_share
     share = share if examples >= summary.batch_parts else 0.0

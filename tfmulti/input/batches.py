@@ -175,7 +175,7 @@ def examples_in(batch: object) -> int:
 
 def join(parts: Sequence[Tensor], padding: tf.Tensor | None) -> Tensor:
     """One tensor of a batch's parts. Narrower ones need the value that the user pads with."""
-    widths = sorted({tuple(each.shape[1:]) for each in parts if isinstance(each, tf.Tensor)})
+    widths = sorted({tuple(part.shape[1:]) for part in parts if isinstance(part, tf.Tensor)})
     if len(widths) <= 1:
         return slices.concat(parts)
     if padding is None:
@@ -186,7 +186,7 @@ def join(parts: Sequence[Tensor], padding: tf.Tensor | None) -> Tensor:
             "tf.data.Dataset of whole batches."
         )
     widest = np.max(widths, axis=0)
-    missing = [[[0, 0], *([0, n] for n in widest - each.shape[1:])] for each in parts]
+    missing = [[[0, 0], *([0, n] for n in widest - part.shape[1:])] for part in parts]
     pairs = zip(parts, missing, strict=True)
     return slices.concat([tf.pad(each, more, constant_values=padding) for each, more in pairs])
 
@@ -198,7 +198,7 @@ def _as_tensor(leaf: object, padding: tf.Tensor | None) -> object:
         return None
     if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
         # A device whose data has run out gets a part that is empty along every open axis.
-        parts = [each for each in leaf.values if not has_examples(each) or example_count(each)]
+        parts = [value for value in leaf.values if not has_examples(value) or example_count(value)]
         return join(parts or leaf.values[:1], padding)
     if hasattr(leaf, "__array__") and not tf.is_tensor(leaf):
         return tf.convert_to_tensor(np.asarray(leaf))

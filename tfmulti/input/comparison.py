@@ -71,8 +71,10 @@ def of(last: DatasetStage) -> Likeness:
     tensors = [each for stage in last.walk() for each in (*stage.columns, *stage.constants())]
     known = Files(tensors)
     found = _Comparison(known, all(_everyones(stages.reads_records(last)))).of(last)
-    columns = (each for stage in last.walk() for each in stage.columns)
-    lists = (each for stage in last.walk() for each in stage.constants() if each.shape.rank)
+    columns = (column for stage in last.walk() for column in stage.columns)
+    lists = (
+        constant for stage in last.walk() for constant in stage.constants() if constant.shape.rank
+    )
     has_files = any(map(known.named_by, itertools.chain(columns, lists)))
     hidden = next(filter(None, _everyones(stages.hidden_source(last, has_files))), None)
     found = dataclasses.replace(found, is_built_alike=found.relation <= Relation.DRAWN)
@@ -115,15 +117,15 @@ class _Comparison:
     def _code(self, stage: DatasetStage, without: tf.Operation | None = None) -> str:
         """A fingerprint of what a stage does to its input."""
         tensors = [*filter(fingerprints.is_data, stage.arguments), *stage.constants(without)]
-        numbers = [self._of_column(each).tobytes() for each in tensors]
-        shapes = repr([each.shape.as_list() for each in tensors]).encode()
+        numbers = [self._of_column(tensor).tobytes() for tensor in tensors]
+        shapes = repr([tensor.shape.as_list() for tensor in tensors]).encode()
         return fingerprints.of_texts([fingerprints.of_ops(stage.operations()), shapes, *numbers])
 
     def _of_selections(self, stage: DatasetStage, earlier: Likeness) -> Likeness:
         """A stage that differs. It may give each worker its own part of one input."""
         compared = stage.compared_with()
         if stage.kind == "shard":
-            rule, part = (int(each) for each in stage.arguments)
+            rule, part = (int(argument) for argument in stage.arguments)
             is_apart = _are_classes(rule, part)
         elif stage.kind == "filter":
             kept = compared and repr(tf.make_ndarray(compared.get_attr("value")).tolist())
@@ -163,8 +165,8 @@ class _Comparison:
     def _of_columns(self, stage: DatasetStage) -> Likeness:
         """A source of arrays or of files."""
         columns = list(map(self._of_column, stage.columns))
-        ordered = _everyones([fingerprints.of_texts([each.tobytes()]) for each in columns])
-        varied = [not _repeats(each) for each in columns]
+        ordered = _everyones([fingerprints.of_texts([column.tobytes()]) for column in columns])
+        varied = [not _repeats(column) for column in columns]
         if _same(ordered):
             return Likeness(Relation.ALIGNED, is_varied=any(varied))
         named = [self._known.named_by(column) for column in stage.columns]

@@ -84,7 +84,7 @@ def _of_own_call(group: Group, batch: Batch) -> Batch:
     workers, tensors = peers.program(), list(batch.parts[0])
     own = [parts.shapes(batch), [fingerprints.exact([tensor]) for tensor in tensors]]
     shapes, contents = zip(*workers.exchange(_ONE_BATCH, own), strict=True)
-    if len({tuple(map(len, each)) for each in shapes}) > 1:
+    if len({tuple(map(len, shape)) for shape in shapes}) > 1:
         raise Error("The workers passed other numbers or ranks of tensors to one call.")
     differing = [i for i, each in enumerate(zip(*contents, strict=True)) if len(set(each)) > 1]
     if scalars := [i for i in differing if not shapes[0][i]]:
@@ -92,12 +92,12 @@ def _of_own_call(group: Group, batch: Batch) -> Batch:
         chiefs = workers.share_tensors(_ONE_BATCH, [tensors[i] for i in scalars])
         for place, tensor in zip(scalars, chiefs, strict=True):
             tensors[place] = tensor
-    lengths = [[each[i][:1] for each in shapes] for i in range(len(tensors))]
+    lengths = [[shape[i][:1] for shape in shapes] for i in range(len(tensors))]
     examples = [lengths[i] for i in differing if i not in scalars]
     if not examples and any(batch.divided):
         _warn(group, _EQUAL_PARTS)
         examples = [lengths[batch.divided.index(True)]]
-    divided = tuple(each in examples for each in lengths)
+    divided = tuple(length in examples for length in lengths)
     batch = dataclasses.replace(batch, parts=[tensors], divided=divided)
     return parts.side_by_side(group, workers, batch, shapes, divided, None)
 
@@ -145,7 +145,7 @@ class Distributor:
         self.is_identical = False  # all workers have the same examples in the same order
         self._counts = peers.program().exchange("the start of a dataset", count)
         if maps:
-            on_devices = lookups.in_functions(each.function for each in maps.chain)
+            on_devices = lookups.in_functions(link.function for link in maps.chain)
             lookups.agree("A map on the devices", on_devices)
             agreement.equalize("the seeds of maps", maps.seeds)
         self._distribute = self._choose()
@@ -350,7 +350,7 @@ class Distributor:
 
 
 def _tables(last: stages.DatasetStage) -> list[str]:
-    return lookups.in_functions(each for stage in last.walk() for each in stage.functions)
+    return lookups.in_functions(function for stage in last.walk() for function in stage.functions)
 
 
 def _all_have(value: object) -> bool:

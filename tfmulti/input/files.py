@@ -57,7 +57,7 @@ class Files:
 
     def _paths(self, names: Array) -> list[bytes]:
         # Text is not looked up word by word, and one word that names a file does not count.
-        tried = [os.fsencode(each) for each in names[:: math.ceil(len(names) / 8)]]
+        tried = [os.fsencode(name) for name in names[:: math.ceil(len(names) / 8)]]
         for folder in (b"", *self._folders):
             if 2 * sum(_is_file(_below(folder, name)) for name in tried) > len(tried):
                 return [_below(folder, os.fsencode(name)) for name in names]

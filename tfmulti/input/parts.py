@@ -45,8 +45,8 @@ def side_by_side(
     cut = [[s for s, is_part in zip(each or (), chosen, strict=False) if is_part] for each in seen]
     lengths = [{shape[0] or 0 for shape in each} for each in cut]
     widths = [[shape[1:] for shape in each] for each in cut]
-    if all(len(each) == 1 for each in lengths) and widths.count(widths[0]) == len(widths):
-        counts = batches.spread([min(each) for each in lengths], len(group.devices))
+    if all(len(length) == 1 for length in lengths) and widths.count(widths[0]) == len(widths):
+        counts = batches.spread([min(length) for length in lengths], len(group.devices))
         return dataclasses.replace(own, total=sum(counts), counts=counts, divided=tuple(chosen))
     # A worker has run out, or has padded its examples to another length.
     owners = [owner for owner, each in enumerate(lengths) if any(each)]

@@ -55,7 +55,7 @@ class Reading:
     def place(self) -> _PassPosition:
         if self._describe:
             return self._describe()
-        earlier = [each.read for each in self._history.passes]
+        earlier = [earlier_pass.read for earlier_pass in self._history.passes]
         return self._restored or _PassPosition(
             0, earlier, [o.state() for o in self._history.orders]
         )
@@ -88,7 +88,7 @@ class Reading:
 
         def describe() -> _PassPosition:
             states = [order.state(first) for order, first in zip(orders, drawn, strict=True)]
-            earlier = [each.read for each in passes[:number]]
+            earlier = [earlier_pass.read for earlier_pass in passes[:number]]
             return dataclasses.replace(now, earlier=earlier, orders=states)
 
         self._describe = describe

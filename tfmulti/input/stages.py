@@ -48,15 +48,15 @@ class DatasetStage:
             yield from earlier.walk()
 
     def operations(self) -> list[tf.Operation]:
-        return [op for each in self.functions for op in reading.operations(each.graph)]
+        return [op for function in self.functions for op in reading.operations(function.graph)]
 
     def constants(self, without: tf.Operation | None = None) -> list[Tensor]:
         """The tensors that its functions hold, and the values of their variables but for seeds."""
-        found = [tensor for each in self.functions for tensor in each.captured_inputs]
+        found = [tensor for function in self.functions for tensor in function.captured_inputs]
         found += [
             variable.read_value()
-            for each in self.functions
-            for variable in each.variables
+            for function in self.functions
+            for variable in function.variables
             if not random.is_generator(variable)
         ]
         found += [
@@ -71,7 +71,7 @@ class DatasetStage:
         if self.kind != "filter" or any(map(draws.is_draw, self.operations())):
             return None
         last = reading.origin(self.functions[0].graph.outputs[0]).op
-        sides = [each.op for each in last.inputs] if last.type == "Equal" else []
+        sides = [operand.op for operand in last.inputs] if last.type == "Equal" else []
         sides = [op for op in sides if op.type == "Const" and len(op.outputs[0].consumers()) == 1]
         return sides[0] if sides else None
 
@@ -81,9 +81,9 @@ def of_arrays(dataset: tf.data.Dataset) -> DatasetStage:
     nodes = list(datasets.walk(dataset))
     (whole,) = (node for node in nodes if datasets.kind(node) == "tensor")
     batching = [
-        fingerprints.exact(DatasetStage("map", functions=[each.function]).constants())
+        fingerprints.exact(DatasetStage("map", functions=[function.function]).constants())
         for node in nodes
-        for each in datasets.functions(node)
+        for function in datasets.functions(node)
     ]
     return DatasetStage("tensorslice", columns=datasets.columns(whole), order=batching)
 
@@ -102,7 +102,7 @@ def of(dataset: tf.data.Dataset) -> DatasetStage:
         kind,
         list(map(of, earlier)),
         datasets.columns(dataset),
-        [each.function for each in datasets.functions(dataset)],
+        [function.function for function in datasets.functions(dataset)],
         datasets.arguments(dataset),
         datasets.ordering(dataset),
     )
@@ -135,7 +135,7 @@ def _of_builder(dataset: tf.data.Dataset, builder: builders.PipelineBuilder) -> 
         source = (
             DatasetStage("tfrecord", [source]) if hidden.files and not hidden.arrays else source
         )
-    traced = (each for node in datasets.walk(dataset) for each in datasets.functions(node))
+    traced = (function for node in datasets.walk(dataset) for function in datasets.functions(node))
     parse = [each.function for each in traced if datasets.python_function(each) is plan.parse]
     given = repr((plan.subset, plan.batch_size, plan.key is None, plan.cache))
     seeds = plan.key and plan.key.seed  # the workers share the salt
@@ -165,12 +165,14 @@ def hidden_source(last: DatasetStage, has_files: bool) -> str | None:
     """Why equal stages might still give other examples, given whether they name any files."""
     stages = list(last.walk())
     types = {op.type for stage in stages for op in stage.operations()}
-    captured = {t.dtype for s in stages for each in s.functions for t in each.captured_inputs}
+    captured = {
+        t.dtype for s in stages for function in s.functions for t in function.captured_inputs
+    }
     if "GeneratorDataset" in types:
         return "they come from Python code, such as a generator or a PyDataset"
     if (
         any(not stage.inputs and stage.kind not in _KNOWN_SOURCES for stage in stages)
-        or any(not each.columns for each in stages if each.kind in ("tensor", "tensorslice"))
+        or any(not stage.columns for stage in stages if stage.kind in ("tensor", "tensorslice"))
         or any(name.startswith(_HIDING_OPS) for name in types)
         or tf.variant in captured
     ):

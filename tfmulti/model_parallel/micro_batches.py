@@ -127,7 +127,7 @@ class _Trace:
         def sized(spec: tf.TensorSpec | None) -> tf.TensorSpec | None:
             return spec and tf.TensorSpec([batch_size, *spec.shape[1:]], spec.dtype)
 
-        specs = [InputSpec(*map(sized, each)) for each in inputs]
+        specs = [InputSpec(*map(sized, operand)) for operand in inputs]
         return tf.function(forward, autograph=False).get_concrete_function(specs)
 
     def judge(self, verdicts: Sequence[Verdict | Mixing]) -> Decision:
@@ -256,4 +256,4 @@ def _parts(indices: tf.Tensor) -> list[tf.Tensor]:
     """A gradient joins the indices of all look-ups in one table."""
     if indices.op.type != "ConcatV2":
         return [indices]
-    return [part for each in indices.op.inputs[:-1] for part in _parts(each)]
+    return [part for operand in indices.op.inputs[:-1] for part in _parts(operand)]

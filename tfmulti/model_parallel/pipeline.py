@@ -17,6 +17,7 @@ from tfmulti.compat import stages as compat
 from tfmulti.compat.graph import stage_ops
 from tfmulti.compat.keras_models import get_mask
 from tfmulti.compat.state import variables
+from tfmulti.compat.strategy import is_in_replica
 from tfmulti.devices.slices import divide
 from tfmulti.log import logger
 from tfmulti.model_parallel import placement
@@ -51,7 +52,7 @@ class Pipeline:
         self._warned: set[Hashable] = set()
 
     def __call__(self, walk: compat.Walk, inputs: compat.Inputs) -> Nest:
-        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        if is_in_replica():
             return walk(inputs, compat.pass_on)  # part of a mirrored step, which places it
         placer = placement.placer()
         if self._count == 1 or compat.is_stateless():
@@ -87,7 +88,9 @@ class Pipeline:
         if tf.executing_eagerly():  # ops run one after another anyway
             return []
         candidates = [*self._model.trainable_weights, *(x for x in inputs if x is not None)]
-        watched = [each for each in candidates if stage_ops.is_watched(_tensor(each))]
+        watched = [
+            candidate for candidate in candidates if stage_ops.is_watched(_tensor(candidate))
+        ]
         return watched if stage_ops.is_first_order([_tensor(each) for each in watched]) else []
 
     def _decision(self, walk: compat.Walk, inputs: compat.Inputs) -> Decision:

@@ -72,7 +72,7 @@ class Placer:
             x = pending.pop()
             if not _bulk(x) or x.op.type == "Placeholder" or self._device_of(x):
                 continue
-            if all(each.dtype != tf.resource for each in x.op.inputs):
+            if all(operand.dtype != tf.resource for operand in x.op.inputs):
                 stage_ops.set_device(x.op, device)
                 pending.extend(x.op.inputs)
 

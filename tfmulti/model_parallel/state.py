@@ -56,9 +56,9 @@ def place_compiled(model: keras.Model, homes: Sequence[str]) -> None:
             move(filter(is_stray, metric.variables), homes[-1])
     for optimizer in mirroring.optimizers_of(model):
         variables.bind(optimizer, tf.distribute.get_strategy())
-        for each in variables.nested_optimizers(optimizer):
-            vars(each)["build"] = functools.partial(_build, each)
-            _move_slots(each)
+        for nested in variables.nested_optimizers(optimizer):
+            vars(nested)["build"] = functools.partial(_build, nested)
+            _move_slots(nested)
         move(filter(is_stray, optimizer.variables), homes[0])
 
 

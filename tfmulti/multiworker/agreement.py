@@ -61,7 +61,7 @@ def equalize(purpose: str, held: Sequence[Variable]) -> None:
     own = [fingerprints.exact([tf.reshape(value, [1, -1])]) for value in values]
     everyone = others.exchange(f"{purpose} of {len(held)} variables", own)
     for i, variable in enumerate(held):
-        if any(each[i] != everyone[0][i] for each in everyone):
+        if any(theirs[i] != everyone[0][i] for theirs in everyone):
             [value] = others.share_tensors(purpose, [values[i]])
             for copy in variables.copies(variable):
                 copy.assign(value)
@@ -94,8 +94,7 @@ def decide(model: keras.Model, moment: str) -> None:
         rate
         for optimizer in mirroring.optimizers_of(model)
         for nested in variables.nested_optimizers(optimizer)
-        for rate in nested.variables[:3]
-        if rate.name == "learning_rate"
+        for rate in variables.learning_rates(nested)
     ]
     own = [float(variables.copies(rate)[0].numpy()) for rate in rates]
     stops = bool(getattr(model, "stop_training", False))

@@ -94,7 +94,10 @@ def of_ops(ops: Sequence[tf.Operation]) -> bytes:
     places = {op: place for place, op in enumerate(ops)}
     described = []
     for op in ops:
-        inputs = [(places.get(each.op, _argument(each)), each.value_index) for each in op.inputs]
+        inputs = [
+            (places.get(operand.op, _argument(operand)), operand.value_index)
+            for operand in op.inputs
+        ]
         names = [a.name for a in op.op_def.attr if "func" not in a.type and a.name not in _IGNORED]
         attributes = op.node_def.attr if op.type != "Const" else {}  # which copies its value
         values = [attributes[name].SerializeToString() for name in names if name in attributes]

@@ -73,4 +73,7 @@ def _resolve(name: str) -> list[Network]:
     except (OSError, UnicodeError):
         return []
     addresses = (ipaddress.ip_address(str(entry[4][0]).partition("%")[0]) for entry in found)
-    return [ipaddress.ip_network(getattr(each, "ipv4_mapped", None) or each) for each in addresses]
+    return [
+        ipaddress.ip_network(getattr(address, "ipv4_mapped", None) or address)
+        for address in addresses
+    ]

@@ -166,13 +166,13 @@ class Watch:
 
     def check_barrier(self, everyone: Sequence[Status]) -> None:
         """Raise the error of a worker that has come to this barrier from a failed call."""
-        if found := status.abandoned([each._replace(waiting=True) for each in everyone]):
+        if found := status.abandoned([theirs._replace(waiting=True) for theirs in everyone]):
             self._verdict = self._verdict or self._failed(*found)
             raise Error(self._verdict)
         # An error that all workers caught may have hit them at different places.
-        self.change(barriers=max(each.barriers for each in everyone))
-        self.change(failed_steps=max(each.failed_steps for each in everyone))
-        self.lone_restores += len({each.restores for each in everyone}) > 1
+        self.change(barriers=max(theirs.barriers for theirs in everyone))
+        self.change(failed_steps=max(theirs.failed_steps for theirs in everyone))
+        self.lone_restores += len({theirs.restores for theirs in everyone}) > 1
         self.change(restores=0)
 
     def send(self, topic: str, value: object) -> None:
@@ -337,9 +337,9 @@ class Watch:
         )
 
     def _stuck(self) -> str:
-        if ending := [each for each in self._others if self._heard[each].leaving == 2]:
+        if ending := [other for other in self._others if self._heard[other].leaving == 2]:
             return self._ended(ending)  # its server answers until Python has shut down
-        late = [each for each in self._others if not self._heard[each].waiting]
+        late = [other for other in self._others if not self._heard[other].waiting]
         state = "stuck"
         if time.monotonic() - self._heard_at > min(_OVERDUE, self.timeout / 2):
             silent = [i for i, answer in self._probe(self._others).items() if answer != "up"]

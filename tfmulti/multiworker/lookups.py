@@ -39,7 +39,7 @@ def agree_on_step(name: str, function: Function) -> None:
     ]
     texts += [t for t in function.captured_inputs if t.dtype == tf.string and t.shape.rank]
     with tf.device(HOST):
-        words = [fingerprints.exact([tf.constant(each, tf.string)]) for each in texts]
+        words = [fingerprints.exact([tf.constant(text, tf.string)]) for text in texts]
     agree(name, in_functions([function]) + words)
 
 

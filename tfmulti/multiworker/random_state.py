@@ -44,8 +44,8 @@ def take_chiefs() -> None:
     }
     everyone = peers.program().exchange("the start of a scope", own)
     chiefs = everyone[0]
-    if _shared.salt is None and any(each["numpy"] != chiefs["numpy"] for each in everyone):
-        _shared.drew_apart = any(each["numpy"][2] not in _UNUSED for each in everyone)
+    if _shared.salt is None and any(theirs["numpy"] != chiefs["numpy"] for theirs in everyone):
+        _shared.drew_apart = any(theirs["numpy"][2] not in _UNUSED for theirs in everyone)
     _shared.salt, _shared.shuffles = chiefs["salt"], 0
     if chiefs["tensorflow"] != own["tensorflow"]:
         tf.random.set_seed(chiefs["tensorflow"])

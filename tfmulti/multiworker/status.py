@@ -34,7 +34,7 @@ class Status(NamedTuple):
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Status":
         status = cls(*fields)
-        return status._replace(failures=[Failure(*each) for each in status.failures])
+        return status._replace(failures=[Failure(*failure) for failure in status.failures])
 
     def is_past(self, barriers: int) -> bool:
         """Whether the program has left the stretch that follows so many barriers."""
@@ -47,7 +47,9 @@ class Status(NamedTuple):
 def abandoned(statuses: Sequence[Status]) -> tuple[int, Failure] | None:
     """A worker whose call has failed while another waits inside that call."""
     awaited = {call for status in statuses if status.waiting for call in status.unfinished}
-    failed = ((worker, each) for worker, status in enumerate(statuses) for each in status.failures)
+    failed = (
+        (worker, failure) for worker, status in enumerate(statuses) for failure in status.failures
+    )
     return next(((worker, each) for worker, each in failed if each.call in awaited), None)
 
 

@@ -27,7 +27,7 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
     if not _same(name, ((op.type, op.dtypes, op.shapes) for op in ops)):
         raise differing(name)
     constants = [op for op in ops if op.type == "Const" and op.dtypes[0] not in _NOT_NUMBERS]
-    used = {*function.results, *(each for op in ops for each in op.inputs)}
+    used = {*function.results, *(operand for op in ops for operand in op.inputs)}
     arguments = function.arguments[len(function.arguments) - len(captures) :]
     places = [
         i for i, a in enumerate(arguments) if a in used and a.op.dtypes[0] not in _NOT_NUMBERS
@@ -81,10 +81,10 @@ def differing(name: str) -> Error:
 
 def _deciding(function: Function) -> Iterator[Op]:
     """The ops that the results and the variables depend on, in branches and loops too."""
-    needed = {each.op for each in function.results}
+    needed = {result.op for result in function.results}
     for op in reversed(function.ops):
         if op in needed or _has(op, [Effect.WRITE]):
-            needed.update(each.op for each in op.inputs)
+            needed.update(operand.op for operand in op.inputs)
             yield op
             for body in op.bodies:
                 yield from _deciding(body)

@@ -62,7 +62,7 @@ def propagated(
             values.check(attempt.step, attempt.mesh)
             function = nesting.read_back(attempt.step, function, axis.size)
             earlier[axis] = [i for i, each in enumerate(signature.arguments) if each.along(axis)]
-            arguments = tuple(each.as_held_along(axis) for each in signature.arguments)
+            arguments = tuple(argument.as_held_along(axis) for argument in signature.arguments)
             signature = dataclasses.replace(signature, arguments=arguments)
     return attempt
 
@@ -135,7 +135,7 @@ class Attempt:
             pinned.append(pinning.Pinned(builder, propagation.convert, arguments[index]))
             arguments[index] = pinned[-1].whole
         results = propagation.run(self._function, arguments, root)
-        root.results = [_result(propagation, each) for each in results]
+        root.results = [_result(propagation, result) for result in results]
         effects = list(root.effects)
         for variable in pinned:
             variable.give_back(effects)
@@ -214,7 +214,9 @@ class Attempt:
             propagation.shardings[made.shape] = split
             return dataclasses.replace(made, layout=split)
         if argument.entries:
-            made.known = np.array([each and self._size(each) for each in argument.entries], object)
+            made.known = np.array(
+                [entry and self._size(entry) for entry in argument.entries], object
+            )
         is_split = argument.divided and self._has_batch
         if not is_split or not argument.shape or argument.shape[0] is None:
             return made

@@ -72,10 +72,10 @@ class _Kind:
             shape = tuple(a if a == b else sizes.UNKNOWN for a, b in pairs)
         layouts = (self.layout, other.layout)
         splits: list[Layout] = [
-            each for each in layouts if isinstance(each, Split) and each.fits(shape)
+            layout for layout in layouts if isinstance(layout, Split) and layout.fits(shape)
         ]
         splits.sort(key=is_sharded)
-        unsplit = [each for each in layouts if each in (PARTIAL, PRIVATE)]
+        unsplit = [layout for layout in layouts if layout in (PARTIAL, PRIVATE)]
         return _Kind(
             shape,
             next(iter(splits + unsplit), REPLICATED),
@@ -121,7 +121,8 @@ def _branches(propagation: Partitioning, site: Site) -> list[Value]:
     node = site.block.add(op_type, [chooser], dtypes, bodies=blocks, **_fields(propagation, site))
     made = iter(node.outputs)
     return [
-        each.value(propagation, next(made)) if isinstance(each, _Kind) else each for each in outputs
+        output.value(propagation, next(made)) if isinstance(output, _Kind) else output
+        for output in outputs
     ]
 
 

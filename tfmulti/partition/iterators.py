@@ -44,7 +44,7 @@ def mark(function: Function, optionals: Collection[Output] = ()) -> Function:
     optionals, copy = set(optionals), _Copier()
     for op in function.ops:
         made = copy.add(op)
-        is_optional = [each in optionals for each in op.inputs]
+        is_optional = [operand in optionals for operand in op.inputs]
         if op.type == _NEXT_OR_NONE or (op.type == "Identity" and any(is_optional)):
             optionals.update(op.outputs)
         if op.bodies:
@@ -89,7 +89,7 @@ class _Copier:
         return self._outputs.get(output, output)
 
     def add(self, op: Op) -> Op:
-        after = [self._copies[each] for each in op.after if each in self._copies]
+        after = [self._copies[earlier] for earlier in op.after if earlier in self._copies]
         made = dataclasses.replace(op, inputs=list(map(self.of, op.inputs)), after=after)
         self._copies[op] = made
         self.redirect(op.outputs, made)
@@ -126,8 +126,8 @@ def _guarded(function: Function) -> Function:
         if op not in before and (op in following or op.is_stateful or rest.keys() & _needs(op)):
             rest[op] = None
 
-    batch = [each for cut in cuts for each in cut.outputs]
-    used = dict.fromkeys([*batch, *(each for op in rest for each in op.inputs)])
+    batch = [output for cut in cuts for output in cut.outputs]
+    used = dict.fromkeys([*batch, *(operand for op in rest for operand in op.inputs)])
     taken = [each for each in used if each.op not in rest]
     results = [each for each in dict.fromkeys(function.results) if each.op in rest]
 
@@ -139,12 +139,12 @@ def _guarded(function: Function) -> Function:
         return copy.function(taken, results, function.effects)
 
     is_full = Op(_IS_FULL, f"{cuts[0].name}/{_IS_FULL}", batch, [tf.bool])
-    awaited = dict.fromkeys(each for op in rest for each in op.after if each not in rest)
-    inputs, dtypes = [*is_full.outputs, *taken], [each.dtype for each in results]
+    awaited = dict.fromkeys(earlier for op in rest for earlier in op.after if earlier not in rest)
+    inputs, dtypes = [*is_full.outputs, *taken], [result.dtype for result in results]
     branch = Op("If", f"{cuts[0].name}/batch", inputs, dtypes, after=list(awaited))
     branch.bodies = [_guarded(side(_AS_FULL)), side(_AS_WHOLE)]
     leaving = dict(zip(results, branch.outputs, strict=True))
-    returned = [leaving.get(each, each) for each in function.results]
+    returned = [leaving.get(result, result) for result in function.results]
     return Function(
         function.arguments,
         [*(op for op in function.ops if op not in rest), is_full, branch],
@@ -155,7 +155,7 @@ def _guarded(function: Function) -> Function:
 
 
 def _needs(op: Op) -> list[Op]:
-    return [*(each.op for each in op.inputs), *op.after]
+    return [*(operand.op for operand in op.inputs), *op.after]
 
 
 class Cutter:

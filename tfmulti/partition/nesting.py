@@ -99,7 +99,7 @@ class _NodeReader:
                 body = op.bodies[1]
                 results = [*body.results, *body.arguments[len(node.inputs) :]]
                 op.bodies[1] = traced.assembled(body.arguments, body.ops, results, body.effects)
-                op.dtypes = [each.dtype for each in op.inputs]
+                op.dtypes = [operand.dtype for operand in op.inputs]
             ops[node] = op
             known.update(zip(node.outputs, op.outputs, strict=False))
         results = list(map(inside, block.results))

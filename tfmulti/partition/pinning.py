@@ -29,7 +29,7 @@ def needed(function: Function, distributed: Collection[int]) -> set[int]:
     while more := {
         place
         for op, places in uses
-        if _has_function(op) or any(each not in distributed or each in pinned for each in places)
+        if _has_function(op) or any(place not in distributed or place in pinned for place in places)
         for place in places
         if place is not None and place in distributed and place not in pinned
     }:
@@ -41,7 +41,7 @@ def _uses(function: Function, places: Sequence[int | None]) -> list[tuple[Op, li
     """The ops that take resources, each with the places of those among the step's arguments."""
     known, found = dict(zip(function.arguments, places, strict=True)), []
     for op in function.ops:
-        given = [known.get(each) for each in op.inputs]
+        given = [known.get(operand) for operand in op.inputs]
         is_loop = op.type.endswith("While")
         for body in op.bodies:
             found += _uses(body, given if is_loop else given[1:])

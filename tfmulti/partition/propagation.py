@@ -93,7 +93,9 @@ class Propagation:
         for op in function.ops:
             after = [node for earlier in op.after for node in done[earlier]]
             after += waits if op.is_stateful else ()
-            site = Site(op, [values[each] for each in op.inputs], block, list(dict.fromkeys(after)))
+            site = Site(
+                op, [values[operand] for operand in op.inputs], block, list(dict.fromkeys(after))
+            )
             first = len(block.nodes)
             if fences.is_zero(op):
                 gradient = values[fences.gradient_reader(op).inputs[0]]
@@ -105,7 +107,7 @@ class Propagation:
                 values[Output(op, position)] = value
                 value.uses += function.uses.get(Output(op, position), 0)
         block.effects += [node for op in function.effects for node in done[op]]
-        return [values[each] for each in function.results]
+        return [values[result] for result in function.results]
 
     def value(self, tensor: Tensor, shape: PartlyKnown, **fields: Any) -> Value:
         """A value, with a new symbol for each size that is not known."""
@@ -347,11 +349,11 @@ class Propagation:
         """After an op that ran whole, go on with slices if its output has the batch's axis."""
         if not self.splits or value.shape is None or value.dtype in (tf.resource, tf.variant):
             return value
-        for each in site.inputs:
-            split = each.layout
-            if not (isinstance(split, Split) and each.shape and split.fits(value.shape)):
+        for operand in site.inputs:
+            split = operand.layout
+            if not (isinstance(split, Split) and operand.shape and split.fits(value.shape)):
                 continue
-            if each.shape[split.axis] == value.shape[split.axis] and not is_sharded(split):
+            if operand.shape[split.axis] == value.shape[split.axis] and not is_sharded(split):
                 return self.convert(value, split, site.op)
         fresh = self._batch_split(value.shape)
         return self.convert(value, fresh, site.op) if fresh else value

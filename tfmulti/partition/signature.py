@@ -33,7 +33,7 @@ class Argument:
     entries: tuple[Dimension | None, ...] | None = None  # if it spells out a shape
 
     def along(self, axis: Axis) -> Sharding | None:
-        return next((each for each in self.shardings if each.along == axis), None)
+        return next((sharding for sharding in self.shardings if sharding.along == axis), None)
 
     def as_held_along(self, axis: Axis) -> "Argument":
         """What each device along the axis has of it. Their shards are equally large."""

@@ -119,7 +119,7 @@ def assembled(
 ) -> Function:
     """The function that has these parts."""
     readers = (op for op in ops if op.type not in SHAPE_READERS)
-    uses = collections.Counter([*(each for op in readers for each in op.inputs), *results])
+    uses = collections.Counter([*(operand for op in readers for operand in op.inputs), *results])
     return Function(arguments, ops, results, needed, uses)
 
 
@@ -181,7 +181,7 @@ class _FunctionReader:
         elif op.type == "NoOp":
             outputs, done = [], op.after
         elif op.type in ("Identity", "IdentityN"):
-            outputs = [self._copy(op, each) for each in inputs]
+            outputs = [self._copy(op, operand) for operand in inputs]
             done = [each.op for each in outputs if each.op.type != "Argument"]
         else:
             for name in CONTROL_FLOW.get(op.type, ()):

@@ -41,8 +41,12 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in self._names:
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        others = (
+            finder
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
+        )
+        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
         if spec and spec.origin and spec.loader:
             usual = spec.loader.exec_module
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfmulti.aliases import Function, Nest, Original
 from tfmulti.compat.graph import calls, gradients, tracing
 from tfmulti.compat.state import lazy_sync, mirrored, variables
+from tfmulti.compat.strategy import is_in_replica
 from tfmulti.devices import group as groups
 from tfmulti.devices.group import Group
 from tfmulti.errors import Error
@@ -103,8 +104,7 @@ def _group_for_steps() -> Group | None:
     group = groups.default()
     if group is None or group.replicas == 1 or trace.running() or gradients.is_recording():
         return None
-    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-    return None if in_replica else group
+    return None if is_in_replica() else group
 
 
 def _steps_of(function: calls.Polymorphic, group: Group) -> _Steps:

@@ -92,7 +92,7 @@ def connect(cluster: Cluster, placement: Placement, settings: Settings, all_redu
     own["all_reduce"] = f"all_reduce={all_reduce}"  # as it was resolved
     everyone = others.exchange("the start of a scope", own)
     for name in own:
-        if any(each[name] != own[name] for each in everyone):
+        if any(theirs[name] != own[name] for theirs in everyone):
             listing = "".join(
                 f"\n  {others.watch.names([i])} has {each[name]}" for i, each in enumerate(everyone)
             )

@@ -117,7 +117,7 @@ def of_model(model: keras.Model, call: str, arguments: Mapping[str, Data]) -> Ne
     return Needs(
         activations.size(model.weights),
         activations.size(model.trainable_weights) if trains else 0,
-        _attempt(lambda: sum(_state_size(each, model) for each in optimizers)),
+        _attempt(lambda: sum(_state_size(optimizer, model) for optimizer in optimizers)),
         _attempt(lambda: _activations(model, call, arguments, trains)),
         _laid_out(model.weights),
     )

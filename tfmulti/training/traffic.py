@@ -48,7 +48,9 @@ def bytes_of(summaries: Sequence[Summary]) -> int:
 
     An all-gather and a reduce-scatter each send half as much as an all-reduce of their size.
     """
-    return max(((each.by_axis.total() + each.reduced) // 2 for each in summaries), default=0)
+    return max(
+        ((summary.by_axis.total() + summary.reduced) // 2 for summary in summaries), default=0
+    )
 
 
 def seconds(group: Group, size: int) -> float:

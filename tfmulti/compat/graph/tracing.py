@@ -56,11 +56,6 @@ def converted(function: NestFunction) -> NestFunction:
     return convert(function)
 
 
-def traces_of(function: "tf.types.experimental.PolymorphicFunction") -> list[Function]:
-    """The concrete functions that a `tf.function` has made so far."""
-    return list(function._list_all_concrete_functions())
-
-
 def wants_xla(function: object) -> bool:
     """Whether `function` is a `tf.function(jit_compile=True)`."""
     return bool(getattr(function, "_jit_compile", False))

@@ -120,6 +120,11 @@ def nested_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *(nested for inner in held for nested in nested_optimizers(inner))]
 
 
+def learning_rates(optimizer: Optimizer) -> list[keras.Variable]:
+    """The variable of its rate, unless a schedule gives that. It comes before the slots."""
+    return [variable for variable in optimizer.variables[:3] if variable.name == "learning_rate"]
+
+
 def bind(optimizer: Optimizer, strategy: tf.distribute.Strategy) -> None:
     """Change the strategy that an optimizer noted when it was made."""
     for nested in nested_optimizers(optimizer):
@@ -147,7 +152,7 @@ def moments(adam: keras.optimizers.Adam, variable: Variable) -> tuple[tf.Variabl
 @contextlib.contextmanager
 def bound(optimizer: Optimizer, strategy: tf.distribute.Strategy) -> Iterator[None]:
     """`bind`, for a while."""
-    before = [(each, noted_strategy(each)) for each in nested_optimizers(optimizer)]
+    before = [(nested, noted_strategy(nested)) for nested in nested_optimizers(optimizer)]
     try:
         bind(optimizer, strategy)
         yield

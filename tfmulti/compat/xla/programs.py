@@ -53,7 +53,7 @@ def compile_only(name: str, arguments: Sequence[tf.Tensor], results: int) -> Non
     TensorFlow compiles, and notices that the call is cancelled when it looks for the other GPUs.
     """
     # A call that fails frees the buffers that it would have updated, unless they have other users.
-    held = [buffer_of(each) for each in arguments if each.dtype == tf.resource]
+    held = [buffer_of(argument) for argument in arguments if argument.dtype == tf.resource]
     manager = _CancellationManager()
     manager.start_cancel()
     with native.without_warnings(), contextlib.suppress(tf.errors.CancelledError):

@@ -112,7 +112,7 @@ def some_batch(program: MapProgram) -> list[tf.TensorSpec]:
         some = [_SOME_EXAMPLES, *[_SOME_LENGTH] * len(shape)]
         return [other if size is None else size for size, other in zip(shape, some, strict=False)]
 
-    return [tf.TensorSpec(sized(each.shape), each.dtype) for each in program.arguments]
+    return [tf.TensorSpec(sized(argument.shape), argument.dtype) for argument in program.arguments]
 
 
 def some_results(program: MapProgram) -> list[tf.TensorSpec]:
@@ -123,7 +123,7 @@ def some_results(program: MapProgram) -> list[tf.TensorSpec]:
 
 
 def _inferred(program: MapProgram) -> list[tf.TensorSpec]:
-    if any(each.shape.rank is None for each in program.arguments):
+    if any(argument.shape.rank is None for argument in program.arguments):
         raise Stays("the ranks of its inputs are not known")
     try:
         function = tf.compat.v1.wrap_function(
@@ -131,7 +131,7 @@ def _inferred(program: MapProgram) -> list[tf.TensorSpec]:
         )
     except ValueError:
         raise Stays("it takes only some of the shapes that its dataset allows") from None
-    shapes = [each.shape for each in function.outputs]
+    shapes = [output.shape for output in function.outputs]
     if program.per_example:
         examples = some_batch(program)[0].shape[:1]
         shapes = [examples.concatenate(shape[1:]) for shape in shapes]

@@ -52,7 +52,7 @@ def is_draw(op: tf.Operation) -> bool:
 
 def generators(program: MapProgram) -> list[tf.Variable]:
     """The variables in which the layers and generators of a program keep their seeds."""
-    return [each for each in program.variables if random.is_generator(_copies(each)[0])]
+    return [variable for variable in program.variables if random.is_generator(_copies(variable)[0])]
 
 
 def _copies(variable: tf.Variable) -> Sequence[tf.Variable]:
@@ -88,7 +88,7 @@ class _ForEachExample(Replay):
     def emit(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
         if inputs and isinstance(inputs[0], _Generator) and op.type in _USES:
             return self._use(op, inputs[0])
-        known = [self._made.get(id(each)) for each in inputs]
+        known = [self._made.get(id(operand)) for operand in inputs]
         seed = known[1 if op.type in random.SHAPED else 2] if op.type in _STATEFUL else None
         if seed and seed[0] is not None:
             return [_stateful(op, inputs, _OF_GENERATOR + seed[0], seed[1])]
@@ -216,16 +216,16 @@ class Drawing(Replay):
             return super().emit(op, inputs)
         with tf.device(HOST):
             results = super().emit(op, inputs)
-        self._on_host.update({id(each): each for each in results})
+        self._on_host.update({id(result): result for result in results})
         return results
 
     def _is_on_seeds(self, op: tf.Operation, inputs: list[tf.Tensor]) -> bool:
-        others = [each for each in inputs if id(each) not in self._on_host]
+        others = [operand for operand in inputs if id(operand) not in self._on_host]
         return (
             len(others) < len(inputs)
             and all(out.dtype.is_integer for out in op.outputs)
             and not (op.type in random.STATELESS or reading.subgraphs(op))
-            and all(tf.get_static_value(each) is not None for each in others)
+            and all(tf.get_static_value(other) is not None for other in others)
         )
 
     def _seed_for(self, op: tf.Operation) -> tf.Tensor:

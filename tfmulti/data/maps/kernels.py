@@ -20,7 +20,10 @@ class _Widened(Replay):
             return super().emit(op, inputs)
         new = graphs.create_op(
             op.type,
-            [tf.cast(each, tf.float32) if each.dtype == dtype else each for each in inputs],
+            [
+                tf.cast(operand, tf.float32) if operand.dtype == dtype else operand
+                for operand in inputs
+            ],
             [tf.float32] * len(op.outputs),
             {**programs.attrs(op), key: tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)},
             op.type,

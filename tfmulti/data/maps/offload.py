@@ -143,12 +143,12 @@ def _refuse_obstacles(program: MapProgram) -> None:
         raise Stays(f"it reads or decodes data ({', '.join(decoding)})")
     if changes := vectorize.effects(draws.for_each_example(program)):
         raise Stays(f"it changes state ({', '.join(changes)})")
-    held = (copy for each in program.variables for copy in variables.copies(each))
+    held = (copy for variable in program.variables for copy in variables.copies(variable))
     handles = {id(copy.handle) for copy in held}
     resources = (
         t for t in program.function.captured_inputs if t.dtype in (tf.resource, tf.variant)
     )
-    if any(id(each) not in handles for each in resources):
+    if any(id(resource) not in handles for resource in resources):
         raise Stays("it uses a look-up table or another resource of the host")
 
 
@@ -163,7 +163,10 @@ def _movable(
     if any(map(_is_compiled, traced.function.graph.get_operations())):
         raise Stays("it is compiled with XLA by itself")
     given = MapProgram.of(traced, takes)
-    if any(variables.is_retired(each) or variables.is_sharded(each) for each in given.variables):
+    if any(
+        variables.is_retired(variable) or variables.is_sharded(variable)
+        for variable in given.variables
+    ):
         raise Stays("it uses a variable that the scope has sharded or replaced")
     key = (given.key, per_example)
     if key not in memory.programs:
@@ -226,7 +229,7 @@ def _bulk(function: Function, ops: Sequence[tf.Operation]) -> str | None:
     if len(ops) > _MOST_OPS:
         return f"its {len(ops):,} ops would take long to start on every device"
     held = [op.outputs[0] for op in ops if op.type == "Const"]
-    held += [each for each in function.captured_inputs if each.dtype != tf.resource]
+    held += [tensor for tensor in function.captured_inputs if tensor.dtype != tf.resource]
     size = sum((t.shape.num_elements() or 0) * t.dtype.size for t in [*held, *function.variables])
     return f"every device would need its {decimal(size)} of data" if size > _MOST_HELD else None
 

@@ -154,9 +154,9 @@ class MapProgram:
         copies = {
             id(copy.handle): copy for v in graph.variables for copy in getattr(v, "values", [v])
         }
-        handles = [each for each in function.captured_inputs if id(each) in copies]
+        handles = [tensor for tensor in function.captured_inputs if id(tensor) in copies]
         owners = [copies[id(h)] if (v := saving.container(h)) is None else v for h in handles]
-        variables = list({id(each): each for each in owners}.values())
+        variables = list({id(owner): owner for owner in owners}.values())
         given = cls(function, takes, traced.output_structure, variables)
         program = given.retraced(lambda tensors: given.play(_Shortening(), tensors))
         # Otherwise it must not hold the user's function, whose closure may hold the model.
@@ -182,7 +182,7 @@ class MapProgram:
     def key(self) -> tuple[object, ...]:
         """Equal for programs that do the same with the same variables, as long as both live."""
         captured = self.function.captured_inputs
-        handles = [each for each in captured if each.dtype in (tf.resource, tf.variant)]
+        handles = [tensor for tensor in captured if tensor.dtype in (tf.resource, tf.variant)]
         return self.digest, *map(id, handles), *map(id, self.variables)
 
     def captured(self) -> list[tf.Tensor]:

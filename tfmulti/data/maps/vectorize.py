@@ -72,7 +72,7 @@ def _can_select(op: tf.Operation) -> bool:
 def _is_harmless(op: tf.Operation) -> bool:
     if op.type in reading.IFS | reading.CASES:
         return _can_select(op)
-    numbers = (each for each in op.inputs if each.dtype in (tf.int32, tf.int64))
+    numbers = (operand for operand in op.inputs if operand.dtype in (tf.int32, tf.int64))
     return op.type in _HARMLESS or (
         op.type in _WITH_CONSTANTS.split() and all(map(_is_constant, numbers))
     )

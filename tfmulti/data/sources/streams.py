@@ -54,7 +54,7 @@ def _by_content(examples: tf.data.Dataset, part: Part) -> tf.data.Dataset:
 def _what_repeats(examples: tf.data.Dataset) -> _Epochs:
     nodes = list(datasets.walk(examples))
     kinds = {datasets.kind(node) for node in nodes}
-    functions = [each.function for node in nodes for each in datasets.functions(node)]
+    functions = [function.function for node in nodes for function in datasets.functions(node)]
     ops = [op for function in functions for op in reading.operations(function.graph)]
     types = {op.type for op in ops}
     captured = {tensor.dtype for function in functions for tensor in function.captured_inputs}

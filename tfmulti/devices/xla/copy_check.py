@@ -101,7 +101,7 @@ def _value(handle: tf.Tensor) -> Array:
 
 def _spread(first: Array, handles: Handles) -> float:
     """How far the other copies are from the first."""
-    return max((_distance(first, _value(each)) for each in handles[1:]), default=0.0)
+    return max((_distance(first, _value(handle)) for handle in handles[1:]), default=0.0)
 
 
 def _distance(one: Array, other: Array) -> float:

@@ -200,7 +200,7 @@ class Scaling(Tabular):
             "hardware": self.label,
             "shared_processor": self.shared,
             "results": results,
-            "skipped": [dataclasses.asdict(each) for each in self.skipped],
+            "skipped": [dataclasses.asdict(skip) for skip in self.skipped],
             "recommendation": {
                 "devices": self.chosen.devices,
                 "batch_size": self.chosen.batch_size,

@@ -67,7 +67,7 @@ def main(asked: Facts) -> None:
         tell(checks=results)
     why_outside = _why_outside_xla(group)  # a step's copies may have come apart since
     tell(why_outside_xla=why_outside)
-    if all(each["ok"] for each in results):  # the speed of a wrong result means nothing
+    if all(result["ok"] for result in results):  # the speed of a wrong result means nothing
         _time_all(group, shared=placed.shared, both_ways=not why_outside)
     return tell(stage=None)
 
@@ -132,7 +132,7 @@ def _compared(group: Group, asked: Facts, subject: Subject, *, inside_xla: bool 
 def _why_it_ran_outside(model: keras.Model) -> str:
     """`explain` only plans a step. Compiling it or running it may show more."""
     summaries = (each.summary for each in model.train_function.program.partitioned)
-    return next((each.why_outside for each in summaries if not each.inside_xla), "")
+    return next((summary.why_outside for summary in summaries if not summary.inside_xla), "")
 
 
 def _predicts_as_the_cpu(model: keras.Model, subject: Subject, size: int) -> bool:

@@ -34,7 +34,9 @@ class Cluster:
     @property
     def hosts(self) -> list[str]:
         """The workers' names or IP addresses, each once."""
-        return list(dict.fromkeys(each.rpartition(":")[0].strip("[]") for each in self.addresses))
+        return list(
+            dict.fromkeys(address.rpartition(":")[0].strip("[]") for address in self.addresses)
+        )
 
     @property
     def port(self) -> int:

@@ -26,7 +26,7 @@ def all_gather(library: str, ranks: int, text: str) -> list[str]:
     data = text.encode()
     everyone = gather(data, max(map(int, gather(b"%d" % len(data), 16))))
     mpi.MPI_Finalize()
-    return [each.decode().rstrip() for each in everyone]
+    return [theirs.decode().rstrip() for theirs in everyone]
 
 
 if __name__ == "__main__":

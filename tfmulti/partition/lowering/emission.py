@@ -105,7 +105,7 @@ class _Writer:
         )
         self._nodes[node, device] = name
         owners = self.devices if node.spans else [0 if node.once else device]
-        slots = [(tensor, each) for tensor in node.outputs for each in owners]
+        slots = [(tensor, owner) for tensor in node.outputs for owner in owners]
         for slot, output in zip(slots, functions.outputs(op_type, attrs)[0], strict=False):
             self._tensors[slot] = f"{name}:{output}"
 

@@ -40,7 +40,7 @@ def share(builder: Builder, step: Block) -> None:
 
 def differs(tensor: Tensor) -> bool:
     """Whether it is a constant that is not the same on all devices."""
-    return any(not np.array_equal(each, tensor.node.values[0]) for each in tensor.node.values[1:])
+    return any(not np.array_equal(value, tensor.node.values[0]) for value in tensor.node.values[1:])
 
 
 class _Rewriter:
@@ -117,7 +117,7 @@ class _Rewriter:
         self._become(node, "XlaDynamicSlice", tensor, self._row(starts, dtype), size)
 
     def _looked_up(self, tensor: Tensor) -> Tensor:
-        if not differs(tensor) or len({each.shape for each in tensor.node.values}) > 1:
+        if not differs(tensor) or len({value.shape for value in tensor.node.values}) > 1:
             return tensor
         return self._row(np.stack(tensor.node.values), tensor.dtype)
 

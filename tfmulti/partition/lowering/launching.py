@@ -25,8 +25,8 @@ class InStretches:
     def __init__(self, definitions: Sequence[Definition], slices: Mapping[str, Hashable]) -> None:
         """`slices` is equal for the devices whose slices of the batch have one size."""
         self._loaded = functions.Loaded(definitions)
-        self._names = {each.signature.name for each in definitions}
-        library = {each.signature.name: each for each in definitions}
+        self._names = {definition.signature.name for definition in definitions}
+        library = {definition.signature.name: definition for definition in definitions}
         first = _staggered(definitions[-1], library, slices)
         self._first = functions.Loaded(first) if first else None
 
@@ -78,10 +78,10 @@ class AsOneProgram:
         self._name = calls[0].attr["f"].func.name
         self._outputs = len(calls[0].attr["Tout"].list.type)
         types = _types(step)
-        arguments = [each.name for each in step.signature.input_arg]
+        arguments = [argument.name for argument in step.signature.input_arg]
         inputs = [_data(call) for call in calls]
         outputs = [edge for call in calls for edge in _outputs(call)]
-        results = [step.ret[each.name] for each in step.signature.output_arg]
+        results = [step.ret[output.name] for output in step.signature.output_arg]
 
         early = _ancestors(step, (edge for call in calls for edge in call.input))
         done = early | {call.name for call in calls}
@@ -102,7 +102,7 @@ class AsOneProgram:
         self._constants = part("constants", _ancestors(step, constants), constants)([])
         self._before = part("before", _ancestors(step, early - fixed), prepared)
         self._after = part("after", {node.name for node in late}, results)
-        self._inputs = [[places[edge] for edge in each] for each in inputs]
+        self._inputs = [[places[edge] for edge in operand] for operand in inputs]
         self._data = [places[edge] for edge in inputs[0] if types[edge] != tf.resource]
         program = next(each for each in library if each.signature.name == self._name)
         self._unchecked = _written(program)  # the arguments, until a call has passed the check
@@ -118,7 +118,7 @@ class AsOneProgram:
             # Either the call copies its data to the GPU, or the feed sends the next batch.
             data = (values[place] for place in self._data)
             self._room[shapes] = needed + sum(math.prod(t.shape) * t.dtype.size for t in data)
-        written = [[each[index] for each in arguments] for index in self._unchecked]
+        written = [[argument[index] for argument in arguments] for index in self._unchecked]
         with copy_check.comparing(self._team, written):
             self._team.require_room(self._room[shapes])
             for outputs in self._team.run(self._name, arguments, self._outputs):
@@ -172,7 +172,7 @@ class _Part:
 
 
 def _types(step: Definition) -> dict[str, tf.DType]:
-    types = {each.name: tf.as_dtype(each.type) for each in step.signature.input_arg}
+    types = {argument.name: tf.as_dtype(argument.type) for argument in step.signature.input_arg}
     for node in step.node_def:
         types.update(zip(_outputs(node), functions.outputs(node.op, node.attr)[1], strict=True))
     return types

@@ -103,7 +103,12 @@ def _sized_by_data(block: Block) -> set[Node]:
             making.add(node)
         if takes or node in making:
             found.add(node)
-        making.update(each for body in node.bodies for each in body.arguments if each.sized_by_data)
+        making.update(
+            argument
+            for body in node.bodies
+            for argument in body.arguments
+            if argument.sized_by_data
+        )
     return found
 
 

@@ -96,4 +96,4 @@ def _is_fixed(node: Node) -> bool:
         return False
     given = (t.node for t in node.inputs if node.type in _MAKING)
     sizes = [each.values for each in given if each.type != "TensorListLength"]
-    return all(values and all((each >= 0).all() for each in values) for values in sizes)
+    return all(values and all((value >= 0).all() for value in values) for values in sizes)

@@ -127,14 +127,14 @@ class _Proof(Propagation):
             for variable in function.graph.variables
             for copy in getattr(variable, "values", [variable])
         }
-        arguments = [self._examples(each) for each in function.inputs[:count]]
+        arguments = [self._examples(operand) for operand in function.inputs[:count]]
         arguments += [self._captured(variables.get(id(t), t)) for t in function.captured_inputs]
         return self.run(traced.read(function), arguments, self.builder.root)
 
     def steps(self, result: Value) -> Iterator[tuple[object, str]]:
         """What a device does to get `result`, node by node, with the name of the op it is for."""
         for node, user in self._ancestors(result.tensor):
-            values = [each.tolist() for each in node.values]
+            values = [value.tolist() for value in node.values]
             yield (node.type, dict(node.attrs), values), user.name if user else ""
 
     def _examples(self, argument: tf.Tensor) -> Value:
@@ -205,9 +205,9 @@ class _Proof(Propagation):
             return
         unknown = [
             tensor
-            for each in site.inputs
-            if each.known is None or None in each.known
-            for tensor in self.shapes.unknown.get(each.tensor, [each.tensor])
+            for operand in site.inputs
+            if operand.known is None or None in operand.known
+            for tensor in self.shapes.unknown.get(operand.tensor, [operand.tensor])
         ]
         value.tensor = self.shapes.spelled(value.tensor, list(value.known.flat), unknown)
         self.shapes.unknown[value.tensor] = unknown

@@ -84,7 +84,7 @@ class ExampleLoops:
             own[read] = {0: op("TensorListFromTensor", part, constant(-1)), 1: number}
         results = _copy(step.builder, body, [given[each] for each in body.arguments], block, own)
         block.results = [op("AddV2", number, constant(1))]
-        block.results += [results[body.arguments.index(each)] for each in loop.writes]
+        block.results += [results[body.arguments.index(write)] for write in loop.writes]
         node = site.block.add(
             "While",
             carried,
@@ -142,12 +142,14 @@ def _recognized(site: Site) -> _Loop | None:
         if not (has_rank and is_new) or item.dtype == tf.variant:
             return None
     others = (op for op in body.ops if op.type != "Identity" and op not in writes.values())
-    used = {_original(each) for op in others for each in op.inputs}
+    used = {_original(operand) for op in others for operand in op.inputs}
     if used & {*writes, *(moving[old] for old in writes)}:
         return None
     in_test = dict(zip(body.arguments, test.arguments, strict=True))
     limits = {in_test[each]: scalar(value) for each, value in given.items() if each not in moving}
-    ends = _ends_at(test.results[0], batch.period, {in_test[each] for each in counters}, limits)
+    ends = _ends_at(
+        test.results[0], batch.period, {in_test[counter] for counter in counters}, limits
+    )
     return _Loop(batch, counters, reads, writes) if ends else None
 
 
@@ -169,7 +171,7 @@ def _ends_at(
 ) -> bool:
     op = _original(test).op
     if op.type == "LogicalAnd":
-        return all(_ends_at(each, size, counters, limits) for each in op.inputs)
+        return all(_ends_at(operand, size, counters, limits) for operand in op.inputs)
     if op.type != "Less" or op.inputs[0] not in counters:
         return False
     return size in (limits.get(op.inputs[1]), _constant(op.inputs[1]))
@@ -198,16 +200,19 @@ def _copy(
             node, outputs = _copy_control_flow(builder, op, inputs, block)
         else:
             node = block.add(op.type, inputs, op.dtypes, attrs=op.attrs, name=op.name)
-            node.placed = all(each.dtype != tf.resource for each in inputs)
+            node.placed = all(operand.dtype != tf.resource for operand in inputs)
             node.on_host = op.on_cpu and node.placed
             outputs = node.outputs
             if op.type in random.STREAMS:
                 random.reseed(node, op, builder.mesh)
         if op.type != "Const":
-            node.after, nodes[op] = [nodes[each] for each in op.after if each in nodes], node
+            node.after, nodes[op] = (
+                [nodes[earlier] for earlier in op.after if earlier in nodes],
+                node,
+            )
         tensors.update(zip(op.outputs, outputs, strict=True))
     block.effects += [node for op, node in nodes.items() if op in function.effects]
-    return [tensors[each] for each in function.results]
+    return [tensors[result] for result in function.results]
 
 
 def _copy_control_flow(

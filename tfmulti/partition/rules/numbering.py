@@ -70,9 +70,9 @@ def _gather_nd(step: Partitioning, site: Site, batch: Split) -> _Local:
         raise NoRuleError
     first, *others = joins.inputs if is_stack else joins.inputs[:-1]
     split, numbers = _own_numbers(step, first, batch)
-    if not all(each.shape and each.shape[split.axis] == leading[split.axis] for each in others):
+    if not all(other.shape and other.shape[split.axis] == leading[split.axis] for other in others):
         raise NoRuleError
-    columns = [numbers, *(step.convert(each, split, site.op).tensor for each in others)]
+    columns = [numbers, *(step.convert(other, split, site.op).tensor for other in others)]
     axis = [] if is_stack else [joins.inputs[-1].tensor]
     joined = site.block.add(joins.op.type, columns + axis, joins.op.dtypes, attrs=joins.op.attrs)
     return split, joined.outputs, shape

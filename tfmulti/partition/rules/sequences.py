@@ -14,7 +14,7 @@ class _WithWorkspaces(Axes):
 
     def plan(self, operand: int, split: Split) -> OpPlan | None:
         workspaces = (self.site.inputs[index] for index in self.workspaces)
-        if not all(PRIVATE in (each.layout, *each.converted) for each in workspaces):
+        if not all(PRIVATE in (workspace.layout, *workspace.converted) for workspace in workspaces):
             return None  # the forward pass ran whole
         if plan := super().plan(operand, split):
             for index in self.workspaces:

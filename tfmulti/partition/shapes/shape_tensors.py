@@ -81,7 +81,7 @@ class ShapeTensors:
     ) -> Tensor:
         """`vector`, of which `entries` is what is known, with another entry at `position`."""
         others = [*entries[:position], *entries[position + 1 :]]
-        if known := [self.scalar(each, vector.dtype) for each in others if each is not None]:
+        if known := [self.scalar(other, vector.dtype) for other in others if other is not None]:
             known.insert(position, entry)
         if not others or len(known) == len(entries):
             return self.pack(tuple(known or [entry]))

@@ -88,14 +88,14 @@ def pays(step: Function, sharded: Mapping[Output, int], room: int) -> bool:
     if any(op.effect is Effect.WRITE for op in users) or any(map(_trains, inside)):
         return False
     return any(
-        tf.variant not in op.dtypes or sum(sharded.get(each, 0) for each in op.inputs) > room
+        tf.variant not in op.dtypes or sum(sharded.get(operand, 0) for operand in op.inputs) > room
         for op in users
         if op.type.endswith("While")
     )
 
 
 def _trains(op: Op) -> bool:
-    return op.effect is Effect.WRITE and any(each.dtype.is_floating for each in op.inputs)
+    return op.effect is Effect.WRITE and any(operand.dtype.is_floating for operand in op.inputs)
 
 
 def _sent(value: Value, layout: Layout) -> int:

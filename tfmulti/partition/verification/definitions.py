@@ -37,7 +37,9 @@ def check(
     definitions: Sequence[Definition], arguments: Sequence[Copy | None], devices: Sequence[str]
 ) -> None:
     """Raise `FaultError` unless all devices write and communicate alike."""
-    reader = _DefinitionReader({each.signature.name: each for each in definitions}, devices)
+    reader = _DefinitionReader(
+        {definition.signature.name: definition for definition in definitions}, devices
+    )
     given = [frozenset([copy]) if copy else _NONE for copy in arguments]
     reader.read(definitions[-1], given)
     for variable in {copy.variable for copy in reader.writes}:

@@ -106,7 +106,9 @@ class _Checker:
         draws = effect is Effect.DRAW and not (node.once or node.type.startswith("CudnnRNN"))
         differs = draws or node.type == SCATTERS or any(map(self._differs, node.inputs))
         if node.type.startswith(_WITH_PLACEHOLDERS):
-            return [differs and _layout(each) is not Unsplit.REPLICATED for each in node.outputs]
+            return [
+                differs and _layout(output) is not Unsplit.REPLICATED for output in node.outputs
+            ]
         return [differs] * len(node.dtypes)
 
     def _control_flow(self, node: Node) -> list[bool]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfmulti.aliases import Gradient, Optimizer, Original, T, Variable
 from tfmulti.compat.graph import calls, tracing
 from tfmulti.compat.state import lazy_sync, variables
-from tfmulti.compat.strategy import no_strategy, plain_init_scope
+from tfmulti.compat.strategy import is_in_replica, no_strategy, plain_init_scope
 from tfmulti.devices import group as groups
 from tfmulti.devices import keras_layouts, mirroring, shards
 from tfmulti.devices.group import Group
@@ -43,7 +43,7 @@ def apply(
     )
     group = next(filter(None, map(_group_of, weights)), None)
     is_touched = tracer or group or _is_in_block() or _is_ours(optimizer)
-    if not is_touched or _is_in_replica():
+    if not is_touched or is_in_replica():
         return original(optimizer, grads, trainable_variables)
     if group:
         mirroring.move_optimizer(group, optimizer)
@@ -93,7 +93,7 @@ def add_slot(
 ) -> T:
     """A slot has copies wherever its weight has, whenever it is made."""
     group = _group_of(reference_variable)
-    if _is_in_replica() or not (group or trace.running() or _is_in_block() or _is_ours(optimizer)):
+    if is_in_replica() or not (group or trace.running() or _is_in_block() or _is_ours(optimizer)):
         return original(optimizer, reference_variable, *args, **kwargs)
     with plain_init_scope(), tf.device(None):
         strategy = group.strategy if group else tf.distribute.get_strategy()
@@ -129,11 +129,6 @@ def _is_ours(optimizer: Optimizer) -> bool:
 def _is_in_block() -> bool:
     ours = groups.of_strategy(tf.distribute.get_strategy())
     return ours is not None and tf.distribute.in_cross_replica_context()
-
-
-def _is_in_replica() -> bool:
-    """Whether this is the user's own `strategy.run`, which is plain tf.distribute."""
-    return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
 
 
 def _tagged(gradient: Gradient) -> Gradient:

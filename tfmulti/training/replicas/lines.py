@@ -50,7 +50,7 @@ def divisions(
     """For these files and their text, whose lines read the number `outside` or `inside` a step."""
     parsed = [assignments.parse(*module) for module in modules]
     assigned = list(assignments.of_program(parsed))
-    calls = [each for module in parsed for each in module.calls]
+    calls = [call for module in parsed for call in module.calls]
     products = [*(each for module in parsed for each in module.arithmetic), *calls]
 
     def dividing(
@@ -84,7 +84,9 @@ def divisions(
 
     kept = _Flow(assigned, is_kept, losses | sizes.keys())
     one = _Flow(assigned, reading(inside), losses)
-    multiplications = [each for each in products if isinstance(_operator(each[0]), ast.Mult)]
+    multiplications = [
+        product for product in products if isinstance(_operator(product[0]), ast.Mult)
+    ]
     return Divisions(
         dividing(kept),
         dividing(one),

@@ -105,7 +105,7 @@ def _follow(
     """The facts of the function's results."""
     known = dict(zip(function.arguments, arguments, strict=True))
     for op in function.ops:
-        inputs = [known[each] for each in op.inputs]
+        inputs = [known[operand] for operand in op.inputs]
         if reading.BACKWARD.search(op.name):
             outputs = [terms.WEIGHT] * len(op.dtypes)
         elif op.bodies:
@@ -121,12 +121,14 @@ def _follow(
             known[traced.Output(op, position)] = facts
             if line := terms.wrong_line(facts, divisions):
                 raise refusal(line)
-    return [known[each] for each in function.results]
+    return [known[result] for result in function.results]
 
 
 def _operation(op: traced.Op, inputs: Sequence[Facts]) -> Operation:
     def axes() -> list[int]:
-        given = [each.op.attr("value") for each in op.inputs[1:] if each.op.type == "Const"]
+        given = [
+            operand.op.attr("value") for operand in op.inputs[1:] if operand.op.type == "Const"
+        ]
         return [int(axis) for value in given for axis in tf.make_ndarray(value).flat]
 
     def line() -> Line | None:
