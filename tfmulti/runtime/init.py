@@ -36,6 +36,25 @@ def init(
     It takes the arguments of `scope`, and returns the strategy that `scope` would yield. Call it
     at the top of a script or notebook. A later call changes the settings for later models.
 
+    Args:
+        devices: Which GPUs: "0,2", "1-3", [0, 2], UUIDs, "all" or "cpu". Default: all free ones.
+        num_gpus: How many of the least loaded free GPUs. 0 is the CPU and -1 is all.
+        virtual_devices: Divide the one chosen GPU, or the CPU, into this many logical devices.
+        wait: Wait for free GPUs: True, or a number of seconds. Default: False.
+        dtype: "fp16" or "bf16" for mixed precision in this scope's models.
+        sync_batch_norm: Normalize over the whole batch. Default: True.
+        xla: True, False or "auto", which compiles wherever Keras would on one GPU.
+        all_reduce: "auto", "nccl", "ring" or "one_device".
+        shard: To save GPU memory, divide the optimizer's state among the devices ("optimizer"),
+            or the weights as well ("weights"). Default: "none".
+        peer_timeout: Seconds to wait for another worker. Default: 300.
+        worker_data: Whether several workers' inputs are one source ("same") or each worker's
+            "own" part. Default: "auto", which refuses what it cannot prove to be either.
+        xla_collectives: Whether collectives may run inside XLA: "auto", which first checks their
+            values on the GPUs, True or False.
+        offload: Whether a dataset's last maps move to the devices: "auto", which moves them on two
+            or more GPUs, True or False.
+
     Raises:
         tfmulti.Error: A setting is wrong, or this machine cannot meet it.
 

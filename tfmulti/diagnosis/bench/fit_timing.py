@@ -104,7 +104,7 @@ def measure(
                 raise Error("the data ran out")
             replayed = replayed.repeat()
         retrace(own)
-        others = windows.Others()
+        others = windows.OtherPrograms()
         best = {"replayed": rates(replayed, size), "steps_per_execution": own}
         best["real"] = rates(real, size)
         if is_baseline and own == 1 and not source.maps and size / max(best["real"]) < _SHORT_STEP:

@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 import tensorflow as tf
 
 from tfmulti.compat.graph import reading
-from tfmulti.diagnosis.bench.windows import Others, Windows
+from tfmulti.diagnosis.bench.windows import OtherPrograms, Windows
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
 from tfmulti.input.batches import examples_in
@@ -26,7 +26,7 @@ class _Training:
 
     step: Watched
     batch_size: int
-    others: Others
+    others: OtherPrograms
 
 
 class LoopTimer:
@@ -54,7 +54,7 @@ class LoopTimer:
         if self._training is None:
             if not _takes_gradients(step):
                 return result
-            self._training = _Training(step, size, Others())
+            self._training = _Training(step, size, OtherPrograms())
         tf.test.experimental.sync_devices()
         self._watch.count(size, step)
         lap, firsts, window = self._watch.end(), self._firsts[step], len(self._windows.full)

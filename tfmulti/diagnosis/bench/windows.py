@@ -72,7 +72,7 @@ def usual_fit() -> Callable[..., object]:
     return cast(Callable[..., object], patches.current("Trainer.fit"))
 
 
-class Others:
+class OtherPrograms:
     """The share of the CPU that other programs have had since this was made."""
 
     def __init__(self) -> None:
