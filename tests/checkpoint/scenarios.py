@@ -79,7 +79,7 @@ SOURCES = {
 
 def copies(source, content):
     """How often an epoch has each number, from files of one name and size on all workers."""
-    numbers = range(COUNT * WORKER * (content == "other"), 2 * COUNT)[:COUNT]
+    numbers = range(COUNT * WORKER if content == "other" else 0, 2 * COUNT)[:COUNT]
     Path("train.txt").write_text("".join(f"{each:03}\n" for each in numbers))
     for folder in "images/a", "texts":
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -89,7 +89,7 @@ def test_restarts(script, tmp_path, restarts, code):
 if index:
     with open(sys.argv[1], "a") as attempts:
         attempts.write("x")
-        sys.exit(3 * (attempts.tell() < 3))
+        sys.exit(3 if attempts.tell() < 3 else 0)
 """)
     result = command(
         "launch", "--workers=2", f"--max_restarts={restarts}", path, str(tmp_path / "n")

@@ -164,7 +164,7 @@ def test_every_pixel_format_is_read_as_pillow_reads_it(tmp_path, kind):
             else:
                 want = np.asarray(image.convert("RGB"))
         # TensorFlow asks libjpeg for its faster transform.
-        np.testing.assert_allclose(got, want, 0, 6 * (kind == "jpeg"), err_msg=path.name)
+        np.testing.assert_allclose(got, want, 0, 6 if kind == "jpeg" else 0, err_msg=path.name)
 
 
 @pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tif"])

@@ -281,7 +281,7 @@ def test_the_result_is_unchanged(devices, grouped):
         return model.get_weights()
 
     for plain, monitored in zip(weights(), weights(tfmulti.Monitor()), strict=True):
-        np.testing.assert_allclose(monitored, plain, rtol=0, atol=1e-6 * (grouped > 1))
+        np.testing.assert_allclose(monitored, plain, rtol=0, atol=1e-6 if grouped > 1 else 0)
 
 
 def test_loggers_listed_before_the_monitor_get_its_figures(tmp_path, driver_here):

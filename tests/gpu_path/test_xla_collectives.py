@@ -19,6 +19,7 @@ from tests.training.kit import LABELS, TOKENS, X, built, embedded, mlp, net
 from tfmulti.compat.state import variables
 from tfmulti.devices import shards
 from tfmulti.devices.xla import compile_cache, team, teams, value_check
+from tfmulti.diagnosis.bench import windows
 from tfmulti.diagnosis.child import Outcome
 from tfmulti.diagnosis.self_test import checks, networks, reporting
 from tfmulti.partition.lowering import launching
@@ -193,6 +194,7 @@ def test_the_self_test_times_both_ways(monkeypatch):
         return speed
 
     monkeypatch.setattr(checks, "tell", told.update)
+    monkeypatch.setattr(windows, "tell", told.update)
     monkeypatch.setattr(checks, "_examples_a_second", timed)
     monkeypatch.setattr(checks, "_SECONDS", 0)
     monkeypatch.setattr(networks, "timed", lambda on_gpus: {"CNN": subject})

@@ -15,7 +15,7 @@ import tfmulti
 from tests.model_parallel import kit
 from tests.model_parallel.kit import assert_close, mlp, one_batch, seeded
 from tfmulti.devices import group as groups
-from tfmulti.model_parallel import is_split
+from tfmulti.model_parallel.split import is_split
 
 LOAD_WITHOUT_TFMULTI = """
 import sys

@@ -27,7 +27,7 @@ from tests.training.kit import (
 )
 from tests.training.programs import Lazy
 from tfmulti.compat.state import variables
-from tfmulti.runtime import init as init_module
+from tfmulti.runtime import unedited
 
 
 def init(devices, **settings):
@@ -151,7 +151,7 @@ def test_strategy_run_sees_what_was_written_outside_it(traced):
 
 @pytest.mark.core
 def test_a_scripts_mirrored_strategy_is_ours(caplog):
-    init_module._say_stand_in.cache_clear()
+    unedited._say_stand_in.cache_clear()
     expected = trained(plain, build=normalized)
     ours = init(3)
     strategy = tf.distribute.MirroredStrategy(

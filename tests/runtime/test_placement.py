@@ -105,7 +105,7 @@ def test_only_the_chosen_gpus_are_opened_and_claimed(machine):
     machine.boot(Gpu(), BUSY, Gpu())
     result = place()
     assert result.devices == ("/device:GPU:0", "/device:GPU:1")
-    assert (result.as_gpus, result.shared) == (True, False)
+    assert (result.own_memory, result.shared) == (True, False)
     assert machine.opened == machine.claimed == [0, 2]
     assert machine.options.allow_growth
     assert result.summary == (
@@ -272,9 +272,9 @@ def test_logical_cpus(path):
     first = int(path == "rehearsal")
     result = place(devices="cpu", virtual_devices=2)
     assert result.devices == (f"/device:CPU:{first}", f"/device:CPU:{first + 1}")
-    assert (result.as_gpus, result.shared) == (path == "rehearsal", True)
+    assert (result.own_memory, result.shared) == (path == "rehearsal", True)
     alone = place(devices="cpu")
-    assert (alone.devices, alone.as_gpus, alone.shared) == (("/device:CPU:0",), False, False)
+    assert (alone.devices, alone.own_memory, alone.shared) == (("/device:CPU:0",), False, False)
     with pytest.raises(tfmulti.Error, match=r"virtual_devices=9.*as 5"):
         place(devices="cpu", virtual_devices=9)
 

@@ -96,7 +96,7 @@ class Folder:
     def free_place(self) -> str:
         taken = self.places()
         inner = (files.join(self.path, f"fit-{number}") for number in itertools.count(2))
-        place = next(link for link in itertools.chain([self.path], inner) if link not in taken)
+        place = next(path for path in itertools.chain([self.path], inner) if path not in taken)
         self._left.discard(place)
         return place
 
