@@ -43,7 +43,8 @@ def _batches(data: Data, batch_size: int) -> Iterator[Nest]:
 def _cut(arrays: Nest, length: int, batch_size: int) -> Iterator[Nest]:
     """NumPy's arrays are not copied. Keras converts the other kinds, such as ragged ones."""
     if not all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in tf.nest.flatten(arrays)):
-        yield from callbacks.as_dataset(arrays, batch_size=batch_size)[0]
+        for batch in callbacks.as_dataset(arrays, batch_size=batch_size)[0]:
+            yield batch[0] if isinstance(arrays, tuple) else batch  # Keras wraps a tuple in another
         return
     for start in range(0, length, batch_size):
         yield tf.nest.map_structure(lambda array, at=start: array[at : at + batch_size], arrays)
