@@ -12,11 +12,11 @@ import pytest
 
 from tests.checkpoint import loops
 from tests.checkpoint.loops import Loop
-from tests.multiworker.kit import environment, results
+from tests.multiworker.kit import chosen, environment, results
 from tests.null_driver import TFMULTI
 from tests.training.kit import assert_same, on, plain
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("loop_workers")]  # they share their jobs
 
 QUICK = ["resuming-ours-over-weights-chief-unshared", "resuming-stream-next-none-all-shared"]
 REST = [
@@ -61,14 +61,14 @@ def rare(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def three(tmp_path_factory):
+def three(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
     for data, how in MOVED:
         loop = Loop(on(2), folder / f"one-{data}-{how}", data, how)
         loop.run(7)
         loop.manager.save()
     moved = [f"from_one_process-{data}-{how}" for data, how in MOVED]
-    return launch(folder, 3, [*REST, *moved, "many_saves", "signalled"])
+    return launch(folder, 3, [*chosen(request, REST), *moved, "many_saves", "signalled"])
 
 
 def files(*numbers):

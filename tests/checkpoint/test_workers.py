@@ -10,9 +10,11 @@ import pytest
 
 from tests.checkpoint import kit
 from tests.checkpoint.scenarios import COUNT, SOURCES
-from tests.multiworker.kit import environment, results
+from tests.multiworker.kit import chosen, environment, results
 from tests.null_driver import TFMULTI
 from tests.training.kit import assert_same, built, on, plain
+
+pytestmark = pytest.mark.xdist_group("workers")  # the tests share their jobs
 
 QUICK = ["resumed-ours", "copies-ours-other", "copies-ours-same", "copies-computed-other"]
 RESUMED = [
@@ -46,8 +48,8 @@ def quick(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def rest(tmp_path_factory):
-    names = [name for name in RESUMED + COPIES if name not in QUICK]
+def rest(request, tmp_path_factory):
+    names = chosen(request, [name for name in RESUMED + COPIES if name not in QUICK])
     return launch(tmp_path_factory.mktemp("rest"), names, signal.SIGTERM)
 
 

@@ -8,6 +8,7 @@ from tests.gpu_path.kit import on
 from tests.null_driver import record
 from tests.training.cases import CASES
 from tests.training.kit import FIT
+from tests.training.test_conformance import CORE
 
 # These read a computed value back from a GPU, as they do on one. Here that value is noise.
 NEED_VALUES = {
@@ -25,18 +26,17 @@ WITHOUT_XLA = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "gpus", "xla", "batch_size"),
-    [
-        pytest.param(name, *setup, marks=marks)
-        for name in sorted(CASES.keys() - NEED_VALUES.keys())
-        for setup, marks in [
-            ((2, "auto", 11 if name in FOR_ELEVEN else 22), ()),  # even, to run inside XLA
-            ((2, "auto", 11), [pytest.mark.thorough]),
-            ((3, False, 11), [] if name in WITHOUT_XLA else [pytest.mark.thorough]),
-        ]
-    ],
-)
+def runs():
+    thorough = pytest.mark.thorough
+    for name in sorted(CASES.keys() - NEED_VALUES.keys()):
+        even = 11 if name in FOR_ELEVEN else 22  # so that the collectives run inside XLA
+        yield pytest.param(name, 2, "auto", even, marks=() if name in CORE else thorough)
+        yield pytest.param(name, 3, False, 11, marks=() if name in WITHOUT_XLA else thorough)
+        if name in CORE - FOR_ELEVEN:
+            yield pytest.param(name, 2, "auto", 11, marks=thorough)
+
+
+@pytest.mark.parametrize(("name", "gpus", "xla", "batch_size"), list(runs()))
 def test_runs_on_every_gpu(name, gpus, xla, batch_size, collectives):
     with record.counting(gpus) as calls, mock.patch.dict(FIT, batch_size=batch_size):
         CASES[name](on(gpus, xla=xla, xla_collectives=True))

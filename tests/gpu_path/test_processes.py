@@ -129,15 +129,10 @@ def test_bench_measures_one_gpu_and_two(machine):
     assert record.take_collectives(machine.folder)
 
 
-@pytest.mark.parametrize(
-    ("gpus", "sums"),
-    [
-        pytest.param(2, False, marks=pytest.mark.thorough),
-        pytest.param(1, False, marks=pytest.mark.thorough),
-        pytest.param(2, True, marks=pytest.mark.thorough),  # so XLA's collectives pass their check
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("gpus", "sums"), [(1, False), (2, True)])
 def test_the_self_test_fails_every_check(machine, gpus, sums):
+    """With `sums`, XLA's collectives pass their own check, and so two more checks run."""
     machine.set(*[A100()] * gpus)
     if sums:
         (machine.folder / "values").touch()

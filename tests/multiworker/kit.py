@@ -57,3 +57,10 @@ def job(folder, workers, scenarios, *options):
     read = functools.partial(results, folder, workers, process.stdout + process.stderr)
     read.process, read.folder = process, folder
     return read
+
+
+def chosen(request, names):
+    """Those of a job's scenarios that a test of this run takes as its `name`."""
+    tests = (item for item in request.session.items if item.module is request.module)
+    wanted = {test.callspec.params.get("name") for test in tests if hasattr(test, "callspec")}
+    return [name for name in names if name in wanted]

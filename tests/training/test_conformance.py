@@ -43,7 +43,7 @@ SETUPS = {
     "rehearsal": (3, "rehearsal", {}, [core], [thorough]),
     "optimizer": (2, "cpu", {"shard": "optimizer"}, [thorough], [thorough]),
     "cpu": (2, "cpu", {}, [], None),
-    "one device": (1, "cpu", {}, [core], None),
+    "one device": (1, "cpu", {}, [core, thorough], None),
     "xla and weights": (3, "rehearsal", {"xla": True, "shard": "weights"}, [thorough], None),
 }
 

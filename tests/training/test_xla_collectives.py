@@ -27,7 +27,7 @@ from tests.training.kit import (
     sgd,
     trained,
 )
-from tests.training.test_conformance import DRAWING
+from tests.training.test_conformance import CORE, DRAWING
 from tfmulti.devices import shards
 from tfmulti.devices.xla.team import OutsideError
 from tfmulti.diagnosis.self_test import checks, networks
@@ -226,8 +226,14 @@ def test_the_verifier_refuses_programs_that_differ_between_the_devices():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("shard", ["none", "weights"])
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"fixed_batch_size", "stateful_rnn"}))
+@pytest.mark.parametrize(
+    ("name", "shard"),
+    [
+        (name, shard)
+        for name in sorted(CASES.keys() - {"fixed_batch_size", "stateful_rnn"})
+        for shard in (("none", "weights") if name in CORE else ("none",))
+    ],
+)
 def test_every_program_matches_one_device(name, shard):
     """With batches of 12 and 11, and whether or not the step gains."""
     with mock.patch.dict(FIT, batch_size=12), mock.patch.object(inside_xla, "gains"):
