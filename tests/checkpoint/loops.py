@@ -158,6 +158,8 @@ def many_saves():
 
 
 def interval():
+    with on(1)():  # the job's first scope must come before its first op
+        pass
     counter = tf.Variable(0)
     loop = Loop(on(1), "interval", step_counter=counter, checkpoint_interval=3)
     paths = []

@@ -333,7 +333,10 @@ def predict_structures(scope):
 
 @case
 def on_batch(scope):
-    model = built(scope, lambda: mlp(Norm()), metrics=["accuracy"])
+    def build():  # a lone example normalizes to zeros, so without a bias all classes would tie
+        return net(layers.Dense(6, "tanh"), Norm(), bias_initializer="random_normal")
+
+    model = built(scope, build, metrics=["accuracy"])
     logs = [model.train_on_batch(x, y) for x, y in pieces()]
     logs.append(model.train_on_batch(X, LABELS, class_weight={0: 2.0, 1: 1.0, 2: 0.1}))
     logs += [model.test_on_batch(X[:n], LABELS[:n], WEIGHTS[:n]) for n in (1, 5)]
