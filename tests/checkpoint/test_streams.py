@@ -127,7 +127,7 @@ def test_a_run_ends_as_an_uninterrupted_one_and_reads_no_more_than_it_must(
     monkeypatch.setattr("tfmulti.checkpoint.progress.Progress.replayed", lambda _: reads.append(1))
 
     def run(*more):
-        fit(model := built(on(devices)), tmp_path, make(), *more, epochs=6)
+        fit(model := built(on(devices, offload=False)), tmp_path, make(), *more, epochs=6)
         return model
 
     want = run()
