@@ -12,7 +12,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 TITLES = ("Host CPU time a step, for each GPU", "Peak memory of a GPU")
 COLORS = {"MirroredStrategy": "#b0b0b0", "tfmulti": "#1f6fb2"}
 _LINE = re.compile(
-    r"^\| (.+?) \| `?(MirroredStrategy|tfmulti)`? \| ([\d.]+),.*? \| ([\d.]+),", re.M
+    r"^\| (.+?) \| `?(MirroredStrategy|tfmulti)`? \| ([\d.]+)[^|]*\| ([\d.]+)", re.M
 )
 
 
