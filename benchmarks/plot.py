@@ -11,9 +11,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 TITLES = ("Host CPU time a step, for each GPU", "Peak memory of a GPU")
 COLORS = {"MirroredStrategy": "#b0b0b0", "tfmulti": "#1f6fb2"}
-_LINE = re.compile(
-    r"^\| (.+?) \| `?(MirroredStrategy|tfmulti)`? \| ([\d.]+)[^|]*\| ([\d.]+)", re.M
-)
+_LINE = re.compile(r"^\| (.+?) \| `?(MirroredStrategy|tfmulti)`? \| ([\d.]+)[^|]*\| ([\d.]+)", re.M)
 
 
 def ratios(page: str) -> dict[str, dict[str, tuple[float, float]]]:

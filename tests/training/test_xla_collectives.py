@@ -36,6 +36,7 @@ from tfmulti.partition.verification.fault import FaultError
 from tfmulti.runtime.scope import open_group
 
 pytest.importorskip("jax", reason="`make test-replay` installs it")
+USUAL_SMALLEST = shards.SMALLEST
 pytestmark = pytest.mark.parametrize("path", ["rehearsal"], indirect=True)
 
 
@@ -185,11 +186,13 @@ def test_a_step_that_could_not_be_undone_runs_in_stretches(runs):
         pytest.param("sharded weights with collectives inside XLA", marks=pytest.mark.thorough),
     ],
 )
-def test_the_self_test_compares_steps_that_ran_inside_xla(name, runs):
+def test_the_self_test_compares_steps_that_ran_inside_xla(name, runs, monkeypatch):
+    monkeypatch.setattr(shards, "SMALLEST", USUAL_SMALLEST)  # as `tfmulti test` has it
     asked = {"devices": "cpu", "virtual_devices": 2, "xla": True}
     group, subject = open_group(**asked), networks.INSIDE_XLA[name]
     ok, detail = checks._compared(group, asked, subject, inside_xla=True)
-    assert (ok, "outside" in detail, runs()) == (True, False, 3), detail
+    steps = 4 if subject.shard else 3  # with shards, its prediction has collectives too
+    assert (ok, "outside" in detail, runs()) == (True, False, steps), detail
 
 
 @pytest.mark.parametrize(
@@ -225,12 +228,16 @@ def test_the_verifier_refuses_programs_that_differ_between_the_devices():
         tfmulti.explain(model, (X, LABELS), batch_size=6)
 
 
+# On one device too, these take only batches of 11.
+FOR_ELEVEN = {"fixed_batch_size", "size_from_the_trace", "stateful_rnn"}
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "shard"),
     [
         (name, shard)
-        for name in sorted(CASES.keys() - {"fixed_batch_size", "stateful_rnn"})
+        for name in sorted(CASES.keys() - FOR_ELEVEN)
         for shard in (("none", "weights") if name in CORE else ("none",))
     ],
 )
