@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
+from tfmulti.data.builders import for_worker
 from tfmulti.data.maps.device_maps import detach
-from tfmulti.data.sharding import for_worker
 
 
 def epoch(dataset):

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 import tfmulti
 from tests.data.kit import flat
-from tfmulti.data.sharding import for_worker
+from tfmulti.data.builders import for_worker
 
 # Each image is one shade, which names it.
 FILES = {

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import tfmulti
 from tests.data.kit import epoch, flat, worker_epochs
 from tfmulti.data import builders
-from tfmulti.data.sharding import Part, for_worker
+from tfmulti.data.builders import for_worker
+from tfmulti.data.sharding import Part
 
 ROWS = list(range(23))
 SOURCES = {

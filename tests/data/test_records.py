@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tfmulti
 from tests.data.kit import epoch, flat, parse_number, worker_epochs, write_records
-from tfmulti.data.sharding import for_worker
+from tfmulti.data.builders import for_worker
 
 
 def write_files(folder, lengths, suffix=".tfrecord"):

@@ -6,12 +6,12 @@ that look like it. That also holds if the script now skips fits that look differ
 """
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import keras
 
+from tfmulti import digests
 from tfmulti.checkpoint import inventory
 from tfmulti.compat import keras_models
 from tfmulti.compat.state import variables
@@ -45,10 +45,10 @@ class Fit:
         loss = getattr(model, "loss", None)
         loss = getattr(loss, "name", getattr(loss, "__name__", loss if type(loss) is str else None))
         return Fit(
-            _digest(layers(model)),
+            digests.of(layers(model)),
             " and ".join(type(optimizer).__name__ for optimizer in nested) or "no optimizer",
             settings,
-            _digest([loss, *map(_scalars, _parts(model))]),
+            digests.of([loss, *map(_scalars, _parts(model))]),
             data,
             inventory.checksum(map(inventory.value, inventory.of(model).values())),
             initial_epoch,
@@ -124,7 +124,3 @@ def _scalars(holder: object) -> dict[str, object]:
 def _rate(optimizer: keras.Optimizer) -> dict[str, float]:
     rates = variables.learning_rates(optimizer)
     return {rate.name: float(f"{float(rate.numpy()):.6g}") for rate in rates}
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()

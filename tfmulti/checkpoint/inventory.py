@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfmulti.aliases import Array, Optimizer, Variable
 from tfmulti.compat import keras_models
 from tfmulti.compat import saving as compat
-from tfmulti.compat.state import sharded, variables
+from tfmulti.compat.state import mirrored, sharded, variables
 from tfmulti.devices import mirroring
 
 
@@ -111,7 +111,7 @@ def checksum(values: Iterable[Array], start: int = 0) -> int:
 
 
 def _behind(handle: tf.Tensor) -> "Held | None":
-    for variable in (sharded.owner(handle), compat.container(handle)):
+    for variable in (sharded.owner(handle), mirrored.container(handle)):
         if variable is not None:
             return variable
     spec = compat.variable_spec(handle)

@@ -1,6 +1,5 @@
 """Checkpoints and exports are written atomically, and only by the chief."""
 
-import atexit
 import contextlib
 import contextvars
 import ctypes
@@ -18,6 +17,7 @@ from pathlib import Path
 import keras
 import psutil
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Logs, Original, T
 from tfmulti.checkpoint import local_copy
 from tfmulti.compat import saving as compat
@@ -31,6 +31,7 @@ _HERE, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 _exporting: contextvars.ContextVar[tuple[str, str] | None] = contextvars.ContextVar(
     "export", default=None
 )
+_scratch = functools.cache(lifetimes.scratch_folder)
 
 
 class SaveError(Error, OSError):
@@ -158,12 +159,11 @@ def _export(
     is_apart = place.is_dir() and (
         os.path.ismount(place.resolve()) or not os.access(place.resolve().parent, os.W_OK)
     )
-    with atomic(str(place), inside=is_apart) as staged:
-        token = _exporting.set((staged, path))
-        try:
-            return original(model, staged, *args, **kwargs)
-        finally:
-            _exporting.reset(token)
+    with (
+        atomic(str(place), inside=is_apart) as staged,
+        lifetimes.holding(_exporting, (staged, path)),
+    ):
+        return original(model, staged, *args, **kwargs)
 
 
 def _by_chief(
@@ -228,7 +228,7 @@ def tensorboard(
 ) -> None:
     """The other workers' `TensorBoard` callbacks write into a folder that is thrown away."""
     if leaves_to_chief(model):
-        callback.log_dir = _scratch()
+        callback.log_dir = str(_scratch())
     original(callback, model)
 
 
@@ -245,10 +245,3 @@ def print_message(
 def ask_to_overwrite(original: Original[bool], *args: object, **kwargs: object) -> bool:
     """Only the chief asks, since only it writes."""
     return original(*args, **kwargs) if is_chief() else True
-
-
-@functools.cache
-def _scratch() -> str:
-    folder = tempfile.mkdtemp(prefix="tfmulti-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder

@@ -9,11 +9,12 @@ import contextvars
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Original, T
 from tfmulti.checkpoint import tf_files
 from tfmulti.compat import checkpoints as compat
@@ -48,14 +49,9 @@ def install() -> None:
         patches.replace(name, property(functools.partial(manager_reads, usual.__get__)))
 
 
-@contextlib.contextmanager
-def _nested() -> Iterator[None]:
+def _nested() -> contextlib.AbstractContextManager[None]:
     """TensorFlow's functions call each other, and only the outermost posts a note."""
-    token = _is_nested.set(True)
-    try:
-        yield
-    finally:
-        _is_nested.reset(token)
+    return lifetimes.holding(_is_nested, True)
 
 
 def _is_plain() -> bool:

@@ -1,12 +1,12 @@
 """The files of a `tf.train.Checkpoint`, which are named after its path and may lie in a bucket."""
 
-import hashlib
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tfmulti import digests
 from tfmulti.multiworker import peers
 
 _files = tf.io.gfile
@@ -16,7 +16,7 @@ def digest(path: str) -> str | None:
     """Of the index, which has a checksum of every tensor. None if there is no such checkpoint."""
     try:
         with _files.GFile(f"{path}.index", "rb") as index:
-            return hashlib.blake2b(index.read(), digest_size=8).hexdigest()
+            return digests.of_bytes([index.read()])
     except tf.errors.OpError:
         return None
 

@@ -1,6 +1,5 @@
 """What lies where in a GPU's memory, as TensorFlow's allocator records it when it runs out."""
 
-import atexit
 import collections
 import contextlib
 import ctypes
@@ -8,17 +7,16 @@ import dataclasses
 import gc
 import os
 import re
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.compat.patching.hooks import find
+from tfmulti.compat.state.mirrored import container
 
 _Dump = find("tensorflow.core.protobuf.bfc_memory_map_pb2:MemoryDump")
 _Stored = find("tensorflow.python.ops.resource_variable_ops:BaseResourceVariable")
@@ -79,9 +77,7 @@ class _Records:
         name, own = Path(os.environ.get(_PREFIX, "")).name, f"tfmulti-{os.getpid()}"
         if name == own or (name and not name.startswith("tfmulti-")):
             return
-        folder = tempfile.mkdtemp(prefix="tfmulti-")
-        os.environ[_PREFIX] = os.path.join(folder, own)
-        atexit.register(_remove, folder, os.getpid())
+        os.environ[_PREFIX] = str(lifetimes.scratch_folder() / own)
         threading.Thread(target=self._sweep, args=[own], name="tfmulti-sweep", daemon=True).start()
 
     def take(self, since: float) -> dict[str, list[MemoryMap]]:
@@ -106,11 +102,6 @@ class _Records:
 
 _records = _Records()
 record_failures, take_failures = _records.start, _records.take
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not in a forked child
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _files() -> list[tuple[int, str, Path]]:
@@ -153,13 +144,9 @@ def all_variables() -> list[tf.Variable]:
     return list({id(h): each for h, each in handles if hasattr(h, "backing_device")}.values())
 
 
-def _whole(copy: tf.Variable) -> Any:
-    return getattr(copy.handle, "_distributed_container", lambda: None)()
-
-
 def equal_copies(variable: tf.Variable) -> list[tf.Variable]:
     """The copies on other devices that are kept equal to this one."""
-    whole = _whole(variable)
+    whole = container(variable.handle)
     if not isinstance(whole, _Mirrored) or getattr(whole, "is_behind", False):
         return []
     return [copy for copy in whole._values if copy.handle is not variable.handle]
@@ -198,7 +185,7 @@ def abandon(variables: Sequence[tf.Variable]) -> bool:
     """
     given, is_whole = set(map(id, variables)), True
     for variable in variables:
-        whole = _whole(variable)
+        whole = container(variable.handle)
         copies = whole._values if isinstance(whole, _Mirrored) else ()
         if left := tuple(copy for copy in copies if id(copy) not in given):
             whole._values = left

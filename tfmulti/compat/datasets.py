@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest, NestFunction, Tensor
+from tfmulti.compat.graph import reading
 from tfmulti.compat.patching.hooks import find
 
 Note = TypeVar("Note")
@@ -30,6 +31,8 @@ _NO_ARGUMENTS = {
     *("_buffer_size", "_buffer_output_elements", "_prefetch_input_elements"),
     *("_num_parallel_calls", "_num_parallel_reads"),
 }
+# The functions of these nodes decide which examples there are.
+CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
 # After these nodes, a padded batch is still padded as it was.
 _KEEPING = {
     *("assertcardinality", "cache", "options", "prefetch", "repeat"),
@@ -70,7 +73,7 @@ def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
 
-def reading(dataset: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
+def with_input(dataset: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
     """Record the input of a dataset made from a raw op, which also keeps that input alive."""
     dataset._inputs = lambda: [source]
     return dataset
@@ -98,6 +101,12 @@ def reapply(node: tf.data.Dataset, source: tf.data.Dataset) -> tf.data.Dataset:
 def functions(dataset: tf.data.Dataset) -> list[Traced]:
     """The functions of the last node as they were traced."""
     return list(dataset._functions())
+
+
+def operations(dataset: tf.data.Dataset) -> list[tf.Operation]:
+    """The ops that the functions of the last node run."""
+    graphs = (traced.function.graph for traced in functions(dataset))
+    return [op for graph in graphs for op in reading.operations(graph)]
 
 
 def trace(fn: NestFunction, spec: Nest) -> Traced:

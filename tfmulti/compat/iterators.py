@@ -15,7 +15,6 @@ from tfmulti.aliases import Nest, Tensor
 from tfmulti.compat import datasets
 from tfmulti.compat.patching.hooks import find
 
-_definition = find("tensorflow.python.framework.op_def_registry:get")
 _is_deterministic = find("tensorflow.python.framework.config:is_op_determinism_enabled")
 
 IGNORE_EXTERNAL_STATE = 1
@@ -75,14 +74,14 @@ def traits(dataset: tf.data.Dataset) -> Traits:
         # The threads of a parallel map draw in any order, so no replay would repeat their draws.
         races = kind == "map" and datasets.is_parallel(node) and not _is_deterministic()
         for traced in datasets.functions(node):
-            function = traced.function
-            outside |= any(tensor.dtype == tf.variant for tensor in function.captured_inputs)
-            graph = function.graph.as_graph_def()
-            for op in [*graph.node, *(op for f in graph.library.function for op in f.node_def)]:
-                if "seed2" in op.attr and not _KEEP_NOTHING.fullmatch(op.op):
-                    draws |= bool(op.attr["seed"].i or op.attr["seed2"].i) and not races
-                elif getattr(_definition(op.op), "is_stateful", False) or "PyFunc" in op.op:
-                    outside |= not _KEEP_NOTHING.fullmatch(op.op)
+            outside |= any(tensor.dtype == tf.variant for tensor in traced.function.captured_inputs)
+        for op in datasets.operations(node):
+            if _KEEP_NOTHING.fullmatch(op.type):
+                continue
+            if any(attr.name == "seed2" for attr in op.op_def.attr):
+                draws |= bool(op.get_attr("seed") or op.get_attr("seed2")) and not races
+            else:
+                outside |= op.op_def.is_stateful or "PyFunc" in op.type
     return Traits(outside, draws, caches, shuffles, restarts, buffered)
 
 
@@ -107,8 +106,7 @@ def _nodes(
 ) -> Iterator[tuple[tf.data.Dataset, bool]]:
     """`datasets.walk`, with the file names that some readers do not report as an input."""
     yield dataset, is_read_once
-    names = vars(dataset).get("_filenames")
-    for earlier in [names] if isinstance(names, tf.data.Dataset) else datasets.inputs(dataset):
+    for earlier in datasets.sources(dataset):
         once = is_read_once and datasets.kind(dataset) in _READ_ONCE
         yield from _nodes(earlier, is_read_once=once)
 

@@ -93,11 +93,6 @@ def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     return tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype)
 
 
-def container(handle: tf.Tensor) -> tf.Variable | None:
-    """The distributed variable of which this handle is any copy's."""
-    return getattr(handle, "_distributed_container", lambda: None)()
-
-
 def adapters(model: keras.Model) -> list[keras.Variable]:
     """The first factor of each LoRA adapter. The second starts at zero, and this one must not."""
     names = ("lora_kernel_a", "lora_embeddings_a")

@@ -11,6 +11,7 @@ from typing import TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Nest, NestFunction, Original
 from tfmulti.compat import keras_models
 from tfmulti.compat.patching import hooks, patches
@@ -91,15 +92,10 @@ def pass_on(operation: keras.Operation, call: NestFunction, args: Args, kwargs: 
     return call(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def visiting(visit: Visit | None) -> Iterator[None]:
+def visiting(visit: Visit | None) -> contextlib.AbstractContextManager[None]:
     """Send the layer calls of any graph that runs in this block through `visit`."""
     _install()
-    token = _visit.set(visit)
-    try:
-        yield
-    finally:
-        _visit.reset(token)
+    return lifetimes.holding(_visit, visit)
 
 
 @functools.cache

@@ -95,7 +95,7 @@ def patience(value: object) -> float:
     return math.inf if _BOOLEANS[_word(value)] else 0.0
 
 
-def xla(value: object) -> object:
+def auto_or_boolean(value: object) -> object:
     if _word(value) not in ("auto", *_BOOLEANS):
         raise ValueError("it takes auto, true or false")
     return _BOOLEANS.get(_word(value), "auto")

@@ -3,7 +3,6 @@
 import tensorflow as tf
 
 from tfmulti.compat import datasets, iterators
-from tfmulti.compat.graph import reading
 from tfmulti.data.maps import device_maps, draws, offload
 from tfmulti.partition import effects
 
@@ -44,14 +43,9 @@ def _links(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return [dataset, *(_links(earlier[0]) if goes_on else [])]
 
 
-def _operations(link: tf.data.Dataset) -> list[tf.Operation]:
-    graphs = (function.function.graph for function in datasets.functions(link))
-    return [op for graph in graphs for op in reading.operations(graph)]
-
-
 def _in_parallel(link: tf.data.Dataset) -> str | None:
     """Parallel calls would race for a layer's seed, and could then draw the same numbers."""
-    found = {effects.of(op.type) for op in _operations(link)}
+    found = {effects.of(op.type) for op in datasets.operations(link)}
     if datasets.is_parallel(link) or found & {effects.Effect.WRITE, effects.Effect.DRAW}:
         return None
     remedy = f"Give the map of {offload.located(link)} num_parallel_calls=tf.data.AUTOTUNE"
@@ -62,7 +56,7 @@ def _in_parallel(link: tf.data.Dataset) -> str | None:
 
 def _is_same_each_epoch(dataset: tf.data.Dataset) -> bool:
     traits, nodes = iterators.traits(dataset), list(datasets.walk(dataset))
-    ops = (op for node in nodes for op in _operations(node))
+    ops = (op for node in nodes for op in datasets.operations(node))
     return not (
         traits.outside
         or traits.shuffles

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfmulti.aliases import NestFunction
 from tfmulti.compat import datasets
 from tfmulti.data.order import Key, Order, shuffled, with_length
-from tfmulti.data.sharding import Divisible, Part
+from tfmulti.data.sharding import Part
 from tfmulti.data.sources.base import Indexed, Streamed
 from tfmulti.data.sources.subsets import Subset
 from tfmulti.log import logger
@@ -48,7 +48,7 @@ class DatasetPlan:
 
 
 @dataclasses.dataclass(frozen=True)
-class PipelineBuilder(Divisible):
+class PipelineBuilder:
     """Builds one worker's pipeline for a plan. That pipeline carries it as a note."""
 
     plan: DatasetPlan
@@ -65,9 +65,6 @@ class PipelineBuilder(Divisible):
     def skips_unread(self) -> bool:
         """Whether `batches` gets past the first ones without reading them."""
         return isinstance(self.plan.source, Indexed) and not (self.plan.cache and self.order)
-
-    def for_worker(self, index: int, count: int, key: Key | None) -> tf.data.Dataset | None:
-        return self.plan.build(index, count, key)
 
     def batches(self, skip: int = 0) -> tf.data.Dataset | None:
         """An epoch without its first `skip` batches."""
@@ -131,6 +128,23 @@ def within(dataset: object) -> list[PipelineBuilder]:
 def orders(dataset: object) -> list[Order]:
     """The orders of those that shuffle."""
     return [builder.order for builder in within(dataset) if builder.order]
+
+
+def for_worker(
+    dataset: tf.data.Dataset, index: int, count: int, key: Key | None = None
+) -> tf.data.Dataset | None:
+    """This worker's part of each global batch, or None if `tfmulti.dataset` cannot tell.
+
+    Workers that pass one `key` shuffle alike, whatever seeds they were given.
+    """
+    found = datasets.find_note(dataset, PipelineBuilder, _UNCHANGING)
+    if found is None:
+        return None
+    if count == 1:
+        return dataset
+    builder, redo = found
+    part = builder.plan.build(index, count, key)
+    return None if part is None else redo(part)
 
 
 def warn_of_overlap(

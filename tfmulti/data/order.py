@@ -131,7 +131,7 @@ def shuffle_examples(
 def shuffled(examples: tf.data.Dataset, buffer: int, order: Order, worker: int) -> tf.data.Dataset:
     """`examples.shuffle(buffer)`, anew for each epoch."""
     result = order.epochs(lambda pair: shuffle_examples(examples, buffer, pair, worker))
-    return with_length(datasets.reading(result, examples), int(examples.cardinality()))
+    return with_length(datasets.with_input(result, examples), int(examples.cardinality()))
 
 
 def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:

@@ -1,13 +1,10 @@
-"""Each worker's part of a dataset made by `tfmulti.dataset`."""
+"""Which examples each worker takes, of a dataset made by `tfmulti.dataset`."""
 
-import abc
 import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfmulti.compat import datasets
-from tfmulti.data.order import Key
 from tfmulti.devices.slices import divide
 
 
@@ -62,28 +59,3 @@ class Part:
             if worker == self.index:
                 mine.append(number)
         return sorted(mine)
-
-
-class Divisible(abc.ABC):
-    """The note on a dataset that can build each worker's pipeline."""
-
-    @abc.abstractmethod
-    def for_worker(self, index: int, count: int, key: Key | None) -> tf.data.Dataset | None:
-        """The pipeline of worker `index` of `count`, if its examples can be told apart."""
-
-
-def for_worker(
-    dataset: tf.data.Dataset, index: int, count: int, key: Key | None = None
-) -> tf.data.Dataset | None:
-    """This worker's part of each global batch, or None if `tfmulti.dataset` cannot tell.
-
-    Workers that pass one `key` shuffle alike, whatever seeds they were given.
-    """
-    found = datasets.find_note(dataset, Divisible, frozenset({"prefetch", "options"}))  # type: ignore[type-abstract]
-    if found is None:
-        return None
-    if count == 1:
-        return dataset
-    recipe, redo = found
-    part = recipe.for_worker(index, count, key)
-    return None if part is None else redo(part)

@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Variable
 from tfmulti.compat.state import variables
 from tfmulti.devices import shards
@@ -94,14 +95,9 @@ def is_on_mesh(variable: Variable) -> bool:
     return is_sharded and not variables.storage(variable).shards.layout.grid.is_flat
 
 
-@contextlib.contextmanager
-def like(weight: Variable) -> Iterator[None]:
+def like(weight: Variable) -> contextlib.AbstractContextManager[None]:
     """The optimizer's variables that are made in this block lie as `weight` does."""
-    token = _inherited.set(_request(weight))
-    try:
-        yield
-    finally:
-        _inherited.reset(token)
+    return lifetimes.holding(_inherited, _request(weight))
 
 
 def _request(variable: Variable) -> LayoutRequest | None:

@@ -1,7 +1,8 @@
 """Put variables that were made elsewhere on a group's devices, in place and with their values."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import keras
 import tensorflow as tf
@@ -68,7 +69,7 @@ def move_variables(group: Group, held: Iterable[Variable], *, single: bool = Fal
                 is_whole = not variables.is_sharded(stored)
                 is_misplaced = is_whole and bool(shards.wanted(group, stored))
             if is_misplaced or variables.strategy_of(variable) is not wanted:
-                variables.replace(variable, _maker(group, single))
+                variables.replace(variable, functools.partial(create, group, single=single))
                 moved = True
     return moved
 
@@ -111,10 +112,6 @@ def state_of(model: keras.Model) -> list[keras.Variable]:
     of_metrics = {id(variable) for variable in keras_models.metric_variables(model)}
     held = [variable for variable in model.variables if id(variable) not in of_metrics]
     return held + [v for optimizer in optimizers_of(model) for v in optimizer.variables]
-
-
-def _maker(group: Group, single: bool) -> Callable[..., tf.Variable]:
-    return lambda *args, **kwargs: create(group, *args, single=single, **kwargs)
 
 
 def stays_on_host(variable: keras.Variable | tf.Variable) -> bool:

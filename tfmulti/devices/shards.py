@@ -4,11 +4,12 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.devices.grid import Axis, Grid
 from tfmulti.devices.group import HOST, Group
@@ -84,28 +85,18 @@ def sharding_of(shape: Sequence[int], along: Axis, taken: Collection[int] = ()) 
     return found[min(found)] if found else None
 
 
-@contextlib.contextmanager
-def optimizer_state() -> Iterator[None]:
+def optimizer_state() -> contextlib.AbstractContextManager[None]:
     """The variables that are made or moved in this block are an optimizer's."""
-    token = _is_state.set(True)
-    try:
-        yield
-    finally:
-        _is_state.reset(token)
+    return lifetimes.holding(_is_state, True)
 
 
 def is_optimizer_state() -> bool:
     return _is_state.get()
 
 
-@contextlib.contextmanager
-def laid_out(layout: VariableLayout | None) -> Iterator[None]:
+def laid_out(layout: VariableLayout | None) -> contextlib.AbstractContextManager[None]:
     """The variable that is made in this block lies so, and `shard` may divide it further."""
-    token = _layout.set(layout)
-    try:
-        yield
-    finally:
-        _layout.reset(token)
+    return lifetimes.holding(_layout, layout)
 
 
 def is_asked(group: Group) -> bool:

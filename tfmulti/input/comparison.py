@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfmulti import digests
 from tfmulti.aliases import Array, Tensor
 from tfmulti.data.maps import draws
 from tfmulti.data.sources.base import printable
@@ -22,6 +23,7 @@ from tfmulti.input.files import File, Files
 from tfmulti.input.stages import DatasetStage
 from tfmulti.multiworker import fingerprints, peers, random_state
 from tfmulti.multiworker.fingerprints import Fingerprints
+from tfmulti.multiworker.peers import are_equal
 
 SHUFFLED_SHARD = (
     "The dataset is shuffled before its `shard`, in another order on each worker, so some "
@@ -100,26 +102,26 @@ class _Comparison:
             ),
             strict=True,
         )
-        if not _same(outline):
+        if not are_equal(outline):
             return Likeness(Relation.UNPROVED, "their pipelines are built from other stages")
         if stage.inputs:
             found = _together(stage.kind, list(map(self.of, stage.inputs)))
-        elif stage.kind == "range" and not _same(code):
+        elif stage.kind == "range" and not are_equal(code):
             return _of_ranges(range(*map(int, stage.arguments)))
         else:
             found = self._of_columns(stage) if stage.columns else Likeness(Relation.ALIGNED)
-        if not _same(code) and found.relation < Relation.UNCLEAR:
+        if not are_equal(code) and found.relation < Relation.UNCLEAR:
             return self._of_selections(stage, found)
-        if not _same(order):
+        if not are_equal(order):
             return _at_least(found, Relation.REORDERED)
-        return _at_least(found, Relation.DRAWN) if any(unseeded) or not _same(seeds) else found
+        return _at_least(found, Relation.DRAWN) if any(unseeded) or not are_equal(seeds) else found
 
     def _code(self, stage: DatasetStage, without: tf.Operation | None = None) -> str:
         """A fingerprint of what a stage does to its input."""
         tensors = [*filter(fingerprints.is_data, stage.arguments), *stage.constants(without)]
         numbers = [self._of_column(tensor).tobytes() for tensor in tensors]
         shapes = repr([tensor.shape.as_list() for tensor in tensors]).encode()
-        return fingerprints.of_texts([fingerprints.of_ops(stage.operations()), shapes, *numbers])
+        return digests.of_bytes([fingerprints.of_ops(stage.operations()), shapes, *numbers])
 
     def _of_selections(self, stage: DatasetStage, earlier: Likeness) -> Likeness:
         """A stage that differs. It may give each worker its own part of one input."""
@@ -165,17 +167,17 @@ class _Comparison:
     def _of_columns(self, stage: DatasetStage) -> Likeness:
         """A source of arrays or of files."""
         columns = list(map(self._of_column, stage.columns))
-        ordered = _everyones([fingerprints.of_texts([column.tobytes()]) for column in columns])
+        ordered = _everyones([digests.of_bytes([column.tobytes()]) for column in columns])
         varied = [not _repeats(column) for column in columns]
-        if _same(ordered):
+        if are_equal(ordered):
             return Likeness(Relation.ALIGNED, is_varied=any(varied))
         named = [self._known.named_by(column) for column in stage.columns]
         if all(_everyones(any(named))):
             return self._of_files(stage, columns, named)
         examples = fingerprints.joined(columns)
-        if _same(_everyones(fingerprints.in_any_order(examples))):
+        if are_equal(_everyones(fingerprints.in_any_order(examples))):
             return Likeness(Relation.REORDERED)
-        equal = map(_same, zip(*ordered, strict=True))
+        equal = map(are_equal, zip(*ordered, strict=True))
         if any(_everyones(any(a and b for a, b in zip(equal, varied, strict=True)))):
             return _PARTLY_EQUAL
         found = _of_examples(examples, "examples")
@@ -199,7 +201,7 @@ class _Comparison:
         ordered, unordered, sizes, names = zip(
             *_everyones(
                 [
-                    fingerprints.of_texts([examples.tobytes()]),
+                    digests.of_bytes([examples.tobytes()]),
                     fingerprints.in_any_order(examples),
                     sum(file.size for file in first),
                     printable(first[0].path),
@@ -207,12 +209,16 @@ class _Comparison:
             ),
             strict=True,
         )
-        if _same(ordered) and stage.hides_names:
+        if are_equal(ordered) and stage.hides_names:
             return Likeness(Relation.ALIGNED)
-        if _same(unordered):
+        if are_equal(unordered):
             return Likeness(Relation.REORDERED)
         # Each worker may have written the same records in an order of its own.
-        if self._has_records and _same(sizes) and _same(_everyones(files.of_records(first))):
+        if (
+            self._has_records
+            and are_equal(sizes)
+            and are_equal(_everyones(files.of_records(first)))
+        ):
             return Likeness(Relation.REORDERED)
         found = _of_examples(self._known.contents(first) + files.of_names(first), "files")
         return dataclasses.replace(found, file=names[0])
@@ -275,12 +281,8 @@ def _at_least(found: Likeness, relation: Relation) -> Likeness:
 def _are_classes(rule: object, kept: object) -> bool:
     """Whether all workers sort examples into classes by one rule, and each keeps another class."""
     rules, classes = zip(*_everyones([rule, kept]), strict=True)
-    return _same(rules) and None not in classes and len(set(classes)) == len(classes)
+    return are_equal(rules) and None not in classes and len(set(classes)) == len(classes)
 
 
 def _everyones(value: object) -> list[Any]:
     return peers.program().exchange("a comparison of datasets", value)
-
-
-def _same(values: Sequence[object]) -> bool:
-    return all(value == values[0] for value in values)

@@ -1,13 +1,13 @@
 """The passes that one call makes over its data, counted so that a later run can enter one."""
 
 import functools
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfmulti import digests
 from tfmulti.aliases import InputDataset, Nest
 from tfmulti.compat import datasets, iterators
 from tfmulti.compat.epochs import PassIterator
@@ -82,8 +82,9 @@ class Passes:
         self._builder = builders.seekable(dataset)
         self._orders = {order: len(order.drawn) for order in builders.orders(dataset)}
         sized = arrays or next((builder.plan for builder in builders.within(dataset)), None)
-        self._batching = [sized.batch_size if sized else None, length]
-        self._started = self._spares = self._read = self._skip = self._earlier_pairs = 0
+        # The batch size and the number of batches, where known.
+        self.batching = [sized.batch_size if sized else None, length]
+        self.started = self.spares = self._read = self._skip = self._earlier_pairs = 0
         self._at_step = _Count(0, 0, 0, 0)
         self._current: Pass | None = None
         self._cursor: iterators.Cursor | None = None  # of the current pass
@@ -91,19 +92,6 @@ class Passes:
         self._gave_up = False  # on the iterator's checkpoint
         self.is_backed_up = False
         self.offered: Bookmark | None = None  # by the backup that is being resumed
-
-    @property
-    def batching(self) -> list[int | None]:
-        """The batch size and the number of batches, where known."""
-        return self._batching
-
-    @property
-    def started(self) -> int:
-        return self._started
-
-    @property
-    def spares(self) -> int:
-        return self._spares
 
     @functools.cached_property
     def traits(self) -> iterators.Traits | None:
@@ -114,12 +102,11 @@ class Passes:
     @functools.cached_property
     def source(self) -> str:
         """A digest of the arrays, file names and numbers that the data is made from."""
-        digest = hashlib.blake2b(digest_size=8)
         is_plain = isinstance(self._dataset, tf.data.Dataset)
         with tf.device(HOST):
-            for tensor in iterators.contents(self._dataset) if is_plain else ():
-                digest.update(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes())
-        return digest.hexdigest()
+            tensors = iterators.contents(self._dataset) if is_plain else ()
+            rows = (tf.reshape(tensor, [1, -1]) for tensor in tensors)
+            return digests.of_bytes(tf.fingerprint(row).numpy().tobytes() for row in rows)
 
     @property
     def can_seek(self) -> bool:
@@ -154,7 +141,7 @@ class Passes:
 
     def bookmark(self, position: Position, *, is_stream: bool) -> Bookmark | None:
         """The iterator's checkpoint at `position`, which is now, if tf.data can save one."""
-        is_current = (position.passes, position.read) == (self._started - 1, self._read)
+        is_current = (position.passes, position.read) == (self.started - 1, self._read)
         if not (self._cursor and self.traits and is_current and position.read) or self._gave_up:
             return None
         most = MOST_FOR_STREAM if is_stream else MOST_FOR_EPOCH
@@ -175,25 +162,24 @@ class Passes:
         if self.can_seek or self._distributor or not (self.traits and self.traits.can_be_saved):
             return False
         # Keras acts on a length that it has learned from the first pass.
-        return not earlier_passes or self._batching[1] is not None
+        return not earlier_passes or self.batching[1] is not None
 
     @functools.cached_property
     def _pipeline(self) -> str:
-        described = repr([self.source, *iterators.outline(self._dataset)])
-        return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
+        return digests.of([self.source, *iterators.outline(self._dataset)])
 
     def start(self) -> PassIterator:
         """The next pass."""
-        self._started += 1
+        self.started += 1
         self._earlier_pairs = self._pairs_drawn()
         self._read, self._skip = self._skip, 0
         dataset = self._dataset
         self._cursor, self._restored = self._restored, None
-        if not self._cursor and self.is_backed_up and self._saves(self._started - 1):
+        if not self._cursor and self.is_backed_up and self._saves(self.started - 1):
             self._cursor = iterators.Cursor(dataset)
         with tf.device(HOST):
             if self._arrays:
-                self._arrays.choose(self._started)
+                self._arrays.choose(self.started)
                 dataset = self._arrays.batches(self._read) if self._read else dataset
             elif self._builder and self._read:
                 dataset = builders.rest(dataset, self._builder, self._read)
@@ -206,7 +192,7 @@ class Passes:
 
     def start_spare(self) -> PassIterator:
         """Starting an iterator moves a seeded `shuffle` on, so this starts one as Keras does."""
-        self._spares += 1
+        self.spares += 1
         with tf.device(HOST):
             return iter(self._dataset)  # type: ignore[no-any-return]
 
@@ -237,7 +223,7 @@ class Passes:
 
     def position(self, finished: int, step: int, *, goes_on: bool) -> Position:
         """After the last counted `step`, or between epochs, where the current pass `goes_on`."""
-        at_start = _Count(self._started, self._spares, 0, self._pairs_drawn())
+        at_start = _Count(self.started, self.spares, 0, self._pairs_drawn())
         count = self._at_step if step else self._count() if goes_on else at_start
         return Position(
             finished,
@@ -246,7 +232,7 @@ class Passes:
             **count._asdict(),
             salts=[order.salt for order in self._orders],
             pairs=[order.drawn[first:] for order, first in self._orders.items()],
-            batching=self._batching,
+            batching=self.batching,
             workers=self._group.workers,
             by_worker=bool(self._distributor and self._distributor.depends_on_workers),
             mark=self._fingerprint() if count.read else None,
@@ -264,7 +250,7 @@ class Passes:
 
     def seek(self, position: Position) -> None:
         """Make the next pass the current one of `position`, without the batches that were read."""
-        self._started, self._spares = position.passes or 0, position.spares
+        self.started, self.spares = position.passes or 0, position.spares
         self._skip = position.read
         if self._builder and self._builder.order:
             with tf.device(HOST):
@@ -279,7 +265,7 @@ class Passes:
         return bool(position.read) and [0, 0] in map(datasets.shuffle_seeds, shuffles)
 
     def _count(self) -> _Count:
-        return _Count(self._started - 1, self._spares, self._read, self._earlier_pairs)
+        return _Count(self.started - 1, self.spares, self._read, self._earlier_pairs)
 
     def _pairs_drawn(self) -> int:
         return next((len(order.drawn) - first for order, first in self._orders.items()), 0)

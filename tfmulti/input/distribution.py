@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfmulti.aliases import InputDataset, Nest, Tensor
 from tfmulti.compat import datasets
-from tfmulti.data import builders, sharding
+from tfmulti.data import builders
 from tfmulti.data.maps.device_maps import DeviceMaps
 from tfmulti.data.order import Key
 from tfmulti.devices.group import Group
@@ -72,7 +72,7 @@ def of_call(group: Group, batch: Batch) -> Batch:
         return _of_own_call(group, batch)
     workers = peers.program()
     seen = workers.exchange(_ONE_BATCH, _fingerprint(batch))
-    if seen.count(seen[0]) == len(seen):
+    if peers.are_equal(seen):
         return batch.for_worker(group)
     if group.settings.worker_data == "auto":
         raise comparison.refusal("they passed different batches to one call")
@@ -197,8 +197,7 @@ class Distributor:
 
     def check(self, batch: Batch) -> None:
         """Refuse unless this batch is equal on all workers."""
-        seen = peers.program().exchange(_NEXT, _fingerprint(batch))
-        if seen.count(seen[0]) < len(seen):
+        if not peers.program().agree(_NEXT, _fingerprint(batch)):
             raise self._refusal(1)
 
     def _refusal(self, number: int) -> Error:
@@ -213,7 +212,8 @@ class Distributor:
         setting, is_arrays = self._group.settings.worker_data, self._given_as == "arrays"
         last = stages.of_arrays(self.dataset) if is_arrays else stages.of(self.dataset)
         tables = _tables(last)
-        if setting == "same" and not self._predicting and not _all_have(tables):
+        has_one_source = setting == "same" and not self._predicting
+        if has_one_source and not peers.program().agree("a dataset's look-up tables", tables):
             return self._read_by_chief
         lookups.agree("The input pipeline", tables)
         if self._predicting:
@@ -266,7 +266,7 @@ class Distributor:
 
     def _take_part(self, key: Key | None) -> bool:
         """Read only this worker's part from now on, if the dataset can give that."""
-        part = sharding.for_worker(self.dataset, self._group.worker, self._group.workers, key)
+        part = builders.for_worker(self.dataset, self._group.worker, self._group.workers, key)
         length = None if part is None else int(part.cardinality())
         lengths = peers.program().exchange("a worker's part of a dataset", length)
         if None in lengths:
@@ -291,7 +291,7 @@ class Distributor:
         """All read, and as long as their batches are equal nothing is sent."""
         source = read()
         for number, (batch, seen) in enumerate(_rounds(source, _fingerprint), 1):
-            if batch and seen.count(seen[0]) == len(seen):
+            if batch and peers.are_equal(seen):
                 yield batch.for_worker(self._group)
                 continue
             if self._doubt:
@@ -323,8 +323,7 @@ class Distributor:
     def _expected_to_differ(self, read: Callable[[], Iterator[Batch]]) -> Iterator[Batch]:
         source = read()
         first = list(itertools.islice(source, 1))
-        seen = peers.feed().exchange(_NEXT, list(map(_fingerprint, first)))
-        if first and seen.count(seen[0]) == len(seen):
+        if peers.feed().agree(_NEXT, list(map(_fingerprint, first))) and first:
             _warn(self._group, _EQUAL_PARTS)
         return itertools.chain(first, source)
 
@@ -351,11 +350,6 @@ class Distributor:
 
 def _tables(last: stages.DatasetStage) -> list[str]:
     return lookups.in_functions(function for stage in last.walk() for function in stage.functions)
-
-
-def _all_have(value: object) -> bool:
-    everyone = peers.program().exchange("a dataset's look-up tables", value)
-    return everyone.count(everyone[0]) == len(everyone)
 
 
 def all_gather(group: Group, batch: Batch, chosen: Sequence[bool] | None = None) -> list[Tensor]:
@@ -396,7 +390,7 @@ def _scatter(owner: int, group: Group, workers: Peers, batch: Batch, seen: Seque
 def _to_predict(
     group: Group, workers: Peers, batch: Batch | None, template: Batch, seen: list[Any]
 ) -> Batch | Turns:
-    if batch and seen.count(seen[0]) == len(seen):
+    if batch and peers.are_equal(seen):
         return batch.for_worker(group)
     owners = [owner for owner, each in enumerate(seen) if each]
     turns = [_scatter(owner, group, workers, batch or template, seen[owner]) for owner in owners]

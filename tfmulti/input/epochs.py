@@ -110,7 +110,7 @@ class Epochs(compat.EpochCounter):
         timed = training and not in_graph
         leave_to_keras = group.replicas == 1 and not timed and not transform
         feed = None if leave_to_keras and not (training and model.run_eagerly) else self._feed
-        self._passes = Passes(group, self._dataset, feed, distributor, in_memory, count)
+        self.passes = Passes(group, self._dataset, feed, distributor, in_memory, count)
         self._distributor = distributor
         if training and (held_out := validation.arguments(model)):
             early = Epochs(group, model, **held_out)
@@ -127,10 +127,6 @@ class Epochs(compat.EpochCounter):
             self._peek()
 
     @property
-    def passes(self) -> Passes:
-        return self._passes
-
-    @property
     def seeds(self) -> list[tf.Variable]:
         """Those of the maps that run in the step."""
         return self._maps.seeds if self._maps else []
@@ -141,11 +137,11 @@ class Epochs(compat.EpochCounter):
 
     def expect_backups(self) -> None:
         """From now on `count_step` is called after each step, and `position` at any time."""
-        self._passes.is_backed_up = True
+        self.passes.is_backed_up = True
 
     def count_step(self) -> None:
         self._step += self.steps_per_execution
-        self._passes.count(self.steps_per_execution)
+        self.passes.count(self.steps_per_execution)
 
     def position(self, *, within_epoch: bool) -> Position:
         """What `resume` takes."""
@@ -153,7 +149,7 @@ class Epochs(compat.EpochCounter):
         finished = self._begun - 1 if within_epoch else self._begun
         if self._resuming:  # no epoch was left to run
             return self._resuming[0]
-        position = self._passes.position(finished, step, goes_on=compat.carries_on(self))
+        position = self.passes.position(finished, step, goes_on=compat.carries_on(self))
         return dataclasses.replace(position, moved=self._moved)
 
     def resume(self, position: Position, resumer: Resumer, *, has_seeds: bool) -> None:
@@ -161,12 +157,12 @@ class Epochs(compat.EpochCounter):
 
         Unless the backup `has_seeds` for the maps, that run had left them on the host.
         """
-        now = self._passes.position(0, 0, goes_on=False)
+        now = self.passes.position(0, 0, goes_on=False)
         position, warning = position.for_run(dataclasses.replace(now, moved=self._moved))
         self._redraws = bool(self._maps and self._maps.generators) and not has_seeds
         if warning:
             self._tell(logging.WARNING, warning)
-        self._passes.take_seeds(position)
+        self.passes.take_seeds(position)
         self._resuming = position, resumer
 
     def epoch(self) -> Iterator[compat.Step]:
@@ -176,19 +172,19 @@ class Epochs(compat.EpochCounter):
         (position, resumer), self._resuming = self._resuming, None
         self._begun, self._step = position.finished + 1, position.step
         timer, self._feed.meter = self._feed.meter, None  # with no steps, all time is waiting
-        if not self._redraws and self._passes.can_enter(position):
+        if not self._redraws and self.passes.can_enter(position):
             steps = self._seek(position)
         else:
             each = self._run_maps if self._redraws else None
-            steps = replay.up_to(position, self._group, self, self._passes, resumer.replayed, each)
-        self._passes.count(0)
-        last = self._passes.last
+            steps = replay.up_to(position, self._group, self, self.passes, resumer.replayed, each)
+        self.passes.count(0)
+        last = self.passes.last
         first = list(itertools.islice(steps, 1))
         iterator = first[0][-1] if first else None
 
         def sample() -> "Batch | Nest":
             upcoming = iterator.peek() if isinstance(iterator, Pass) else None
-            return upcoming or last or self._passes.sample()
+            return upcoming or last or self.passes.sample()
 
         resumer.arrived(position.step, sample)
         self._feed.meter = timer
@@ -200,15 +196,15 @@ class Epochs(compat.EpochCounter):
 
     def _seek(self, position: Position) -> Iterator[compat.Step]:
         """The remaining steps of the epoch, from a pass that starts at the first of them."""
-        if position.read and not self._passes.seeks_unread:
+        if position.read and not self.passes.seeks_unread:
             self._tell(
                 logging.INFO,
                 "To find its place, the dataset reads the start of this pass again. It parses "
                 "those examples only if it has a cache to fill.",
             )
         self._peeks = False
-        self._passes.seek(position)
-        self._opened = self._passes.start()
+        self.passes.seek(position)
+        self._opened = self.passes.start()
         if position.read > position.step:
             compat.carry_on(self, self.start_pass(spare=False), position.read - position.step)
         steps = self.steps()
@@ -223,7 +219,7 @@ class Epochs(compat.EpochCounter):
     def _peek(self) -> None:
         """Start the first pass early, for the workers to compare their first batches."""
         if self._peeks and not self._opened:
-            self._opened = self._passes.start()
+            self._opened = self.passes.start()
             if isinstance(self._opened, Pass):
                 self._opened.peek()
 
@@ -232,8 +228,8 @@ class Epochs(compat.EpochCounter):
         if opened:
             return opened
         if spare:
-            return self._passes.start_spare() if self._is_dataset else iter(())
-        return self._passes.start()
+            return self.passes.start_spare() if self._is_dataset else iter(())
+        return self.passes.start()
 
 
 @dataclasses.dataclass(frozen=True)

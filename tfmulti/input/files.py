@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfmulti import digests
 from tfmulti.aliases import Array, Tensor
 from tfmulti.data.sources import compression
 from tfmulti.log import logger
@@ -91,11 +92,11 @@ def _contents(files: Sequence[File], pool: concurrent.futures.Executor) -> dict[
     own = [fingerprints.in_any_order(each) for each in (versions, sizes)]
     workers = peers.program()
     all_versions, all_sizes = zip(*workers.exchange("a dataset's files", own), strict=True)
-    if len(set(all_versions)) == 1:
+    if peers.are_equal(all_versions):
         return found
     is_shared = fingerprints.holders(versions) == workers.count
     may_be_copy = fingerprints.holders(of_names(files) + sizes) > 1
-    doubtful = ~is_shared & (may_be_copy | (len(set(all_sizes)) == 1))
+    doubtful = ~is_shared & (may_be_copy | peers.are_equal(all_sizes))
     unread = [file for file, doubt in zip(files, doubtful, strict=True) if doubt and file.version]
     if not workers.worker and (size := sum(file.size for file in unread)) > _LONG_READ:
         logger.info("Comparing %.0f GiB of files with the other workers' copies.", size / 2**30)
@@ -153,4 +154,4 @@ def _below(folder: bytes, name: bytes) -> bytes:
 
 
 def _number(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "big")
+    return int(digests.of(value), 16)

@@ -59,7 +59,6 @@ def _alike_on_workers(choice: Choice) -> Choice:
     reading = [n for n, p in enumerate(programs, 1) if len(p.variables) > len(draws.generators(p))]
     choice = choice.without(max(reading, default=0), "it reads a variable of each worker's own")
     own = [move.program.digest for move in choice.moves]
-    everyone = peers.program().exchange("a dataset's maps", own)
-    if everyone.count(own) == len(everyone):
+    if peers.program().agree("a dataset's maps", own):
         return choice
     return choice.without(len(choice.moves), "the workers' maps differ")

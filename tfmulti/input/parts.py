@@ -11,7 +11,7 @@ from tfmulti.devices.group import HOST, Group
 from tfmulti.devices.slices import example_count, has_examples
 from tfmulti.input import batches
 from tfmulti.input.batches import Batch
-from tfmulti.multiworker.peers import Peers
+from tfmulti.multiworker.peers import Peers, are_equal
 
 Shapes: TypeAlias = list[list[int | None]]
 
@@ -45,7 +45,7 @@ def side_by_side(
     cut = [[s for s, is_part in zip(each or (), chosen, strict=False) if is_part] for each in seen]
     lengths = [{shape[0] or 0 for shape in each} for each in cut]
     widths = [[shape[1:] for shape in each] for each in cut]
-    if all(len(length) == 1 for length in lengths) and widths.count(widths[0]) == len(widths):
+    if all(len(length) == 1 for length in lengths) and are_equal(widths):
         counts = batches.spread([min(length) for length in lengths], len(group.devices))
         return dataclasses.replace(own, total=sum(counts), counts=counts, divided=tuple(chosen))
     # A worker has run out, or has padded its examples to another length.

@@ -20,8 +20,6 @@ OURS = "tfmulti.dataset"
 
 _UNCHANGING = frozenset({"assertcardinality", "cache", "options", "prefetch"})
 _KNOWN_SOURCES = READERS | {OURS, "counter", "list", "random", "range", "tensor", "tensorslice"}
-# The functions of these stages decide which examples there are.
-_CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
 _READING_OPS = ("CSVDataset", "FixedLengthRecordDataset", "TextLineDataset", "TFRecordDataset")
 _HIDING_OPS = ("GeneratorDataset", "LoadDataset", "MatchingFiles", "SqlDataset")
 _DRAWING_OPS = ("RandomDataset", "ShuffleDataset")
@@ -111,7 +109,7 @@ def of(dataset: tf.data.Dataset) -> DatasetStage:
     if kind in ("random", "shuffle"):
         seeds = datasets.shuffle_seeds(dataset)
         return dataclasses.replace(stage, seeds=seeds, is_unseeded=seeds == [0, 0])
-    by_chance = kind in _CHOOSING and any(
+    by_chance = kind in datasets.CHOOSING and any(
         draws.is_draw(op) or op.type.startswith(_DRAWING_OPS) for op in stage.operations()
     )
     return dataclasses.replace(stage, is_unseeded=by_chance or not datasets.keeps_order(dataset))

@@ -6,12 +6,12 @@ Keras would open that data only after the first epoch.
 import contextlib
 import contextvars
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
+from tfmulti import lifetimes
 from tfmulti.devices import group as groups
 from tfmulti.input import batches, samples
 from tfmulti.input.batches import Batch
@@ -20,14 +20,9 @@ from tfmulti.input.batches import Batch
 _given: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("fit")
 
 
-@contextlib.contextmanager
-def fitting(given: dict[str, Any]) -> Iterator[None]:
+def fitting(given: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Around a `fit` with these arguments. Its iterator is not told of the validation data."""
-    token = _given.set(given)
-    try:
-        yield
-    finally:
-        _given.reset(token)
+    return lifetimes.holding(_given, given)
 
 
 def arguments(model: keras.Model) -> dict[str, Any] | None:

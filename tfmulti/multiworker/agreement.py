@@ -58,7 +58,7 @@ def equalize(purpose: str, held: Sequence[Variable]) -> None:
     others = peers.program()
     held = [variable for variable in held if not variables.is_sharded(variable)]
     values = [variables.copies(variable)[0].read_value() for variable in held]
-    own = [fingerprints.exact([tf.reshape(value, [1, -1])]) for value in values]
+    own = list(map(fingerprints.of_tensor, values))
     everyone = others.exchange(f"{purpose} of {len(held)} variables", own)
     for i, variable in enumerate(held):
         if any(theirs[i] != everyone[0][i] for theirs in everyone):

@@ -1,12 +1,12 @@
 """Fingerprints, by which workers compare their data and weights without sending them."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti import digests
 from tfmulti.aliases import Array, Tensor
 from tfmulti.devices.group import HOST
 from tfmulti.devices.slices import example_count, has_examples
@@ -42,7 +42,12 @@ def of_examples(tensor: Tensor) -> Fingerprints:
 
 def exact(tensors: Iterable[Tensor]) -> str:
     """Equal for equal tensors."""
-    return of_texts(of_examples(tensor).tobytes() for tensor in tensors)
+    return digests.of_bytes(of_examples(tensor).tobytes() for tensor in tensors)
+
+
+def of_tensor(tensor: tf.Tensor) -> str:
+    """`exact` for a tensor whose first axis has no examples, such as a weight."""
+    return exact([tf.reshape(tensor, [1, -1])])
 
 
 def of_column(column: "Array | Tensor") -> Fingerprints:
@@ -76,7 +81,7 @@ def joined(columns: Iterable[Fingerprints]) -> Fingerprints:
 
 
 def in_any_order(numbers: Fingerprints) -> str:
-    return of_texts([np.sort(numbers).tobytes()])
+    return digests.of_bytes([np.sort(numbers).tobytes()])
 
 
 def holders(numbers: Fingerprints) -> npt.NDArray[np.int64]:
@@ -113,10 +118,3 @@ def _argument(tensor: tf.Tensor) -> int | None:
 
 def is_data(tensor: Tensor) -> bool:
     return tf.is_tensor(tensor) and tensor.dtype not in (tf.resource, tf.variant)
-
-
-def of_texts(texts: Iterable[bytes]) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for text in texts:
-        digest.update(text)
-    return digest.hexdigest()

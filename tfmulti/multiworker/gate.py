@@ -1,6 +1,5 @@
 """Start TensorFlow's server so that only workers with the job's secret can talk to it."""
 
-import atexit
 import contextlib
 import dataclasses
 import ipaddress
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from tfmulti import lifetimes
 from tfmulti.errors import RequestError
 from tfmulti.hardware.clusters import ports, secret, socket_filters
 from tfmulti.hardware.clusters.cluster import Cluster
@@ -118,7 +118,7 @@ class Gate:
         if not news.readline().startswith(relay.READY.encode()):
             raise OSError("its relay did not start, and printed why above")
         threading.Thread(target=self._read, args=(news,), name="tfmulti-gate", daemon=True).start()
-        atexit.register(_stop, process, os.getpid())
+        lifetimes.at_exit(lambda: _stop(process))
 
     def _read(self, news: IO[bytes]) -> None:
         with news:
@@ -145,9 +145,8 @@ def _unguarded(cause: OSError) -> RequestError:
     )
 
 
-def _stop(process: "subprocess.Popen[bytes]", worker: int) -> None:
+def _stop(process: "subprocess.Popen[bytes]") -> None:
     """Wait for the relay, so that the worker's port is free once the worker has ended."""
-    if worker == os.getpid():
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(b"\n", timeout=10)
-        process.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(b"\n", timeout=10)
+    process.kill()

@@ -4,7 +4,6 @@ One thread exchanges a `Status` with all workers several times a second. Another
 this worker has been waiting, and aborts its collectives when that is hopeless.
 """
 
-import atexit
 import concurrent.futures
 import contextlib
 import faulthandler
@@ -20,12 +19,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.compat import workers
 from tfmulti.errors import Error
 from tfmulti.log import logger
 from tfmulti.multiworker import status, transport
 from tfmulti.multiworker.gate import Gate
-from tfmulti.multiworker.status import Failure, Status
+from tfmulti.multiworker.status import Failure, Leaving, Status
 
 INTERVAL = 0.25  # seconds
 _POLL = 0.002  # seconds between two looks at the latest heartbeats
@@ -98,7 +98,7 @@ class Watch:
             time.sleep(0.1)
         self._heartbeats.start()
         self._guard.start()
-        atexit.register(self._leave, os.getpid())
+        lifetimes.at_exit(self._leave)
 
     def names(self, which: Sequence[int], joiner: str = " and ") -> str:
         """Workers by number and address."""
@@ -172,7 +172,8 @@ class Watch:
         # An error that all workers caught may have hit them at different places.
         self.change(barriers=max(theirs.barriers for theirs in everyone))
         self.change(failed_steps=max(theirs.failed_steps for theirs in everyone))
-        self.lone_restores += len({theirs.restores for theirs in everyone}) > 1
+        if len({theirs.restores for theirs in everyone}) > 1:
+            self.lone_restores += 1
         self.change(restores=0)
 
     def send(self, topic: str, value: object) -> None:
@@ -233,7 +234,8 @@ class Watch:
                 if suspicion and (is_certain or streak >= _PATIENCE):
                     self._verdict = self._verdict or suspicion
                     return
-                if max(b.leaving for b in heard) > any(b.waiting for b in heard):
+                leaving = max(theirs.leaving for theirs in heard)
+                if leaving == Leaving.NOW or (leaving and not any(s.waiting for s in heard)):
                     return
                 self._forget(heard)
                 if suspicion:  # patience is counted in heartbeats
@@ -337,7 +339,7 @@ class Watch:
         )
 
     def _stuck(self) -> str:
-        if ending := [other for other in self._others if self._heard[other].leaving == 2]:
+        if ending := [other for other in self._others if self._heard[other].leaving == Leaving.NOW]:
             return self._ended(ending)  # its server answers until Python has shut down
         late = [other for other in self._others if not self._heard[other].waiting]
         state = "stuck"
@@ -353,12 +355,10 @@ class Watch:
             f"a step, or the workers have taken different paths through the program. {_ADJUST}"
         )
 
-    def _leave(self, process: int) -> None:
+    def _leave(self) -> None:
         """Let the others finish with us, and have no thread inside TensorFlow when Python ends."""
-        if process != os.getpid():
-            return
         self.end_program()
-        for leaving in (1, 2):
+        for leaving in (Leaving.WHEN_DONE, Leaving.NOW):
             self.change(leaving=leaving)
             self._heartbeats.join(_FAREWELL)
         self._left.set()

@@ -45,6 +45,10 @@ class Peers:
             )
         return list(values)
 
+    def agree(self, purpose: str, value: object) -> bool:
+        """Whether all workers have this value."""
+        return are_equal(self.exchange(purpose, value))
+
     def share(self, purpose: str, data: bytes, source: int = 0) -> bytes:
         """Broadcast the bytes of the worker `source`."""
         length = self.exchange(purpose, len(data))[source]
@@ -71,6 +75,11 @@ class Peers:
             for target, data in enumerate(packed):
                 self._channel.send(data, len(data), source, target)
         return list(parts[source])
+
+
+def are_equal(everyones: Sequence[object]) -> bool:
+    """Whether the values that `exchange` has returned are all the same."""
+    return all(value == everyones[0] for value in everyones)
 
 
 class _Connections:

@@ -4,10 +4,8 @@ A thread on each worker polls the others several times a second, and sends the s
 for. Shards change only in steps, and no worker begins a step before all have reached it.
 """
 
-import atexit
 import contextlib
 import functools
-import os
 import threading
 import time
 import weakref
@@ -17,11 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.compat.state.sharded import ShardedVariable
 from tfmulti.devices.group import Group
 from tfmulti.devices.shards import Shards, VariableLayout
 from tfmulti.errors import Error
 from tfmulti.multiworker import peers, transport
+from tfmulti.multiworker.status import Leaving
 
 _KEY = 9 << 24  # of its channel
 _PAUSE = 0.1  # seconds between two polls, unless a variable was read in the last _BUSY seconds
@@ -34,7 +34,7 @@ class _State(NamedTuple):
     wants: int  # a variable's number
     changes: int  # how many variables were made, and steps taken
     waiting: int
-    leaving: int  # 1 once the others are done, 2 now
+    leaving: int
 
 
 @functools.cache
@@ -50,12 +50,12 @@ class Server:
         self._channel = transport.Channel(_KEY, others.worker, others.count)
         self._parts: dict[int, list[tf.Variable]] = {}
         self._numbers: weakref.WeakKeyDictionary[Shards, int] = weakref.WeakKeyDictionary()
-        self._changes, self._wants, self._leaving = 0, _NOTHING, 0
+        self._changes, self._wants, self._leaving = 0, _NOTHING, Leaving.NO
         self._answer: list[tf.Tensor] | None = None
         self._reading = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="tfmulti-shards", daemon=True)
         self._thread.start()
-        atexit.register(self._leave, os.getpid())
+        lifetimes.at_exit(self._leave)
 
     def create(self, group: Group, layout: VariableLayout, whole: tf.Tensor) -> Shards:
         """Every worker's shards start from the chief's value."""
@@ -118,10 +118,11 @@ class Server:
                 may_read = (s.wants != _NOTHING or not (s.waiting or s.leaving) for s in states)
                 if any(may_read) or not any(state.leaving for state in states):
                     needed = time.monotonic()
-                if all(state.leaving for state in states) or any(s.leaving > 1 for s in states):
+                leaving = [state.leaving for state in states]
+                if all(leaving) or Leaving.NOW in leaving:
                     return
                 if self._leaving and time.monotonic() - needed > _PATIENCE:
-                    self._leaving = 2
+                    self._leaving = Leaving.NOW
                 time.sleep(_PAUSE if time.monotonic() - served > _BUSY else 0.001)
 
     def _send(self, number: int, reader: int) -> None:
@@ -139,9 +140,8 @@ class Server:
                 parts += transport.unpack(self._channel.send(b"", length, source, reader))
         self._answer, self._wants = parts, _NOTHING
 
-    def _leave(self, process: int) -> None:
+    def _leave(self) -> None:
         """Stay for as long as another worker may still read."""
-        if process == os.getpid():
-            self._peers.watch.end_program()
-            self._leaving = 1
-            self._thread.join()
+        self._peers.watch.end_program()
+        self._leaving = Leaving.WHEN_DONE
+        self._thread.join()

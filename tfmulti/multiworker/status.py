@@ -1,7 +1,16 @@
 """What a heartbeat says of a worker, and which states of the workers can never resolve."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+
+class Leaving(enum.IntEnum):
+    """Whether a worker's process is about to end."""
+
+    NO = 0
+    WHEN_DONE = 1  # once the others no longer need it
+    NOW = 2
 
 
 class Failure(NamedTuple):
@@ -20,7 +29,7 @@ class Status(NamedTuple):
     """
 
     waiting: bool = False
-    leaving: int = 0  # 1 once the others are done, 2 now
+    leaving: int = Leaving.NO
     barriers: int = 0
     in_step: bool = False  # whether the last barrier is a step, and not a message
     calls: int = 0  # begun so far

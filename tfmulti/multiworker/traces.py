@@ -1,11 +1,11 @@
 """Each worker traces the step for itself. This makes sure that they all run the chief's."""
 
 import dataclasses
-import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
+from tfmulti import digests
 from tfmulti.compat.graph.functions import AttrValue
 from tfmulti.errors import Error
 from tfmulti.log import logger
@@ -24,7 +24,8 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
     They differ after an unseeded NumPy draw, for one. A step that computes otherwise is refused.
     """
     ops = list(_deciding(function))
-    if not _same(name, ((op.type, op.dtypes, op.shapes) for op in ops)):
+    others = peers.program()
+    if not others.agree(name, digests.of([(op.type, op.dtypes, op.shapes) for op in ops])):
         raise differing(name)
     constants = [op for op in ops if op.type == "Const" and op.dtypes[0] not in _NOT_NUMBERS]
     used = {*function.results, *(operand for op in ops for operand in op.inputs)}
@@ -32,18 +33,18 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
     places = [
         i for i, a in enumerate(arguments) if a in used and a.op.dtypes[0] not in _NOT_NUMBERS
     ]
-    own = [_digest([op.attrs["value"].SerializeToString()]) for op in constants]
-    own += [fingerprints.exact([tf.reshape(captures[i], [1, -1])]) for i in places]
-    others, agreed = peers.program(), list(captures)
-    if _same(name, own):
+    own = [digests.of_bytes([op.attrs["value"].SerializeToString()]) for op in constants]
+    own += [fingerprints.of_tensor(captures[i]) for i in places]
+    agreed = list(captures)
+    if others.agree(name, digests.of(own)):
         return agreed
     logger.warning(
         "%s holds other numbers on each worker, as after an unseeded NumPy draw. All use the "
         "chief's. To make them equal outside the step too, call keras.utils.set_random_seed.",
         name,
     )
-    for index, digests in enumerate(zip(*others.exchange(name, own), strict=True)):
-        if len(set(digests)) == 1:
+    for index, everyones in enumerate(zip(*others.exchange(name, own), strict=True)):
+        if peers.are_equal(everyones):
             continue
         if index < len(constants):
             op = constants[index]
@@ -57,7 +58,7 @@ def agree(name: str, function: Function, captures: Sequence[tf.Tensor]) -> list[
 
 def communicate_alike(name: str, summary: Summary) -> bool:
     """Whether all workers' partitioned steps send the same tensors in the same collectives."""
-    return _same(name, summary.traffic)
+    return peers.program().agree(name, digests.of(list(summary.traffic)))
 
 
 def without_logging(name: str, function: Function) -> Iterator[Function]:
@@ -93,12 +94,3 @@ def _deciding(function: Function) -> Iterator[Op]:
 def _has(op: Op, effects: Collection[Effect]) -> bool:
     inside = (inner for body in op.bodies for inner in body.walk())
     return any(each.effect in effects for each in (op, *inside))
-
-
-def _same(purpose: str, values: Iterable[object]) -> bool:
-    digest = _digest(repr(value).encode() for value in values)
-    return len(set(peers.program().exchange(purpose, digest))) == 1
-
-
-def _digest(pieces: Iterable[bytes]) -> str:
-    return hashlib.blake2b(b"\0".join(pieces), digest_size=8).hexdigest()

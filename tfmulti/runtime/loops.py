@@ -11,6 +11,7 @@ import threading
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Function, Nest, Original
 from tfmulti.compat.graph import calls, gradients, tracing
 from tfmulti.compat.state import lazy_sync, mirrored, variables
@@ -52,8 +53,7 @@ def call_function(
         return original(function, *args, **kwargs)
     group = _group_for_steps()
     call = calls.EagerCall(function, args, kwargs, calls.is_new(function)) if group else None
-    token = calls.current.set(call)
-    try:
+    with lifetimes.holding(calls.current, call):
         if group is None:
             return original(function, *args, **kwargs)
         steps = _steps_of(function, group)
@@ -66,8 +66,6 @@ def call_function(
         result = original(function, *args, **kwargs)
         _watch(steps, function)
         return result
-    finally:
-        calls.current.reset(token)
 
 
 def call_trace(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Original, T
 from tfmulti.checkpoint import preemption
 from tfmulti.compat import keras_models
@@ -82,7 +83,7 @@ def loop(original: Original[T], model: keras.Model, *args: object, **kwargs: obj
     with contextlib.ExitStack() as stack:
         stack.enter_context(peers.call(group, original.__name__))
         stack.enter_context(out_of_memory.explained(group, f"in {original.__name__}", needs))
-        stack.callback(_looping.reset, _looping.set(model))
+        stack.enter_context(lifetimes.holding(_looping, model))
         stack.enter_context(groups.running(group) if group else _left_to_keras(model))
         if group:
             _ensure_in_place(group, model, original.__name__)

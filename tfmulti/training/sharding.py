@@ -18,7 +18,6 @@ from tfmulti.devices.group import HOST, Group
 from tfmulti.errors import Error
 from tfmulti.multiworker import remote_shards
 
-_OPTIONS = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
 _with_shards: weakref.WeakSet[tf.distribute.Strategy] = weakref.WeakSet()
 
 
@@ -41,7 +40,8 @@ def _create(group: Group, usual: Callable[..., tf.Variable], **options: object) 
         return usual(**options)
     with plain_init_scope(), tf.device(HOST):
         given = value() if callable(value) else value
-        whole = tf.Variable(given, **{key: options[key] for key in _OPTIONS if key in options})
+        kept = {name: options[name] for name in variables.OPTIONS if name in options}
+        whole = tf.Variable(given, **kept)
         if (layout := shards.wanted(group, whole)) is None:
             made = None
         elif group.workers > 1:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Function, Nest, Original, Tensor
 from tfmulti.compat.graph import origins, tracing
 from tfmulti.compat.state import mirrored, variables
@@ -52,17 +53,14 @@ def current() -> Tracer | None:
 def on_one_device(group: Group) -> Iterator[Tracer]:
     """The surroundings of a step's Python. The variables that it makes are mirrored."""
     tracer = Tracer(group)
-    token = _tracer.set(tracer)
     checked = scaling.checking(refuse) if tf.executing_eagerly() else contextlib.nullcontext()
     try:
-        with no_strategy(), creating(group), checked:
+        with lifetimes.holding(_tracer, tracer), no_strategy(), creating(group), checked:
             yield tracer
     except Exception:
         if tracer.refusal:
             raise tracer.refusal from None
         raise
-    finally:
-        _tracer.reset(token)
 
 
 def trace(
@@ -125,8 +123,8 @@ def creating(group: Group) -> contextlib.AbstractContextManager[None]:
         if tf.is_symbolic_tensor(value) and (value := tf.get_static_value(value)) is None:
             return usual(**options)
         single = options.get("synchronization") == tf.VariableSynchronization.ON_READ
-        kept = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
-        return mirroring.create(group, value, single=single, **{k: options.get(k) for k in kept})
+        kept = {name: options.get(name) for name in variables.OPTIONS}
+        return mirroring.create(group, value, single=single, **kept)
 
     return creating_variables(create)
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Function
 from tfmulti.devices.group import Group
 from tfmulti.partition.summary import Summary
@@ -35,20 +36,11 @@ _watchers: contextvars.ContextVar[tuple[Watcher, ...]] = contextvars.ContextVar(
 
 
 def watching(watcher: Watcher) -> contextlib.AbstractContextManager[None]:
-    return _only((*_watchers.get(), watcher))
+    return lifetimes.holding(_watchers, (*_watchers.get(), watcher))
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
-    return _only(())
-
-
-@contextlib.contextmanager
-def _only(watchers: tuple[Watcher, ...]) -> Iterator[None]:
-    token = _watchers.set(watchers)
-    try:
-        yield
-    finally:
-        _watchers.reset(token)
+    return lifetimes.holding(_watchers, ())
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.compat.patching import patches
 
 _TENSORS = ("RaggedTensor", "SparseTensor", "SymbolicTensor")
@@ -37,15 +37,10 @@ class OpenSizeRead(BaseException):
     """
 
 
-@contextlib.contextmanager
-def forbidden() -> Iterator[None]:
+def forbidden() -> contextlib.AbstractContextManager[None]:
     """Raise `OpenSizeRead` when the user's code on this thread looks at an open size."""
     _install()
-    token = _is_watching.set(True)
-    try:
-        yield
-    finally:
-        _is_watching.reset(token)
+    return lifetimes.holding(_is_watching, True)
 
 
 @functools.cache

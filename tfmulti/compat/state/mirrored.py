@@ -4,11 +4,13 @@ import contextlib
 import contextvars
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.aliases import Array
 from tfmulti.compat.graph import tracing
 from tfmulti.compat.patching.hooks import find
@@ -35,8 +37,7 @@ def first_copies() -> Iterator[None]:
 
     TensorFlow does that when it saves a model, and keeps such traces apart from all others.
     """
-    with contextlib.ExitStack() as stack:
-        stack.callback(_is_step.reset, _is_step.set(True))
+    with lifetimes.holding(_is_step, True), contextlib.ExitStack() as stack:
         if not _saving.in_save_context():
             stack.enter_context(_saving.save_context(tf.saved_model.SaveOptions()))
         yield
@@ -163,10 +164,13 @@ def take_over(strategy: tf.distribute.Strategy) -> None:
     strategy.extended._create_variable = create
 
 
+def container(handle: tf.Tensor) -> Any:
+    """The distributed variable of which this handle is any copy's, or None."""
+    return getattr(handle, "_distributed_container", lambda: None)()
+
+
 def owner(handle: tf.Tensor) -> MirroredVariable | None:
     """The variable whose copies are kept equal, if `handle` is its first copy's. Else None."""
-    container = getattr(handle, "_distributed_container", lambda: None)()
-    is_first = (
-        isinstance(container, _values.MirroredVariable) and container._values[0].handle is handle
-    )
-    return container if is_first else None
+    whole = container(handle)
+    is_first = isinstance(whole, _values.MirroredVariable) and whole._values[0].handle is handle
+    return whole if is_first else None

@@ -16,6 +16,8 @@ _Distributed = find("tensorflow.python.distribute.values:DistributedVariable")
 _Loaded = find("tensorflow.python.ops.resource_variable_ops:UninitializedVariable")
 BaseOptimizer = find("keras.src.optimizers.base_optimizer:BaseOptimizer")
 
+# The arguments of `tf.Variable` that still hold when it is made on other devices.
+OPTIONS = ("trainable", "name", "dtype", "constraint", "aggregation", "shape")
 _RETIRED = "_tfmulti_retired"  # weak references to the Keras variable and to what it held
 _PINNED = "_tfmulti_pinned"
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfmulti.compat import saving
 from tfmulti.compat.graph import reading
+from tfmulti.compat.state import mirrored
+from tfmulti.compat.state.variables import copies
 from tfmulti.data.maps import programs
 from tfmulti.data.maps.programs import MapProgram, Replay
 from tfmulti.devices import group as groups
@@ -52,17 +53,13 @@ def is_draw(op: tf.Operation) -> bool:
 
 def generators(program: MapProgram) -> list[tf.Variable]:
     """The variables in which the layers and generators of a program keep their seeds."""
-    return [variable for variable in program.variables if random.is_generator(_copies(variable)[0])]
-
-
-def _copies(variable: tf.Variable) -> Sequence[tf.Variable]:
-    return list(getattr(variable, "values", [variable]))
+    return [variable for variable in program.variables if random.is_generator(copies(variable)[0])]
 
 
 def _number(variables: Sequence[tf.Variable], handle: tf.Tensor) -> int | None:
     """Which of the variables this is the handle of, or of any copy of."""
-    owner = saving.container(handle)
-    found = (n for n, v in enumerate(variables) if v is owner or _copies(v)[0].handle is handle)
+    owner = mirrored.container(handle)
+    found = (n for n, v in enumerate(variables) if v is owner or copies(v)[0].handle is handle)
     return next(found, None)
 
 
@@ -106,7 +103,8 @@ class _ForEachExample(Replay):
         if op.type == "Identity":
             return [generator]
         digest = mix(generator.uses)
-        generator.uses += op.type != "ReadVariableOp"
+        if op.type != "ReadVariableOp":
+            generator.uses += 1
         if not op.outputs:
             return []
         seed = tf.raw_ops.RandomUniformInt(

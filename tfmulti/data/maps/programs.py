@@ -13,8 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfmulti.aliases import Function, Nest
-from tfmulti.compat import datasets, saving
+from tfmulti.compat import datasets
 from tfmulti.compat.graph import graphs, reading
+from tfmulti.compat.state import mirrored
+from tfmulti.compat.state.variables import copies
 from tfmulti.data.maps import histograms
 from tfmulti.partition.effects import PYTHON
 
@@ -151,11 +153,9 @@ class MapProgram:
     @classmethod
     def of(cls, traced: datasets.Traced, takes: Nest) -> "MapProgram":
         function, graph = traced.function, traced.function.graph
-        copies = {
-            id(copy.handle): copy for v in graph.variables for copy in getattr(v, "values", [v])
-        }
-        handles = [tensor for tensor in function.captured_inputs if id(tensor) in copies]
-        owners = [copies[id(h)] if (v := saving.container(h)) is None else v for h in handles]
+        by_handle = {id(copy.handle): copy for v in graph.variables for copy in copies(v)}
+        handles = [tensor for tensor in function.captured_inputs if id(tensor) in by_handle]
+        owners = [by_handle[id(h)] if (v := mirrored.container(h)) is None else v for h in handles]
         variables = list({id(owner): owner for owner in owners}.values())
         given = cls(function, takes, traced.output_structure, variables)
         program = given.retraced(lambda tensors: given.play(_Shortening(), tensors))
@@ -189,7 +189,7 @@ class MapProgram:
         """The tensors from outside, for the current graph, which is told of their variables."""
         handles = set(map(id, self.function.captured_inputs))
         for variable in self.variables:
-            if any(id(copy.handle) in handles for copy in getattr(variable, "values", [variable])):
+            if any(id(copy.handle) in handles for copy in copies(variable)):
                 tf.compat.v1.get_default_graph().watch_variable(variable)
         return list(self.function.captured_inputs)
 

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from tfmulti.aliases import Nest
 from tfmulti.compat import datasets
-from tfmulti.compat.graph import reading
 from tfmulti.data.maps import draws
 from tfmulti.data.order import Order, shuffled, with_length
 from tfmulti.data.sharding import Part
@@ -20,8 +19,6 @@ from tfmulti.partition.effects import PYTHON
 # These transformations, and these ops inside a function, draw numbers or hide what they do.
 _UNKNOWABLE = frozenset({"random", "variant", "directedinterleave", "dataservice"})
 _UNKNOWABLE_OPS = ("GeneratorDataset", "RandomDataset", "RandomShuffle", "ShuffleDataset")
-# With these, a function decides which examples there are.
-_CHOOSING = frozenset({"filter", "flatmap", "interleave", "takewhile"})
 # These choose or group examples by their place, so another order gives other examples.
 _BY_PLACE = frozenset({"batch", "scan", "shard", "skip", "take", "takewhile", "window", "zip"})
 
@@ -55,12 +52,12 @@ def _what_repeats(examples: tf.data.Dataset) -> _Epochs:
     nodes = list(datasets.walk(examples))
     kinds = {datasets.kind(node) for node in nodes}
     functions = [function.function for node in nodes for function in datasets.functions(node)]
-    ops = [op for function in functions for op in reading.operations(function.graph)]
+    ops = [op for node in nodes for op in datasets.operations(node)]
     types = {op.type for op in ops}
     captured = {tensor.dtype for function in functions for tensor in function.captured_inputs}
     random = any(function.graph.variables for function in functions) or any(map(draws.is_draw, ops))
     nested = tf.variant in captured or any(name.startswith(_UNKNOWABLE_OPS) for name in types)
-    if nested or kinds & _UNKNOWABLE or (random and kinds & _CHOOSING):
+    if nested or kinds & _UNKNOWABLE or (random and kinds & datasets.CHOOSING):
         return _Epochs.NOTHING if random else _Epochs.UNKNOWN
     if "shuffle" not in kinds and all(map(datasets.keeps_order, nodes)):
         return _Epochs.ORDER

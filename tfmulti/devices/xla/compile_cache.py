@@ -5,19 +5,18 @@ the seed of a `tf.random` op into the executable. So each GPU's cache is a link.
 folder of the GPU's own, except while tfmulti compiles functions that are safe to share.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import functools
 import os
 import shutil
-import tempfile
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
+from tfmulti import lifetimes
 from tfmulti.compat.strategy import plain_init_scope
 from tfmulti.compat.xla import executables, native
 
@@ -77,15 +76,9 @@ def _private_folder() -> Path:
     """It lasts as long as this process."""
     import fcntl
 
-    folder, owner = tempfile.mkdtemp(prefix="tfmulti-xla-"), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # and not in a forked child
-            shutil.rmtree(folder, ignore_errors=True)
-
+    folder = lifetimes.scratch_folder()
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # systemd then spares its old files
-    return Path(folder)
+    return folder
 
 
 _caches = functools.cache(_Caches)

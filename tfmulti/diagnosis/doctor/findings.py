@@ -182,7 +182,8 @@ def _devices(machine: Machine, told: Facts) -> Iterator[Finding]:
             fix = "Do not train on it. Look for errors in `nvidia-smi -q -d ECC` and `dmesg`."
             yield Finding(device, "fault", "A matrix product or a convolution is wrong.", fix)
     if summed := told.get("all_reduce"):
-        where = f"{summed['devices']} {'logical ' * told['shared']}devices by {summed['how']}"
+        kind = "logical devices" if told["shared"] else "devices"
+        where = f"{summed['devices']} {kind} by {summed['how']}"
         speed = f"{summed['bytes_per_second'] / 1e9:.2f} GB/s"
         if summed["right"]:
             yield Finding("all-reduce", "ok", f"The sum over {where} is right, at {speed}.")
