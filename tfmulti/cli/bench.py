@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    argv = arguments.script[arguments.script[:1] == ["--"] :]
+    argv = options.command(arguments.script)
     if not argv:
         raise RequestError("No script to measure. Type, for example: tfmulti bench train.py")
     for word in argv[1:]:

@@ -14,7 +14,6 @@ from tfmulti.config.options import OPTIONS
 from tfmulti.errors import RequestError
 from tfmulti.hardware import reservation, survey
 from tfmulti.jobs import handover, launch
-from tfmulti.log import logger
 from tfmulti.runtime import common_seed, launched
 
 MAX_WORKERS = 256
@@ -91,7 +90,7 @@ def _is_switch_value(word: str) -> bool:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
+    script = options.command(arguments.script)
     _check(arguments, script)
     flags = {option.name: getattr(arguments, option.name) for option in _SETTINGS}
     variables = {option.name: os.environ.get(option.variable) for option in _SETTINGS}
@@ -144,8 +143,7 @@ def _become(command: Sequence[str], chosen: settings.Settings | None) -> NoRetur
     environment = dict(os.environ)
     if chosen:
         held = reservation.reserve(chosen, survey.survey, shlex.join(command), handover.as_flag)
-        for warning in held.plan.warnings:
-            logger.warning("%s", warning)
+        held.warn()
         given = handover.popen_options(held)
         environment = given["env"] | ({} if held.plan.gpus else {"TFMULTI_DEVICES": "cpu"})
         for lock in given["pass_fds"]:

@@ -1,4 +1,4 @@
-"""The options that `doctor`, `test` and `bench` share."""
+"""The options that several commands share."""
 
 import argparse
 from collections.abc import Callable
@@ -29,6 +29,11 @@ def checked(read: Callable[[str], Value]) -> Callable[[str], Value]:
 
 def spellings(name: str) -> list[str]:
     return list(dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")))
+
+
+def command(words: list[str]) -> list[str]:
+    """What argparse has left over, without the `--` that may stand before it."""
+    return words[1:] if words[:1] == ["--"] else words
 
 
 def add_probing(parser: argparse.ArgumentParser, *, timeout: float) -> None:

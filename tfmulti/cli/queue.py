@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tfmulti.cli import display
+from tfmulti.cli import display, options
 from tfmulti.config import settings
 from tfmulti.jobs import job_list, journal, output, scheduler
 from tfmulti.jobs.scheduler import Result
@@ -24,7 +24,7 @@ _COLOURS = {"succeeded": "green", "failed": "red", "interrupted": "yellow"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="shell commands, one a line; - reads stdin")
     parser.add_argument(
-        "--num_gpus", "--num-gpus", metavar="N", help="GPUs for each job: 1 by default"
+        *options.spellings("num_gpus"), metavar="N", help="GPUs for each job: 1 by default"
     )
     parser.add_argument("--devices", metavar="LIST", help="use only these GPUs, such as 0,2")
     parser.add_argument("--resume", action="store_true", help="skip the jobs that succeeded before")
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    each = settings.combine({}, {"num_gpus": arguments.num_gpus}, {})
+    per_job = settings.combine({}, {"num_gpus": arguments.num_gpus}, {})
     variables = {"devices": os.environ.get("TFMULTI_DEVICES")}
     pool = settings.combine({}, {"devices": arguments.devices}, variables)
     jobs = job_list.read(arguments.file)
@@ -49,10 +49,10 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0
     overruled = (
         not arguments.devices
-        and each.num_gpus is not None
-        and (pool.devices == "cpu" or each.num_gpus == 0)
+        and per_job.num_gpus is not None
+        and (pool.devices == "cpu" or per_job.num_gpus == 0)
     )
-    gpus = scheduler.gpu_pool(None if overruled else pool.devices, each.num_gpus)
+    gpus = scheduler.gpu_pool(None if overruled else pool.devices, per_job.num_gpus)
     folder = arguments.logs or journal.default_folder(arguments.file, jobs)
     with journal.Journal(folder, resume=arguments.resume) as record, _Progress(len(jobs)) as shown:
         shown.say(f"{counted(len(jobs), 'job')}, with logs in {folder}")
@@ -117,7 +117,8 @@ class _Progress:
     def finished(self, result: Result) -> None:
         self._running.pop(result.job.line, None)
         self._done += 1
-        self._failed += result.state == "failed"
+        if result.state == "failed":
+            self._failed += 1
         failed = f"{self._failed} failed" if self._failed else ""
         self._bar.update(self._task, completed=self._done, description=failed)
         if result.state != "skipped":
@@ -138,7 +139,7 @@ class _Progress:
 
 
 def _summarize(results: Sequence[Result], folder: Path) -> None:
-    headings = ("Line", "Result", "Time", "Gpus", "Log", "Command")
+    headings = ("Line", "Result", "Time", "GPUs", "Log", "Command")
     table = display.table(*headings, right=("Line", "Time"), wrap=("Command",))
     for result in results:
         cells = (

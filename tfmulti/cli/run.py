@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 
+from tfmulti.cli import options
 from tfmulti.config import settings, values
 from tfmulti.errors import RequestError
 from tfmulti.jobs import single_job
@@ -20,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_gpus(parser: argparse.ArgumentParser, count: str) -> None:
     """The two ways to choose GPUs. `count` is the help for the first."""
-    parser.add_argument("--num_gpus", "--num-gpus", metavar="N", help=count)
+    parser.add_argument(*options.spellings("num_gpus"), metavar="N", help=count)
     parser.add_argument("--devices", metavar="LIST", help="which GPUs, such as 0,2 or 1-3")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = options.command(arguments.command)
     if isinstance(arguments.wait, str) and "--" not in arguments.command:
         try:
             values.patience(arguments.wait)

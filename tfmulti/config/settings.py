@@ -4,7 +4,7 @@ import os
 import reprlib
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tfmulti.config import device_lists
@@ -44,6 +44,14 @@ class Settings:
         return self.distribution_strategy in ("off", "one_device")
 
 
+_overruled: dict[str, Any] = {}
+
+
+def overrule(values: Mapping[str, object]) -> None:
+    """Let these fields win over whatever the program asks for, as they do under `tfmulti bench`."""
+    _overruled.update(values)
+
+
 def resolve(**arguments: object) -> Settings:
     """The settings in force for these arguments, of which None means "not given"."""
     if unknown := set(arguments) - {option.name for option in OPTIONS}:
@@ -54,7 +62,7 @@ def resolve(**arguments: object) -> Settings:
 
         given = flags.given()
     variables = {option.name: os.environ.get(option.variable) for option in OPTIONS}
-    return combine(arguments, given, variables)
+    return replace(combine(arguments, given, variables), **_overruled)
 
 
 def combine(

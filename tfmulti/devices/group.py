@@ -47,6 +47,11 @@ class Group:
         # Keras would go by the machine's GPUs, and on CPUs XLA is slower.
         return False if asked == "auto" and not self.has_gpus else asked
 
+    def fixed_loss_scale(self, model: keras.Model) -> float | None:
+        """The number that the `loss_scale` setting gives, if the model computes in float16."""
+        scale = self.settings.loss_scale
+        return None if scale == "dynamic" or model.dtype_policy.name != "mixed_float16" else scale
+
 
 def is_on(value: tf.Tensor | tf.Variable, device: str) -> bool:
     """Whether `value` lies on this device of its worker."""

@@ -81,7 +81,9 @@ def numbered(
     gpus: Sequence[Gpu], inside: Sequence[Gpu], mask: str | None, warnings: tuple[str, ...]
 ) -> Inventory:
     if mask is None:
-        listed = [replace(c, ordinal=inside.index(c) if c in inside else None) for c in gpus]
+        listed = [
+            replace(gpu, ordinal=inside.index(gpu) if gpu in inside else None) for gpu in gpus
+        ]
         return Inventory(tuple(listed), warnings=warnings)
     listed = [replace(gpu, number=place, ordinal=place) for place, gpu in enumerate(inside)]
     hidden = tuple(gpu for gpu in gpus if gpu not in inside)

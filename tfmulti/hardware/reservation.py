@@ -23,6 +23,10 @@ class Reservation:
     plan: GpuPlan
     claims: dict[str, claims.Claim]
 
+    def warn(self) -> None:
+        for warning in self.plan.warnings:
+            logger.warning("%s", warning)
+
     def release(self) -> None:
         for claim in self.claims.values():
             claim.release()
@@ -55,7 +59,7 @@ def try_reserve(
     settings: Settings, inventory: Inventory, command: str, spell: Spell = as_argument
 ) -> Reservation:
     """Claim all the GPUs or none, so that no two requests can wait on each other."""
-    if wants_cpu(settings) or not any(c.uuid and not c.unusable for c in inventory.gpus):
+    if wants_cpu(settings) or not any(gpu.uuid and not gpu.unusable for gpu in inventory.gpus):
         return Reservation(select(settings, inventory, spell), {})
     with claims.ledger() as ledger:
         gpus = tuple(_with_holder(gpu, ledger) for gpu in inventory.gpus)

@@ -121,7 +121,9 @@ class _Selection:
         taken = [gpu for gpu in gpus if not gpu.free]
         if taken and self.settings.wait:
             raise Shortage(f"Asked for {self.asked}, but not all are free.{listing(taken)}")
-        warnings = [f"GPU {c.number} is {c.state}. Using it all the same, as asked." for c in taken]
+        warnings = [
+            f"GPU {gpu.number} is {gpu.state}. Using it all the same, as asked." for gpu in taken
+        ]
         return GpuPlan(tuple(gpus), reason=f"as asked by {self.asked}", warnings=tuple(warnings))
 
     def look_up(self, entry: Entry) -> list[Gpu]:

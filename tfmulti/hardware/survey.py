@@ -44,5 +44,7 @@ def inventory(gpus: Sequence[Gpu], *, exact_ordinals: bool = False) -> Inventory
     ordered = in_cuda_order(gpus, exact=exact_ordinals or has_numbers(mask))
     found = numbering.inventory(gpus, ordered, mask)
     nameless = "the driver gives no UUID for it"
-    listed = [c if c.uuid or c.unusable else replace(c, unusable=nameless) for c in found.gpus]
+    listed = [
+        gpu if gpu.uuid or gpu.unusable else replace(gpu, unusable=nameless) for gpu in found.gpus
+    ]
     return replace(found, gpus=tuple(listed))

@@ -25,7 +25,8 @@ def popen_options(reservation: Reservation) -> PopenOptions:
     spent = ("TFMULTI_DEVICES", "TFMULTI_NUM_GPUS")
     environment = {name: value for name, value in os.environ.items() if name not in spent}
     # With the locks open in the child too, the claims last while it does, whatever befalls us.
-    locks = [c.descriptor for c in reservation.claims.values() if c.descriptor is not None]
+    descriptors = (claim.descriptor for claim in reservation.claims.values())
+    locks = [descriptor for descriptor in descriptors if descriptor is not None]
     return {
         "env": {**environment, survey.VISIBLE_DEVICES: uuids, claims.INHERITED: uuids},
         "pass_fds": locks,

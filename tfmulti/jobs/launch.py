@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -21,6 +21,7 @@ from tfmulti.hardware.clusters import ports, secret
 from tfmulti.hardware.clusters.cluster import alone
 from tfmulti.hardware.gpus import count, numbers
 from tfmulti.hardware.reservation import Reservation, reserve
+from tfmulti.jobs import signals
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.process_trees import Process, Trees
 from tfmulti.log import logger
@@ -45,7 +46,8 @@ def run(
     reservation = reserve(settings, survey.survey, shlex.join(command), as_flag)
     try:
         shares = _divide(reservation, workers, settings)
-        with Trees() as trees, _noting_stops() as stops:
+        stops: list[int] = []
+        with Trees() as trees, signals.handling(signals.heeded(_STOPS), stops.append):
             status = _attempt(trees, command, shares, stops, grace_period)
             for restart in range(1, max_restarts + 1):
                 if stops or not status:
@@ -62,8 +64,7 @@ def run(
 def _divide(reservation: Reservation, workers: int, settings: Settings) -> list[Reservation]:
     """As many GPUs for each worker. GPUs that are left over are given back."""
     plan = reservation.plan
-    for warning in plan.warnings:
-        logger.warning("%s", warning)
+    reservation.warn()
     each, spare = divmod(len(plan.gpus), workers)
     named = settings.devices not in (None, "all") or (settings.num_gpus or 0) > 0
     if plan.gpus and (not each or (spare and named)):
@@ -198,22 +199,6 @@ def _relay(source: IO[bytes], target: int, prefix: bytes) -> None:
 def _write(target: int, prefix: bytes, lines: Sequence[bytes]) -> None:
     shown = (line.removesuffix(b"\r").rpartition(b"\r")[2] for line in lines)
     text = memoryview(b"".join(prefix + line + b"\n" for line in shown))
-    with (
-        _writing,
-        contextlib.suppress(OSError),
-    ):  # a reader that has left must not stop the training
+    with _writing, contextlib.suppress(OSError):  # a reader that has left must not stop training
         while text:
             text = text[os.write(target, text) :]
-
-
-@contextlib.contextmanager
-def _noting_stops() -> Iterator[list[int]]:
-    """Collect the signals that ask us to stop, except those that `nohup` or `&` ignores."""
-    stops: list[int] = []
-    heeded = [number for number in _STOPS if signal.getsignal(number) != signal.SIG_IGN]
-    before = {n: signal.signal(n, lambda number, _: stops.append(number)) for n in heeded}
-    try:
-        yield stops
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -20,6 +20,7 @@ from tfmulti.errors import Error
 from tfmulti.hardware import gpus, survey
 from tfmulti.hardware.reservation import POLL_SECONDS, Reservation, try_reserve, with_holders
 from tfmulti.hardware.selection import Shortage, select
+from tfmulti.jobs import signals
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.job_list import Job
 from tfmulti.jobs.journal import Journal, log_name
@@ -57,26 +58,26 @@ class Pool:
     """The GPUs that the queue may use, and how many each job gets."""
 
     uuids: tuple[str, ...]
-    each: int
+    per_job: int
 
     @property
     def slots(self) -> int:
-        return len(self.uuids) // self.each if self.each else 1
+        return len(self.uuids) // self.per_job if self.per_job else 1
 
 
-def gpu_pool(devices: Devices | None, each: int | None) -> Pool:
+def gpu_pool(devices: Devices | None, per_job: int | None) -> Pool:
     """Refuses at once what no amount of waiting could give."""
     inventory = with_holders(survey.survey())
-    if each == 0 or devices == "cpu":
-        select(Settings(devices=devices, num_gpus=each), inventory, as_flag)  # may contradict
+    if per_job == 0 or devices == "cpu":
+        select(Settings(devices=devices, num_gpus=per_job), inventory, as_flag)  # may contradict
         return Pool((), 0)
     named = select(Settings(devices="all" if devices is None else devices), inventory, as_flag)
-    each = max(len(named.gpus), 1) if each == -1 else each or 1
+    per_job = max(len(named.gpus), 1) if per_job == -1 else per_job or 1
     with contextlib.suppress(Shortage):
-        select(Settings(num_gpus=each), _within(inventory, named.uuids), as_flag)
+        select(Settings(num_gpus=per_job), _within(inventory, named.uuids), as_flag)
     for warning in inventory.warnings:
         logger.warning("%s", warning)
-    return Pool(named.uuids, each)
+    return Pool(named.uuids, per_job)
 
 
 def _within(inventory: gpus.Inventory, uuids: Sequence[str]) -> gpus.Inventory:
@@ -100,7 +101,8 @@ def run(
     journal.expect([result.job for result in left])
     with Trees() as trees:
         scheduler = _JobScheduler(pool, journal, observer, trees)
-        with scheduler.catching_signals():
+        stops = {signal.SIGINT, signal.SIGTERM, *signals.heeded([signal.SIGHUP])}
+        with signals.handling(stops, scheduler.stop):
             scheduler.run(left)
     return results, scheduler.stopped_by
 
@@ -113,20 +115,10 @@ class _JobScheduler:
         self._running: dict[Process, tuple[Result, Reservation, JobLog]] = {}
         self._wake = queue.SimpleQueue[None]()  # safe to fill from a signal handler
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def stop(number: int, _: object) -> None:
-            self.stopped_by = self.stopped_by or number
-            self._wake.put(None)
-
-        # SIGHUP stays ignored under `nohup`.
-        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        before = {s: signal.signal(s, stop) for s in (signal.SIGINT, signal.SIGTERM, *hangup)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def stop(self, number: int) -> None:
+        """For the signal with this number."""
+        self.stopped_by = self.stopped_by or number
+        self._wake.put(None)
 
     def run(self, results: Sequence[Result]) -> None:
         waiting = collections.deque(results)
@@ -149,7 +141,7 @@ class _JobScheduler:
         """Start as many of the first jobs as there are free GPUs for."""
         if not waiting or len(self._running) >= self._pool.slots:
             return
-        settings = Settings(num_gpus=self._pool.each, wait=math.inf)
+        settings = Settings(num_gpus=self._pool.per_job, wait=math.inf)
         inventory = _within(survey.survey(), self._pool.uuids)
         while waiting and len(self._running) < self._pool.slots and not self.stopped_by:
             command = waiting[0].job.command

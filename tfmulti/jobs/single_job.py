@@ -12,6 +12,7 @@ from tfmulti.config.settings import Settings
 from tfmulti.errors import Error
 from tfmulti.hardware import survey
 from tfmulti.hardware.reservation import reserve
+from tfmulti.jobs import signals
 from tfmulti.jobs.handover import as_flag, popen_options
 from tfmulti.jobs.process_trees import Process, Trees
 from tfmulti.log import logger
@@ -27,12 +28,12 @@ def run(command: Sequence[str], settings: Settings) -> int:
         settings = replace(settings, num_gpus=1)
     reservation = reserve(settings, survey.survey, shlex.join(command), as_flag)
     try:
-        for warning in reservation.plan.warnings:
-            logger.warning("%s", warning)
+        reservation.warn()
         options = popen_options(reservation)
         for lock in options["pass_fds"]:
             os.set_inheritable(lock, True)
-        with Trees() as trees, _Relay() as relay:
+        relay = _Relay()
+        with Trees() as trees, relay.noting():
             try:
                 # Descriptors that the caller opened for the command, such as `<(...)`, stay open.
                 process = trees.start(
@@ -65,20 +66,12 @@ class _Relay:
         self.stopping = False
         self._stops = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
         wanted = {*self._stops, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
-        # What `nohup` or a shell's `&` ignores must stay ignored in the command.
-        self._signals = {s for s in wanted if signal.getsignal(s) != signal.SIG_IGN}
+        self._signals = signals.heeded(wanted)
         self._pending: list[int] = []
 
-    def __enter__(self) -> "_Relay":
-        self._handlers = {
-            s: signal.signal(s, lambda number, _: self._pending.append(number))
-            for s in self._signals
-        }
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+    def noting(self) -> contextlib.AbstractContextManager[None]:
+        """Keep the signals that come before `wait`, or after it."""
+        return signals.handling(self._signals, self._pending.append)
 
     def wait(self, process: Process) -> int:
         awaited = {*self._signals, signal.SIGCHLD}

@@ -90,9 +90,8 @@ class Keeper:
             )
 
     def _compile(self, *args: object, **kwargs: object) -> None:
-        model, scale = self._model, self._group.settings.loss_scale
-        fixed = isinstance(scale, float | int) and model.dtype_policy.name == "mixed_float16"
-        fixed &= "auto_scale_loss" in inspect.signature(type(model).compile).parameters
+        model, scale = self._model, self._group.fixed_loss_scale(self._model)
+        fixed = scale and "auto_scale_loss" in inspect.signature(type(model).compile).parameters
         if fixed:
             kwargs["auto_scale_loss"] = False
         with self._on(self._homes[0]):

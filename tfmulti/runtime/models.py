@@ -59,14 +59,13 @@ def compile_model(
             original(model, *args, **kwargs)
         return
     call = inspect.signature(original).bind(model, *args, **kwargs)
-    scale, mixed = group.settings.loss_scale, model.dtype_policy.name == "mixed_float16"
-    if mixed and isinstance(scale, float | int):
+    if scale := group.fixed_loss_scale(model):
         call.arguments["auto_scale_loss"] = False
     asked, eager = call.arguments.get("jit_compile", "auto"), call.arguments.get("run_eagerly")
     call.arguments["jit_compile"] = group.jit_compile(asked, eager=bool(eager))
     with groups.running(group):
         original(*call.args, **call.kwargs)
-        if mixed and isinstance(scale, float | int) and model.optimizer is not None:
+        if scale and model.optimizer is not None:
             model.optimizer.loss_scale_factor = scale
         # A subclass's `compile` may make its metrics after this call.
         mirroring.move_model(group, model, metrics=False)

@@ -3,8 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import psutil
 import tensorflow as tf
@@ -18,6 +18,7 @@ from tfmulti.hardware.claims import Claim
 from tfmulti.hardware.gpus import Gpu, Inventory, count, numbers
 from tfmulti.hardware.reservation import reserve
 from tfmulti.hardware.selection import GpuPlan
+from tfmulti.hardware.survey import VISIBLE_DEVICES
 from tfmulti.log import logger
 from tfmulti.runtime import visibility
 
@@ -37,6 +38,13 @@ class Placement:
     plan: GpuPlan
 
 
+@dataclass(frozen=True)
+class _Limit:
+    count: int
+    report: Callable[[Placement], None]
+    mask: str | None  # CUDA_VISIBLE_DEVICES
+
+
 @dataclass
 class _Process:
     """What earlier scopes did. TensorFlow keeps a GPU until the process ends, so claims stay."""
@@ -47,6 +55,7 @@ class _Process:
     # The GPUs that the script left visible, and those that the last scope left visible.
     offered: list[tf.config.PhysicalDevice] = field(default_factory=list)
     narrowed: list[tf.config.PhysicalDevice] | None = None
+    limit: _Limit | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def forked(self) -> None:
@@ -60,8 +69,23 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: _process.forked())
 
 
+def limit(count: int, report: Callable[[Placement], None]) -> None:
+    """For `tfmulti bench`: give each scope only its first `count` devices, and `report` all."""
+    _process.limit = _Limit(count, report, os.environ.get(VISIBLE_DEVICES))
+
+
 def place(settings: Settings) -> Placement:
     """Choose and claim a scope's devices. It runs no op, and can be called again at any time."""
+    if (most := _process.limit) is None:
+        return _place(settings)
+    # CUDA has read the variable by now, so a script's own value could only confuse.
+    os.environ.pop(VISIBLE_DEVICES, None)
+    os.environ.update({} if most.mask is None else {VISIBLE_DEVICES: most.mask})
+    most.report(found := _place(settings))
+    return replace(found, devices=found.devices[: most.count])
+
+
+def _place(settings: Settings) -> Placement:
     with _process.lock:
         started = runtime_started()
         visible = tf.config.get_visible_devices("GPU")
@@ -83,9 +107,8 @@ def place(settings: Settings) -> Placement:
             _process.gpus.clear()
             for uuid in set(_process.claims) - set(plan.uuids):
                 _process.claims.pop(uuid).release()
-        _process.gpus.update({c.ordinal: c for c in plan.gpus if c.ordinal is not None})
-    for warning in plan.warnings:
-        logger.warning("%s", warning)
+        _process.gpus.update({gpu.ordinal: gpu for gpu in plan.gpus if gpu.ordinal is not None})
+    reservation.warn()
     return placement
 
 
@@ -121,7 +144,8 @@ def _on_cpu(settings: Settings, plan: GpuPlan, started: bool) -> Placement:
         cuts = [tf.config.LogicalDeviceConfiguration()] * (first + replicas)
         tf.config.set_logical_device_configuration(cpu, cuts)
         _process.cpus = replicas
-        share_cpu(replicas)
+        # Logical devices that stay idle must not keep their cores from the others.
+        _share_cpu(_process.limit.count if _process.limit else replicas)
     if not started:
         _show_only([])
     what = "the CPU" if replicas == 1 else f"{replicas} logical devices that share the CPU"
@@ -131,7 +155,7 @@ def _on_cpu(settings: Settings, plan: GpuPlan, started: bool) -> Placement:
     return Placement(names, rehearsal, replicas > 1, f"Using {what} ({plan.reason})", plan)
 
 
-def share_cpu(replicas: int) -> None:
+def _share_cpu(replicas: int) -> None:
     """Keep replicas out of each other's way on one processor, unless the user has set these."""
     # Each op would spread over all cores, and wake threads that the other replicas are using.
     pools = tf.config.threading

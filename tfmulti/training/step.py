@@ -225,6 +225,8 @@ class Step:
 
     def group(self) -> Group | None:
         """The step stays in the scope that it first ran in, as the weights that it trains do."""
+        if not (self._group or groups.latest()):
+            watchers.before_scope()
         self._group = self._group or groups.latest()
         return self._group
 

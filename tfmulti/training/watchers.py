@@ -24,12 +24,19 @@ class Watched(Protocol):
     def group(self) -> Group | None: ...
 
 
-class Watcher(Protocol):
+class Watcher:
+    """A subclass overrides what it wants to be told of."""
+
+    def before_scope(self) -> None:
+        """A step is about to run, and no scope has opened yet."""
+
     def fetching(self) -> contextlib.AbstractContextManager[None]:
         """Around the wait for a batch."""
+        return contextlib.nullcontext()
 
     def run(self, step: Watched, batch: object, call: Callable[[], Result]) -> Result:
         """Returns `call()`, which runs `step` on `batch` as often as it is called."""
+        return call()
 
 
 _watchers: contextvars.ContextVar[tuple[Watcher, ...]] = contextvars.ContextVar("all", default=())
@@ -41,6 +48,11 @@ def watching(watcher: Watcher) -> contextlib.AbstractContextManager[None]:
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
     return lifetimes.holding(_watchers, ())
+
+
+def before_scope() -> None:
+    for watcher in _watchers.get():
+        watcher.before_scope()
 
 
 @contextlib.contextmanager

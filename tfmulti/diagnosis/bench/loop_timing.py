@@ -1,7 +1,6 @@
 """Time a script's own loop of `tfmulti.step` calls, and then the same calls on replayed batches."""
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
@@ -14,7 +13,8 @@ from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
 from tfmulti.input.batches import examples_in
 from tfmulti.input.stopwatch import Stopwatch
-from tfmulti.training.watchers import Watched
+from tfmulti.runtime import scope
+from tfmulti.training.watchers import Watched, Watcher
 
 Result = TypeVar("Result")
 _Replay = Callable[[], object]
@@ -29,9 +29,7 @@ class _Training:
     others: OtherPrograms
 
 
-class LoopTimer:
-    """A watcher of steps."""
-
+class LoopTimer(Watcher):
     def __init__(
         self, windows: Windows, batch_sizes: Sequence[int], end: Callable[[], NoReturn]
     ) -> None:
@@ -46,8 +44,11 @@ class LoopTimer:
     def has_trained(self) -> bool:
         return self._training is not None
 
-    def fetching(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def before_scope(self) -> None:
+        """A script with no scope gets one, and its steps then move the layers that they call."""
+        tell(unscoped=True)
+        with scope.scope():
+            pass
 
     def run(self, step: Watched, batch: object, call: Callable[[], Result]) -> Result:
         result, size = call(), examples_in(batch)

@@ -1,7 +1,6 @@
 """Run a user's script up to its first `fit` or loop of steps, and measure that. A child."""
 
 import contextlib
-import dataclasses
 import functools
 import gc
 import json
@@ -25,10 +24,8 @@ from tfmulti.diagnosis.bench.runs import ChildTask
 from tfmulti.diagnosis.bench.windows import Windows
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error, RequestError
-from tfmulti.hardware import survey
-from tfmulti.runtime import mirror, placement, scope
+from tfmulti.runtime import mirror, placement
 from tfmulti.training import watchers
-from tfmulti.training.step import Step
 
 _CHOICE = ("devices", "num_gpus", "max_gpus", "virtual_devices", "distribution_strategy")
 _WRITERS = (
@@ -61,7 +58,6 @@ def main(request: ChildTask, argv: list[str]) -> None:
         lambda: _end_with(watch.measure),
     )
     keras.Model.fit = fit
-    _give_steps_a_scope()
     sys.argv[:] = argv
     sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
     tell(alive=True)
@@ -93,46 +89,22 @@ def _end_with(measure: Callable[[], None]) -> NoReturn:
     os._exit(status)
 
 
-def _give_steps_a_scope() -> None:
-    """A script with no scope gets one at its first step, which moves the layers that it calls."""
-    usual = Step.group
-
-    def group(step: Step) -> groups.Group | None:
-        if usual(step) is None:
-            tell(unscoped=True)
-            with scope.scope():
-                pass
-        return usual(step)
-
-    Step.group = group  # type: ignore[assignment, method-assign]
-
-
 def _steer_scopes(asked: dict[str, object], count: int) -> None:
     """Every scope gets the first `count` of the devices that bench or the script asks for."""
-    resolve, mask = settings.resolve, os.environ.get(survey.VISIBLE_DEVICES)
     choice = settings.combine(asked, {}, {})
     forced = {name: getattr(choice, name) for name in _CHOICE} if asked else {}
     if set(asked) == {"virtual_devices"}:  # it says how to cut, and leaves open what
         forced = {"virtual_devices": choice.virtual_devices}
-    forced |= {"worker_hosts": (), "task_index": None}
+    settings.overrule({**forced, "worker_hosts": (), "task_index": None})
 
-    def place(chosen: settings.Settings) -> placement.Placement:
-        # CUDA has read the variable by now, so a script's own value could only confuse.
-        os.environ.pop(survey.VISIBLE_DEVICES, None)
-        os.environ.update({} if mask is None else {survey.VISIBLE_DEVICES: mask})
-        found = placement.place(chosen)
+    def report(found: placement.Placement) -> None:
         pool = {"count": len(found.devices), "shared": found.shared}
         tell(pool={**pool, "gpus": len(found.plan.gpus), "uuids": found.plan.uuids})
-        return dataclasses.replace(found, devices=found.devices[:count])
 
-    vars(settings)["resolve"] = lambda **given: dataclasses.replace(resolve(**given), **forced)
-    vars(scope)["place"] = place
-    # Logical devices that stay idle must not keep their cores from the ones being measured.
-    share_cpu = placement.share_cpu
-    vars(placement)["share_cpu"] = lambda _: share_cpu(count)
+    placement.limit(count, report)
     # A script with no scope starts TensorFlow itself. One with a scope may yet ask for less.
     with contextlib.suppress(*(() if asked else (RequestError,))):
-        place(settings.resolve())
+        placement.place(settings.resolve())
 
 
 def _take_over(model: keras.Model, count: int) -> None:

@@ -26,11 +26,11 @@ class MonitoredFit:
 
     def __init__(self, model: keras.Model, data: object) -> None:
         self._model, self._setup = model, _setup_of(data, groups.owner(model))
-        self._place = reports.Venue.of_model(model)
+        self._venue = reports.Venue.of_model(model)
         self._timer = FitTimer(model)
         self._run, self._epoch = Laps(), Laps()
         self._first_reading = 0
-        self.gauges = Gauges(reports.gpus_of(self._place.group))
+        self.gauges = Gauges(reports.gpus_of(self._venue.group))
         self.timesheet = Timesheet()
         self.traffic = 0.0  # the seconds that a step communicates
 
@@ -78,7 +78,7 @@ class MonitoredFit:
             is_grouped=model.steps_per_execution > 1,
         )
         size, traces = self._timer.watch.largest(), _traces(model.train_function)
-        steps = reports.Steps(self._place, setup, self._run, size, traces, self.traffic)
+        steps = reports.Steps(self._venue, setup, self._run, size, traces, self.traffic)
         report = reports.report(steps, self.gauges, spent)
         self.timesheet.leave_out(stopwatch.now() - began)
         return report

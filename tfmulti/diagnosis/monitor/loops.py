@@ -17,12 +17,12 @@ from tfmulti.diagnosis.monitor.verdict import Report
 from tfmulti.input import stopwatch
 from tfmulti.input.batches import examples_in
 from tfmulti.training import traffic
-from tfmulti.training.watchers import Watched
+from tfmulti.training.watchers import Watched, Watcher
 
 Result = TypeVar("Result")
 
 
-class MonitoredLoop:
+class MonitoredLoop(Watcher):
     """A watcher of steps that keeps their times."""
 
     def __init__(self) -> None:
@@ -61,8 +61,8 @@ class MonitoredLoop:
         seconds = 0.0
         if group and group.workers == 1:  # other workers need not have a monitor here
             seconds = traffic.seconds(group, traffic.bytes_of(step.summaries))
-        place, size = reports.Venue.of_group(group), self._watch.largest(step)
-        steps = reports.Steps(place, setup, laps, size, traces, seconds)
+        venue, size = reports.Venue.of_group(group), self._watch.largest(step)
+        steps = reports.Steps(venue, setup, laps, size, traces, seconds)
         return reports.report(steps, self.gauges, spent)
 
     def _spent(self) -> Spent:

@@ -76,7 +76,7 @@ class Venue:
 class Steps:
     """The steps that were measured."""
 
-    place: Venue
+    venue: Venue
     setup: Setup
     laps: Laps
     batch_size: int
@@ -87,7 +87,8 @@ class Steps:
 def gpus_of(group: Group | None) -> list[Gpu]:
     """Those whose load the monitor reads."""
     if group:
-        return [c for c in survey.read_gpus()[0] if c.uuid in group.uuids] if group.uuids else []
+        known = survey.read_gpus()[0] if group.uuids else ()
+        return [gpu for gpu in known if gpu.uuid in group.uuids]
     # The idle ones too, since they answer "why is only one GPU working?".
     visible = {int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")}
     gpus = survey.survey().gpus if visible else ()
@@ -95,11 +96,11 @@ def gpus_of(group: Group | None) -> list[Gpu]:
 
 
 def report(steps: Steps, gauges: Gauges, spent: Spent) -> Report:
-    place, totals = steps.place, steps.laps.usual
+    venue, totals = steps.venue, steps.laps.usual
     computing, talking = _divide(steps, gauges)
     whole = spent.lasting or 1.0
     waiting, working = spent.waiting / whole, spent.working / whole
-    shard = place.group.settings.shard if place.group else "none"
+    shard = venue.group.settings.shard if venue.group else "none"
     return Report(
         examples_per_second=totals.examples_per_second,
         input_wait=waiting,
@@ -109,10 +110,10 @@ def report(steps: Steps, gauges: Gauges, spent: Spent) -> Report:
         callbacks=spent.callbacks / whole,
         steps=int(totals.batches),
         batch_size=steps.batch_size,
-        devices=place.devices,
-        shared=place.is_shared,
-        split=place.is_split,
-        idle_devices=place.idle_devices,
+        devices=venue.devices,
+        shared=venue.is_shared,
+        split=venue.is_split,
+        idle_devices=venue.idle_devices,
         cards=gauges.use(),
         validation=spent.validation / whole,
         checkpoints=spent.checkpoints / whole,
@@ -120,13 +121,13 @@ def report(steps: Steps, gauges: Gauges, spent: Spent) -> Report:
         slowest_callback=spent.slowest_callback,
         seconds=spent.lasting + spent.startup,
         startup_seconds=spent.startup,
-        _setup=dataclasses.replace(steps.setup, on_gpus=place.on_gpus, shard=shard),
+        _setup=dataclasses.replace(steps.setup, on_gpus=venue.on_gpus, shard=shard),
     )
 
 
 def _divide(steps: Steps, gauges: Gauges) -> tuple[float, float]:
     """The fractions of a step that are compute and communication."""
-    place, totals = steps.place, steps.laps.usual
+    venue, totals = steps.venue, steps.laps.usual
     # The traffic is timed at its fastest, so it is set against a quick step.
     busy = sorted(steps.laps.busy) or [totals.stepping / totals.batches]
     step = max(busy[len(busy) // 10], 1e-9)
@@ -134,7 +135,7 @@ def _divide(steps: Steps, gauges: Gauges) -> tuple[float, float]:
     loads = sorted((gpu.load for gpu in gauges.use() if gpu.load is not None), reverse=True)
     if loads and len(gauges.readings) >= _ENOUGH_READINGS:
         # A GPU counts as loaded while it sums, and a split's stages take turns.
-        load = (sum if place.is_split else statistics.fmean)(loads[: place.devices])
+        load = (sum if venue.is_split else statistics.fmean)(loads[: venue.devices])
         working = (totals.stepping - totals.waited) / totals.seconds
         computing = load / max(working, 1e-9) - talking
     elif steps.setup.is_eager:  # Python's time for each op cannot be told from the op's
@@ -142,12 +143,12 @@ def _divide(steps: Steps, gauges: Gauges) -> tuple[float, float]:
     elif not steps.traces:
         computing = 1 - talking
     else:
-        copies = len(place.names) if place.is_mirrored else 1
+        copies = len(venue.names) if venue.is_mirrored else 1
         cost = costs.of(steps.traces[0], steps.batch_size, copies)
-        if place.on_gpus:  # whose speed is not known, so they get what the host leaves
+        if venue.on_gpus:  # whose speed is not known, so they get what the host leaves
             computing = 1 - talking - cost.host / step
         else:
-            examples = cost.examples * copies / (place.devices if place.is_mirrored else 1)
+            examples = cost.examples * copies / (venue.devices if venue.is_mirrored else 1)
             scale = (1 - talking) / (cost.host + examples + copies * cost.copy)
             computing = examples * scale
             talking += (copies - 1) * cost.copy * scale  # one processor updates them in turn

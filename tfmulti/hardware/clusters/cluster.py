@@ -27,9 +27,7 @@ class Cluster:
     source: str
     sharers: tuple[int, int] = (0, 1)  # this worker's place among those shown the same GPUs
     allowed: tuple[str, ...] = field(default=(), compare=False)  # further hosts that may connect
-    keys: tuple[bytes, ...] = field(
-        default=(), compare=False, repr=False
-    )  # if ranks agreed on them
+    keys: tuple[bytes, ...] = field(default=(), compare=False, repr=False)  # agreed over MPI
 
     @property
     def hosts(self) -> list[str]:

@@ -168,7 +168,8 @@ def _places(
     places: dict[Node, Place] = {}
     begun = 0
     for node in block.nodes:
-        begun += node.type in borders
+        if node.type in borders:
+            begun += 1
         phase, earlier = begun, needs(node)
         if node in last:
             phase = len(collectives) + 1

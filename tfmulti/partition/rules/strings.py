@@ -47,8 +47,8 @@ def sparse_to_dense(site: Site) -> Rule:
 
 @rule("SparseTensorDenseMatMul")
 def sparse_product(site: Site) -> Rule:
-    rows = site.entries(2)[site.op.attr("adjoint_a")]
-    columns = site.shape(3)[not site.op.attr("adjoint_b")]
+    rows = site.entries(2)[1 if site.op.attr("adjoint_a") else 0]
+    columns = site.shape(3)[0 if site.op.attr("adjoint_b") else 1]
     return Axes(site, {}, [None], given={0: [rows, columns]})
 
 

@@ -101,7 +101,8 @@ class _DefinitionReader:
             return [
                 first | later for first, later in zip(taken, results, strict=True)
             ], communicates
-        arms = [self.read(body, taken[node.op in ("Case", "If") :], compiled) for body in bodies]
+        passed = taken[1:] if node.op in ("Case", "If") else taken  # the first chooses the branch
+        arms = [self.read(body, passed, compiled) for body in bodies]
         columns = zip(*(results for results, _ in arms), strict=True)
         return [_NONE.union(*column) for column in columns], any(sends for _, sends in arms)
 
