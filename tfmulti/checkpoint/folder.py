@@ -70,7 +70,9 @@ class Folder:
         if self._open and fit is self._open.origin.fit:
             layers = list(self._open.origin.layers)
         found = {place: _origin(place) for place in self.places() if place not in self._left}
-        if any(not each or len(each.earlier) < len(self._finished) for each in found.values()):
+        if any(
+            not origin or len(origin.earlier) < len(self._finished) for origin in found.values()
+        ):
             self._start_again()  # no fit so far has taken it, so those were of another run
         place = self._own(found, fit, layers)
         if place and (writer := found[place]):

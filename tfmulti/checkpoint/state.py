@@ -77,7 +77,7 @@ class Running:
     def of(model: keras.Model) -> "Running":
         shared = compat.global_seeds(create=False)
         return Running(
-            [each.state.numpy().tolist() for each in compat.seed_generators(model)],
+            [generator.state.numpy().tolist() for generator in compat.seed_generators(model)],
             shared and shared.state.numpy().tolist(),
             [variable.numpy() for variable in model.metrics_variables],
             [variable.numpy().tolist() for variable in _map_seeds(model)],

@@ -26,8 +26,8 @@ def describe(path: str | None) -> dict[str, Any]:
     if not path or not (found := digest(path)):
         return {"path": path, "digest": None}
     folder, name = os.path.split(path)
-    data = [each for each in _files.listdir(folder or ".") if each.startswith(f"{name}.data-")]
-    endings = [".index", *(each.removeprefix(name) for each in data)]
+    data = [file for file in _files.listdir(folder or ".") if file.startswith(f"{name}.data-")]
+    endings = [".index", *(file.removeprefix(name) for file in data)]
     return {"path": path, "digest": found, "endings": endings}
 
 

@@ -68,7 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prepare(argv: Sequence[str]) -> list[str]:
     """Spell out what argparse would misread: `--wait train.py`, and `-m package.train`."""
-    switches = {name for each in _SETTINGS if each.switch for name in options.spellings(each.name)}
+    switches = {
+        name for option in _SETTINGS if option.switch for name in options.spellings(option.name)
+    }
     words, place = list(argv), 0
     while place < len(words) and words[place].startswith("--") and words[place] != "--":
         word, following = words[place], "".join(words[place + 1 : place + 2])

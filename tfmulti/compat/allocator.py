@@ -135,12 +135,12 @@ def fail_on_purpose(device: str) -> None:
 def all_variables() -> list[tf.Variable]:
     """The variables of this process, with each copy and shard by itself."""
     gc.unfreeze()  # or it lists only the newer objects
-    stored = (each for each in gc.get_objects() if issubclass(type(each), _Stored))
+    stored = (found for found in gc.get_objects() if issubclass(type(found), _Stored))
     # A sharded variable reads its shards to give a handle. What `assign` returns shares a handle
     # with its variable, which must come later to be the one that is listed.
-    plain = (each for each in stored if type(each).handle is _Stored.handle)
+    plain = (variable for variable in stored if type(variable).handle is _Stored.handle)
     ordered = sorted(plain, key=lambda each: type(each) is not _Assigned)
-    handles = ((vars(each).get("_handle"), each) for each in ordered)
+    handles = ((vars(variable).get("_handle"), variable) for variable in ordered)
     return list({id(h): each for h, each in handles if hasattr(h, "backing_device")}.values())
 
 

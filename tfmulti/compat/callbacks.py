@@ -63,7 +63,7 @@ def lead(callback: keras.callbacks.Callback, timer: Timer) -> bool:
     holder = _caller(lambda own, _: isinstance(own, keras.callbacks.CallbackList)).get("self")
     if holder is None or callback not in holder.callbacks:
         return False
-    timed = _TimedList([callback, *(each for each in holder.callbacks if each is not callback)])
+    timed = _TimedList([callback, *(other for other in holder.callbacks if other is not callback)])
     timed.timers = {**getattr(holder.callbacks, "timers", {}), id(callback): timer}
     holder.callbacks = timed
     return True

@@ -20,7 +20,7 @@ _OnRead = find("tensorflow.python.distribute.values:SyncOnReadVariable")
 def holds_iterator(checkpoint: tf.train.Checkpoint) -> bool:
     """Whether a `tf.data` iterator is among the objects that it saves."""
     held = _list_objects(checkpoint._saver._graph_view)
-    return any(isinstance(each, tf.data.Iterator) for each in held)
+    return any(isinstance(saved, tf.data.Iterator) for saved in held)
 
 
 def file_holds_iterator(path: str) -> bool:
@@ -30,7 +30,7 @@ def file_holds_iterator(path: str) -> bool:
 def sums_over_workers(checkpoint: tf.train.Checkpoint) -> bool:
     """Whether reading its variables takes a collective, as for a metric of a `strategy.run`."""
     held = _list_objects(checkpoint._saver._graph_view)
-    stored = ((each, variables.storage(each)) for each in held)
+    stored = ((saved, variables.storage(saved)) for saved in held)
     # TensorFlow sums a bare variable's copies in any case, and Keras reads it as any other code.
     return any(
         isinstance(value, _OnRead) and (each is value or getattr(value, "_is_spread", True))

@@ -152,10 +152,10 @@ def columns(node: tf.data.Dataset) -> list[Tensor]:
     if kind(node) not in ("tensor", "tensorslice"):
         return []
     spec = node.element_spec
-    if any(isinstance(each, tf.data.DatasetSpec) for each in tf.nest.flatten(spec)):
+    if any(isinstance(part, tf.data.DatasetSpec) for part in tf.nest.flatten(spec)):
         return []
     whole = from_tensors(batch_spec(spec) if kind(node) == "tensorslice" else spec, node._tensors)
-    return [each for each in tf.nest.flatten(whole) if tf.is_tensor(each)]
+    return [part for part in tf.nest.flatten(whole) if tf.is_tensor(part)]
 
 
 def arguments(node: tf.data.Dataset) -> list[tf.Tensor]:
@@ -163,9 +163,9 @@ def arguments(node: tf.data.Dataset) -> list[tf.Tensor]:
     held = [value for name, value in vars(node).items() if name not in _NO_ARGUMENTS]
     held += node._tensors if kind(node) == "list" else []
     return [
-        each
-        for each in tf.nest.flatten([v for v in held if isinstance(v, tf.Tensor | list | tuple)])
-        if isinstance(each, tf.Tensor)
+        value
+        for value in tf.nest.flatten([v for v in held if isinstance(v, tf.Tensor | list | tuple)])
+        if isinstance(value, tf.Tensor)
     ]
 
 
@@ -176,8 +176,8 @@ def ordering(node: tf.data.Dataset) -> list[object]:
         "_num_parallel_reads",
         *(["_buffer_size"] if kind(node) == "shuffle" else []),
     ]
-    given = [int(each) for each in map(vars(node).get, names) if each is not None]
-    return [os.cpu_count() if each == tf.data.AUTOTUNE else each for each in given]
+    given = [int(number) for number in map(vars(node).get, names) if number is not None]
+    return [os.cpu_count() if number == tf.data.AUTOTUNE else number for number in given]
 
 
 def counts_from(node: tf.data.Dataset) -> int | None:
@@ -185,7 +185,7 @@ def counts_from(node: tf.data.Dataset) -> int | None:
     if kind(node) != "variant" or node.element_spec != tf.TensorSpec([], tf.int64):
         return None
     graph = tf.compat.v1.GraphDef.FromString(node._as_serialized_graph().numpy())
-    is_range = {each.op for each in graph.node} <= {"Const", "RangeDataset", "_Retval"}
+    is_range = {op.op for op in graph.node} <= {"Const", "RangeDataset", "_Retval"}
     return int(next(iter(node), 0)) if is_range else None
 
 

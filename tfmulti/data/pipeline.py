@@ -35,8 +35,8 @@ def _image_size(value: object) -> tuple[int, int]:
 def _paths(source: Data) -> list[str] | None:
     """The paths or globs that `source` is, if it is any."""
     given = source if isinstance(source, list | tuple) else [source]
-    if given and all(isinstance(each, str | bytes | os.PathLike) for each in given):
-        return [os.path.expanduser(os.fsdecode(each)) for each in given]
+    if given and all(isinstance(path, str | bytes | os.PathLike) for path in given):
+        return [os.path.expanduser(os.fsdecode(path)) for path in given]
     return None
 
 

@@ -61,11 +61,11 @@ def from_stuck(failed: team.Team, *, is_full: bool) -> None:
     failures = allocator.take_failures(failed.began)
     failures = {d: maps for d, maps in failures.items() if is_full and d not in failed.waiting}
     freed = _find_freed(failures) if failures else []
-    lost = [each.buffer.variable for each in freed if each.value is None]
-    lost += _restore([each for each in freed if each.value is not None])
+    lost = [entry.buffer.variable for entry in freed if entry.value is None]
+    lost += _restore([entry for entry in freed if entry.value is not None])
     pairs = zip(failed.devices, failed.held, strict=True)
-    handles = {id(each) for device, held in pairs if device not in failures for each in held}
-    lost += [each for each in allocator.all_variables() if id(each.handle) in handles]
+    handles = {id(handle) for device, held in pairs if device not in failures for handle in held}
+    lost += [variable for variable in allocator.all_variables() if id(variable.handle) in handles]
     failed.is_rescued = allocator.abandon(lost)
 
 
@@ -79,9 +79,9 @@ def _find_freed(failures: Mapping[str, Sequence[MemoryMap]]) -> list[_Freed]:
         list(pool.map(allocator.fail_on_purpose, failures))
     now = allocator.take_failures(began)
     return [
-        each
+        entry
         for device, maps in failures.items()
-        for each in _freed_on(device, buffers[device], maps, now[device][-1])
+        for entry in _freed_on(device, buffers[device], maps, now[device][-1])
     ]
 
 
@@ -104,7 +104,7 @@ def _freed_on(
 
 def _restore(freed: Sequence[_Freed]) -> list[tf.Variable]:
     """Give each variable new memory and its value. Returns those whose value is lost."""
-    saved = {id(each.buffer.variable.handle): each.value for each in freed}
+    saved = {id(entry.buffer.variable.handle): entry.value for entry in freed}
 
     def value_of(variable: tf.Variable) -> npt.NDArray[np.generic] | None:
         copies = (variable, *allocator.equal_copies(variable))
@@ -112,7 +112,7 @@ def _restore(freed: Sequence[_Freed]) -> list[tf.Variable]:
         return next((value for value in values if value is not None), None)
 
     lost = []
-    for buffer in sorted((each.buffer for each in freed), key=lambda buffer: -buffer.size):
+    for buffer in sorted((entry.buffer for entry in freed), key=lambda buffer: -buffer.size):
         variable, value = buffer.variable, value_of(buffer.variable)
         is_restored = value is not None
         if value is None:

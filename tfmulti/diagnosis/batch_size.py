@@ -148,13 +148,15 @@ def _without_collectives(model: keras.Model) -> Iterator[None]:
 def _restoring(model: keras.Model) -> Iterator[None]:
     """Put the model's state back afterwards. A copy stands in for an unbuilt optimizer."""
     fresh = [optimizer for optimizer in mirroring.optimizers_of(model) if not optimizer.built]
-    spared = {k: v for k, v in vars(model).items() if any(v is each for each in fresh)}
+    spared = {k: v for k, v in vars(model).items() if any(v is unbuilt for unbuilt in fresh)}
     held = [*model.variables, *model.metrics_variables]
     held += [v for optimizer in mirroring.optimizers_of(model) for v in optimizer.variables]
     for layer in keras_models.layers(model):
         held += [value for value in vars(layer).values() if isinstance(value, tf.Variable)]
     values = [variable.numpy() for variable in held]
-    twins = {id(each): type(each).from_config(each.get_config()) for each in fresh}
+    twins = {
+        id(optimizer): type(optimizer).from_config(optimizer.get_config()) for optimizer in fresh
+    }
     try:
         vars(model).update({name: twins[id(optimizer)] for name, optimizer in spared.items()})
         if plan := getattr(model, "split_plan", None):

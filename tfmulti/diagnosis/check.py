@@ -105,7 +105,7 @@ def check(
 def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group) -> CheckReport:
     alone = strategy.narrowed(group, group.devices[:1])
     idle = _idle_weights(_built(build, alone, sample[0]), sample)
-    one, many = (_built(build, each, sample[0]) for each in (alone, group))
+    one, many = (_built(build, devices, sample[0]) for devices in (alone, group))
     half = keras_models.is_half(one)
     tolerance = HALF_TOLERANCE if half else TOLERANCE
     for source, copy in zip(*map(mirroring.state_of, (one, many)), strict=True):
@@ -115,7 +115,7 @@ def _compare(build: Callable[[], keras.Model], sample: list[Nest], group: Group)
     for model in (one, many):
         with saving.fresh_global_seeds(), tracing.seeded(1):
             logs = [_train(model, batch) for batch in sample]
-        losses = [each.get("loss", 0.0) for each in logs if isinstance(each, dict)]
+        losses = [log.get("loss", 0.0) for log in logs if isinstance(log, dict)]
         numbers = [*losses, *map(_values, model.trainable_weights)]
         is_finite.append(
             all(np.isfinite(np.asarray(number, "float64")).all() for number in numbers)

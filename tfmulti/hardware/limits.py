@@ -40,7 +40,7 @@ def _groups(controller: str, membership: Path, mount: Path) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             path = PurePosixPath(name.lstrip("/"))
             root = mount / controller if controllers else mount
-            yield from (root / each for each in (path, *path.parents))
+            yield from (root / ancestor for ancestor in (path, *path.parents))
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:

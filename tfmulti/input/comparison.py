@@ -70,7 +70,7 @@ def refusal(cause: str) -> Error:
 
 def of(last: DatasetStage) -> Likeness:
     """Compare the workers' pipelines. All workers get the same finding."""
-    tensors = [each for stage in last.walk() for each in (*stage.columns, *stage.constants())]
+    tensors = [tensor for stage in last.walk() for tensor in (*stage.columns, *stage.constants())]
     known = Files(tensors)
     found = _Comparison(known, all(_everyones(stages.reads_records(last)))).of(last)
     columns = (column for stage in last.walk() for column in stage.columns)
@@ -133,8 +133,8 @@ class _Comparison:
             kept = compared and repr(tf.make_ndarray(compared.get_attr("value")).tolist())
             is_apart = _are_classes(self._code(stage, compared), kept)
             is_by_content = all(
-                each.kind in _BY_CONTENT and not any(map(draws.is_draw, each.operations()))
-                for each in stage.walk()
+                earlier.kind in _BY_CONTENT and not any(map(draws.is_draw, earlier.operations()))
+                for earlier in stage.walk()
             )
             if all(_everyones(is_by_content)) and earlier.relation <= Relation.REORDERED:
                 earlier = Likeness(Relation.ALIGNED)
@@ -264,12 +264,12 @@ def _together(kind: str, inputs: Sequence[Likeness]) -> Likeness:
         found = _together("concatenate", inputs[1:])
         return _at_least(found, min(inputs[0].relation, Relation.REORDERED))
     worst = max(inputs, key=lambda each: (each.relation, each.file is not None))
-    is_varied = any(each.is_varied for each in inputs)
+    is_varied = any(found.is_varied for found in inputs)
     if worst.relation is not Relation.SEPARATE:
         return dataclasses.replace(worst, is_varied=is_varied)
     if kind == "zip":
         return _PARTLY_EQUAL if is_varied and not worst.file else worst
-    if all(each.relation is Relation.SEPARATE for each in inputs):
+    if all(found.relation is Relation.SEPARATE for found in inputs):
         return worst
     return Likeness(Relation.UNCLEAR, "only some of the datasets that they combine are separate")
 

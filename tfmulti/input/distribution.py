@@ -278,7 +278,7 @@ class Distributor:
         """Make unseeded `tfmulti.dataset`s shuffle as the chief's do. Returns the first key."""
         shuffled = [builder for builder in builders.within(self.dataset) if builder.order]
         own = [builder.plan.key for builder in shuffled]
-        keys = [Key(*each) for each in peers.from_chief(self._group, "a dataset's seeds", own)]
+        keys = [Key(*fields) for fields in peers.from_chief(self._group, "a dataset's seeds", own)]
         for order, key in zip(builders.orders(self.dataset), keys, strict=False):
             order.salt = key.salt
         return keys[0] if keys else None

@@ -56,7 +56,7 @@ class Feed:
         self._form = Form(spec, lambda leaf: leaf is not None)
         self._specs = self._form.tensors(spec)
         varies = not epochs.FETCHES_EAGERLY and any(
-            each.shape.rank and each.shape[0] is None for each in self._specs
+            part.shape.rank and part.shape[0] is None for part in self._specs
         )
         # A batch without tensors, of which every real one is a copy.
         self._template = Batch(self._form, (), transform=transform, varies=varies, zipped=True)
@@ -91,7 +91,9 @@ class Feed:
     def _on_host(self, dataset: InputDataset, length: int | None) -> Iterator[Batch]:
         if not isinstance(dataset, tf.data.Dataset):  # the user has distributed it
             padding = padding_values(dataset)
-            yield from (batches.of(each, self._template.transform, padding) for each in dataset)
+            yield from (
+                batches.of(element, self._template.transform, padding) for element in dataset
+            )
             return
         yield from map(self._template.holding, _elements(dataset, self._form, length))
 

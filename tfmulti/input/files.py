@@ -89,7 +89,7 @@ def _contents(files: Sequence[File], pool: concurrent.futures.Executor) -> dict[
     found = {file: _number(file[1:] if file.version else file.path) for file in files}
     versions = np.array(list(found.values()), np.uint64)
     sizes = np.array([file.size for file in files], np.uint64)
-    own = [fingerprints.in_any_order(each) for each in (versions, sizes)]
+    own = [fingerprints.in_any_order(numbers) for numbers in (versions, sizes)]
     workers = peers.program()
     all_versions, all_sizes = zip(*workers.exchange("a dataset's files", own), strict=True)
     if peers.are_equal(all_versions):

@@ -42,9 +42,11 @@ def side_by_side(
     chosen = chosen or [bool(shape) for shape in next(filter(None, seen), ())]
     if not any(chosen):
         return own
-    cut = [[s for s, is_part in zip(each or (), chosen, strict=False) if is_part] for each in seen]
-    lengths = [{shape[0] or 0 for shape in each} for each in cut]
-    widths = [[shape[1:] for shape in each] for each in cut]
+    cut = [
+        [s for s, is_part in zip(theirs or (), chosen, strict=False) if is_part] for theirs in seen
+    ]
+    lengths = [{shape[0] or 0 for shape in theirs} for theirs in cut]
+    widths = [[shape[1:] for shape in theirs] for theirs in cut]
     if all(len(length) == 1 for length in lengths) and are_equal(widths):
         counts = batches.spread([min(length) for length in lengths], len(group.devices))
         return dataclasses.replace(own, total=sum(counts), counts=counts, divided=tuple(chosen))

@@ -134,7 +134,9 @@ def _of_builder(dataset: tf.data.Dataset, builder: builders.PipelineBuilder) -> 
             DatasetStage("tfrecord", [source]) if hidden.files and not hidden.arrays else source
         )
     traced = (function for node in datasets.walk(dataset) for function in datasets.functions(node))
-    parse = [each.function for each in traced if datasets.python_function(each) is plan.parse]
+    parse = [
+        function.function for function in traced if datasets.python_function(function) is plan.parse
+    ]
     given = repr((plan.subset, plan.batch_size, plan.key is None, plan.cache))
     seeds = plan.key and plan.key.seed  # the workers share the salt
     return DatasetStage(

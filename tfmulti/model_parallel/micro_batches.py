@@ -184,7 +184,9 @@ class _Trace:
                 tape.watch(_differentiable(given))
                 outputs = call(*args, **kwargs)
             if any(map(gradients.is_custom, _ops_since(graph, first))):
-                self.gradients += [(number, each) for each in _backward(tape, given, outputs)]
+                self.gradients += [
+                    (number, gradient) for gradient in _backward(tape, given, outputs)
+                ]
         types = {op.type for op in _ops_since(graph, first)}
 
         if scope.losses:

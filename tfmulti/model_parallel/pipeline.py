@@ -91,7 +91,7 @@ class Pipeline:
         watched = [
             candidate for candidate in candidates if stage_ops.is_watched(_tensor(candidate))
         ]
-        return watched if stage_ops.is_first_order([_tensor(each) for each in watched]) else []
+        return watched if stage_ops.is_first_order([_tensor(source) for source in watched]) else []
 
     def _decision(self, walk: compat.Walk, inputs: compat.Inputs) -> Decision:
         training = compat.training()
@@ -212,7 +212,7 @@ def _with_backward(
                 [g[examples] for _, g in used],
                 stop_gradients=traced,
             )
-            sums = [_add(*each) for each in zip(sums, gradients, fixed, strict=True)]
+            sums = [_add(*operands) for operands in zip(sums, gradients, fixed, strict=True)]
             by_leg: dict[int, list[Gradient]] = {}
             for source, total in zip(sources, sums, strict=True):
                 if total is not None and id(source) in part.route.first_leg:

@@ -80,7 +80,7 @@ def split_model(
             'stages are very uneven. tfmulti.scope(shard="weights"), without split_model, divides '
             "each layer's weights among the devices.",
             "/".join(unit.path),
-            100 * unit.bytes // sum(each.bytes for each in units),
+            100 * unit.bytes // sum(other.bytes for other in units),
             model.name,
         )
     return model
@@ -114,7 +114,7 @@ def _open_group() -> groups.Group:
 
 def _names(at: object, devices: int) -> list[str]:
     given = list(at) if isinstance(at, list | tuple) else [at]
-    names = [each.name if isinstance(each, keras.Layer) else each for each in given]
+    names = [layer.name if isinstance(layer, keras.Layer) else layer for layer in given]
     if not all(isinstance(name, str) for name in names):
         raise RequestError(
             f'at takes layers or their names, such as at=["block3_conv1"], not {at!r}.'

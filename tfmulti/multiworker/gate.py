@@ -49,7 +49,7 @@ class Gate:
             outbound.listen(socket.SOMAXCONN)
             os.dup(outbound.fileno())  # if the relay is killed, no one else may get this port
             port = outbound.getsockname()[1]
-            route = [f"{relay.host_for(each)}:{port}" for each in range(len(cluster.addresses))]
+            route = [f"{relay.host_for(worker)}:{port}" for worker in range(len(cluster.addresses))]
             route[cluster.worker] = f"127.0.0.1:{self._private.number}"
             try:
                 with self._private.starting():

@@ -61,7 +61,7 @@ class Watch:
         self._gate = gate
         self._addresses = addresses
         self._worker = worker
-        self._others = [each for each in range(len(addresses)) if each != worker]
+        self._others = [other for other in range(len(addresses)) if other != worker]
         self._waits: dict[object, float] = {}
         self._own = Status()
         self._changing = threading.RLock()  # for `_own`
@@ -102,7 +102,7 @@ class Watch:
 
     def names(self, which: Sequence[int], joiner: str = " and ") -> str:
         """Workers by number and address."""
-        return joiner.join(f"worker {each} ({self._addresses[each]})" for each in which)
+        return joiner.join(f"worker {worker} ({self._addresses[worker]})" for worker in which)
 
     @property
     def is_waiting(self) -> bool:
@@ -134,7 +134,7 @@ class Watch:
         finally:
             with self._changing:
                 self.change(
-                    unfinished=[each for each in self._own.unfinished if each != number],
+                    unfinished=[call for call in self._own.unfinished if call != number],
                     failures=[*self._own.failures, *failures],
                 )
 
@@ -249,7 +249,7 @@ class Watch:
         """A worker's messages arrive before the status that it had after sending them."""
         with self._changing:
             own, self._outbox = [self.status(), self._outbox], []
-        everyone = [json.loads(each) for each in channel.exchange(json.dumps(own).encode())]
+        everyone = [json.loads(sent) for sent in channel.exchange(json.dumps(own).encode())]
         for sender, (_, messages) in enumerate(everyone):
             for topic, value in messages:
                 self.listeners[topic](sender, value)
@@ -314,7 +314,7 @@ class Watch:
                     zip(which, pool.map(workers.probe, which, [2] * len(which)), strict=True)
                 )
         except RuntimeError:  # no threads can start once the program is ending
-            return {each: workers.probe(each, 2) for each in which}
+            return {worker: workers.probe(worker, 2) for worker in which}
 
     def _lost(self) -> str | None:
         gone = [each for each, state in self._probe(self._others).items() if state == "gone"]
@@ -328,7 +328,7 @@ class Watch:
         now = [self.status() if i == self._worker else each for i, each in enumerate(self._heard)]
         if found := status.abandoned(now):
             return self._failed(*found)
-        if any(self._heard[each].leaving for each in gone):
+        if any(self._heard[worker].leaving for worker in gone):
             return self._ended(gone)
         return f"Lost {self.names(gone)}: it was killed, it crashed or its network is down."
 

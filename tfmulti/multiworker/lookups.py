@@ -24,8 +24,8 @@ def in_functions(functions: Iterable[Function]) -> list[str]:
         captured, graph = function.captured_inputs, function.graph
         places = graph.inputs[len(graph.inputs) - len(captured) :]
         handles = {place.name: tensor for place, tensor in zip(places, captured, strict=True)}
-        tables = {id(each[0]): each for each in _looked_up(graph, handles)}
-        found += [_fingerprint(*each) for each in tables.values()]
+        tables = {id(table[0]): table for table in _looked_up(graph, handles)}
+        found += [_fingerprint(*table) for table in tables.values()]
     return found
 
 

@@ -104,7 +104,7 @@ class Relay:
                 return
             finally:
                 with self._lock:
-                    self._unchecked = [each for each in self._unchecked if each is not outer]
+                    self._unchecked = [other for other in self._unchecked if other is not outer]
             if is_proven:
                 with ports.connect(self._orders.private_port, next(self._count)) as inner:
                     self._join(inner, outer)
@@ -157,9 +157,9 @@ class Relay:
         raise ConnectionRefusedError
 
     def _join(self, inner: socket.socket, outer: socket.socket) -> None:
-        for each in (inner, outer):
-            each.setblocking(True)
-            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for end in (inner, outer):
+            end.setblocking(True)
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sending[inner] = _start(_carry, inner, outer)
         _carry(outer, inner)
         self._sending[inner].join()
@@ -174,9 +174,9 @@ class Relay:
 def _connections(pid: int) -> set[tuple[tuple[str, int], ...]]:
     """The two ends of each of a process's connections, its own first."""
     return {
-        tuple((end.ip.removeprefix("::ffff:"), end.port) for end in (each.laddr, each.raddr))
-        for each in ports.sockets_of(pid)
-        if each.raddr
+        tuple((end.ip.removeprefix("::ffff:"), end.port) for end in (found.laddr, found.raddr))
+        for found in ports.sockets_of(pid)
+        if found.raddr
     }
 
 

@@ -111,7 +111,7 @@ class Server:
                 )
                 states = [_State(*row) for row in self._channel.gather(np.array(own)).tolist()]
                 for reader, state in enumerate(states):
-                    is_current = all(each.changes >= state.changes for each in states)
+                    is_current = all(other.changes >= state.changes for other in states)
                     if state.wants != _NOTHING and is_current:
                         self._send(state.wants, reader)
                         served = time.monotonic()

@@ -93,4 +93,4 @@ def _deciding(function: Function) -> Iterator[Op]:
 
 def _has(op: Op, effects: Collection[Effect]) -> bool:
     inside = (inner for body in op.bodies for inner in body.walk())
-    return any(each.effect in effects for each in (op, *inside))
+    return any(nested.effect in effects for nested in (op, *inside))

@@ -205,7 +205,7 @@ class Attempt:
         self, tensor: Tensor, argument: Argument, divisions: Mapping[Dimension, Division]
     ) -> Value:
         propagation = self._propagation
-        dimensions = [None if each is None else self._size(each) for each in argument.shape or ()]
+        dimensions = [None if size is None else self._size(size) for size in argument.shape or ()]
         shape = None if argument.shape is None else dimensions
         shared = tensor.dtype == tf.resource and not argument.by_device
         made = propagation.value(tensor, shape, shared=shared, holds=argument.holds)

@@ -57,7 +57,7 @@ def mark(function: Function, optionals: Collection[Output] = ()) -> Function:
             made.on_cpu = True
         is_next = op.type in _NEXT or (op.type == "OptionalGetValue" and any(is_optional))
         if is_next and (batch := _batch(op)):
-            copy.redirect(batch, _marking(_CUT, op.name, [copy.of(each) for each in batch]))
+            copy.redirect(batch, _marking(_CUT, op.name, [copy.of(tensor) for tensor in batch]))
     return _guarded(copy.function(function.arguments, function.results, function.effects))
 
 
@@ -73,8 +73,10 @@ def _batch(op: Op) -> list[Output]:
 
 
 def _marking(kind: str, name: str, batch: Sequence[Output]) -> Op:
-    shapes = [each.op.shapes[each.position] for each in batch]
-    return Op(kind, f"{name}/{kind}", list(batch), [each.dtype for each in batch], shapes=shapes)
+    shapes = [tensor.op.shapes[tensor.position] for tensor in batch]
+    return Op(
+        kind, f"{name}/{kind}", list(batch), [tensor.dtype for tensor in batch], shapes=shapes
+    )
 
 
 class _Copier:
@@ -112,7 +114,7 @@ def _guarded(function: Function) -> Function:
     cuts: list[Op] = []
     following: set[Op] = set()
     for op in function.ops:
-        if any(each in following or each in cuts for each in _needs(op)):
+        if any(earlier in following or earlier in cuts for earlier in _needs(op)):
             following.add(op)
         elif op.type == _CUT and op.shapes[0] and op.shapes[0][0] is None:
             cuts.append(op)
@@ -128,8 +130,8 @@ def _guarded(function: Function) -> Function:
 
     batch = [output for cut in cuts for output in cut.outputs]
     used = dict.fromkeys([*batch, *(operand for op in rest for operand in op.inputs)])
-    taken = [each for each in used if each.op not in rest]
-    results = [each for each in dict.fromkeys(function.results) if each.op in rest]
+    taken = [output for output in used if output.op not in rest]
+    results = [result for result in dict.fromkeys(function.results) if result.op in rest]
 
     def side(kind: str) -> Function:
         copy = _Copier()
@@ -150,7 +152,10 @@ def _guarded(function: Function) -> Function:
         [*(op for op in function.ops if op not in rest), is_full, branch],
         returned,
         [*(op for op in function.effects if op not in rest), branch],
-        {**function.uses, **collections.Counter(each for each in returned if each.op is branch)},
+        {
+            **function.uses,
+            **collections.Counter(output for output in returned if output.op is branch),
+        },
     )
 
 
@@ -191,7 +196,7 @@ class Cutter:
         assert whole.shape
         if isinstance(whole.shape[axis], int):
             return whole.shape[axis]
-        ends = (self._builder.constant([each]) for each in (axis, axis + 1, 1))
+        ends = (self._builder.constant([number]) for number in (axis, axis + 1, 1))
         shape = self._on_host("Shape", whole.tensor)
         return self._shapes.measure(
             self._on_host("StridedSlice", shape, *ends, shrink_axis_mask=1), None

@@ -257,7 +257,7 @@ def needs(node: Node) -> list[Node]:
 def writes(node: Node) -> bool:
     """Whether it changes a resource, or a node inside it does."""
     inside = (inner for body in node.bodies for inner in body.walk())
-    return any(effects.of(each.type) is effects.Effect.WRITE for each in (node, *inside))
+    return any(effects.of(nested.type) is effects.Effect.WRITE for nested in (node, *inside))
 
 
 def needed_everywhere(block: Block, results: Iterable[Tensor]) -> set[Node]:

@@ -119,7 +119,7 @@ class Propagation:
                 sizes.UNKNOWN if tensor.dtype == tf.variant else self.shapes.measure(tensor, axis)
             )
 
-        whole = None if shape is None else tuple(size(*each) for each in enumerate(shape))
+        whole = None if shape is None else tuple(size(*entry) for entry in enumerate(shape))
         node = tensor.node
         if whole is not None:
             node.elements = max(node.elements or 0, sizes.elements(whole))
@@ -193,7 +193,7 @@ class Propagation:
             ]
             outputs = self._values(site, self.add(site, tensors), shapes, PARTIAL)
             for value in outputs:
-                is_of_examples = any(each.whole_batch for each in inputs)
+                is_of_examples = any(operand.whole_batch for operand in inputs)
                 value.whole_batch = is_of_examples and len(value.shape or ()) > 1
             return outputs
         if op.type in SHAPE_READERS or op.type == "Assert":  # these can do with what a device has
@@ -210,7 +210,7 @@ class Propagation:
             return self._values(site, self.add(site, [v.tensor for v in held]), shapes, PRIVATE)
 
         splits = [(i, v.layout) for i, v in enumerate(inputs) if isinstance(v.layout, Split)]
-        splits = [each for each in splits if not is_sharded(each[1])]
+        splits = [split for split in splits if not is_sharded(split[1])]
         splits.sort(key=lambda each: -sizes.elements(inputs[each[0]].shape))
         if op.type in random.STREAMS and (fresh := self._batch_split(shapes[0])):
             splits.append((len(inputs), fresh))

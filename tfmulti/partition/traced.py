@@ -159,13 +159,13 @@ class _FunctionReader:
             names, dtypes = functions.outputs(op_type, attrs)
         else:  # an older kind of call, as in CTC, has its function's name for a type
             results = functions.callee(self.graph, op_type)[0].signature.output_arg
-            names, dtypes = [f"{each.name}:0" for each in results], []
+            names, dtypes = [f"{result.name}:0" for result in results], []
             op_type, attrs = "StatefulPartitionedCall", {"f": AttrValue(func={"name": op_type})}
         source = functions.operation(self.graph, node)
         inputs = [self._tensors[name] for name in node.input if name[0] != "^"]
         op = Op(op_type, node.name, inputs, dtypes, attrs, source=source)
         op.after = [earlier for name in after for earlier in self._done[name]]
-        op.shapes = [_static(each.shape) for each in source.outputs] if source else []
+        op.shapes = [_static(output.shape) for output in source.outputs] if source else []
         op.on_cpu, op.compiled = "CPU" in node.device.upper(), self.compiled
         if self.caller:
             op.name = f"{self.caller.name}/{op.name}"
@@ -182,7 +182,7 @@ class _FunctionReader:
             outputs, done = [], op.after
         elif op.type in ("Identity", "IdentityN"):
             outputs = [self._copy(op, operand) for operand in inputs]
-            done = [each.op for each in outputs if each.op.type != "Argument"]
+            done = [output.op for output in outputs if output.op.type != "Argument"]
         else:
             for name in CONTROL_FLOW.get(op.type, ()):
                 for body in attrs[name].list.func or [attrs[name].func]:

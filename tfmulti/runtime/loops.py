@@ -117,7 +117,7 @@ def _follow_moves(steps: _Steps, function: calls.Polymorphic) -> None:
     """TensorFlow's traces keep the old place of a variable that has moved, as for `fit`."""
     steps.generation = variables.generation()
     for step in filter(None, steps.of_traces.values()):
-        held = (variable for each in step.functions for variable in each.variables)
+        held = (variable for traced_step in step.functions for variable in traced_step.variables)
         if steps.of_python is None and any(map(variables.is_retired, held)):
             steps.of_python = Step(function, group=step.group())
 
@@ -137,8 +137,8 @@ def _watch(steps: _Steps, function: calls.Polymorphic) -> None:
     count = function.experimental_get_tracing_count()
     if steps.watched != count:
         steps.watched = count
-        for each in calls.traces(function):
-            if (notes := calls.notes_of(each)) and not _returns_handles(each):
+        for concrete in calls.traces(function):
+            if (notes := calls.notes_of(concrete)) and not _returns_handles(concrete):
                 lazy_sync.watch(notes)
 
 
@@ -157,7 +157,7 @@ def _step_for(
     """What runs this call of a trace that trains, or None to leave it to TensorFlow."""
     group, key, name = steps.group, id(function), function.graph.name
     if key not in steps.of_traces:
-        if not any(each is function for each in calls.traces(owner)):
+        if not any(concrete is function for concrete in calls.traces(owner)):
             return None  # TensorFlow's own, which makes the variables of a first call
         steps.of_traces[key] = _new_step(steps, owner, function)
     step = steps.of_traces[key]

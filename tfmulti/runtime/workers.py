@@ -111,7 +111,7 @@ def connect(cluster: Cluster, placement: Placement, settings: Settings, all_redu
 
 
 def _overlaps(uuids: list[str], held: list[list[str]]) -> bool:
-    return sum(not set(uuids).isdisjoint(each) for each in held) > 1
+    return sum(not set(uuids).isdisjoint(theirs) for theirs in held) > 1
 
 
 def _initial(value: tf.Tensor) -> tf.Tensor:

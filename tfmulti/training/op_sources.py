@@ -48,7 +48,7 @@ def line_of(op: Op | None) -> str:
     inside = _frames(op)
     own = [frame for frame in inside if not frame.filename.startswith(KERAS)]
     layers = [f for f in inside if not re.search(r"[/\\](backend|ops|utils)[/\\]", f.filename)]
-    frame = next((each[-1] for each in (own, layers, inside) if each), None)
+    frame = next((frames[-1] for frames in (own, layers, inside) if frames), None)
     return f"{frame.filename.replace(KERAS, 'keras' + os.sep)}:{frame.lineno}" if frame else ""
 
 

@@ -94,7 +94,7 @@ class TracedStep:
 
     def _for_each_device(self, captured: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         pairs = zip(self._copies, captured, strict=True)
-        return [each for copies, tensor in pairs for each in copies or [tensor]]
+        return [copy for copies, tensor in pairs for copy in copies or [tensor]]
 
 
 def _foreign(

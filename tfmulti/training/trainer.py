@@ -45,7 +45,9 @@ class LoopFunction:
 
     def handles(self) -> list[tf.Tensor]:
         """The resource handles, in the order of their first use. Some may come several times."""
-        return self._eagerly_used or [t for each in self.traces() for t in trace.handles(each)]
+        return self._eagerly_used or [
+            t for function in self.traces() for t in trace.handles(function)
+        ]
 
     def traces(self) -> list[Function]:
         raise NotImplementedError

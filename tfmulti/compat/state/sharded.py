@@ -234,7 +234,7 @@ def _update(
 
     Keras swaps weights with their averages that way, and a second run would swap them back.
     """
-    if not any(isinstance(each, ShardedVariable) for each in (variable, *args)):
+    if not any(isinstance(given, ShardedVariable) for given in (variable, *args)):
         return type(extended)._update(extended, variable, function, args, kwargs, group)
     first, *others = getattr(variable, "values", [variable])
     with no_strategy():

@@ -31,11 +31,11 @@ def bytes_to_run(file: Path) -> int:
     try:
         [executable] = _fields(file.read_bytes(), _EXECUTABLE)
         [listed] = _fields(_last_record(executable), _ALLOCATIONS)
-        buffers = [allocation.FromString(each) for each in _fields(listed, _VALUES)]
+        buffers = [allocation.FromString(field) for field in _fields(listed, _VALUES)]
     except (find("google.protobuf.message:DecodeError"), IndexError, struct.error) as error:
         raise ValueError(f"{file.name} has an unknown format") from error
     new = (b for b in buffers if not (b.is_entry_computation_parameter or b.is_thread_local))
-    return sum(-(-each.size // _ALIGNMENT) * _ALIGNMENT for each in new)
+    return sum(-(-buffer.size // _ALIGNMENT) * _ALIGNMENT for buffer in new)
 
 
 def _fields(message: bytes, number: int) -> list[bytes]:

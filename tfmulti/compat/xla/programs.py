@@ -65,7 +65,7 @@ def compile_only(name: str, arguments: Sequence[tf.Tensor], results: int) -> Non
 
 def buffer_of(handle: tf.Tensor) -> tf.Tensor:
     """A variable's own buffer, and not a copy."""
-    dtypes = [each.dtype for each in _handle_data(handle).shape_and_type]
+    dtypes = [held.dtype for held in _handle_data(handle).shape_and_type]
     if not dtypes or dtypes[0] == tf.int32:  # which a read would copy to the host
         raise tf.errors.UnimplementedError(None, None, "a variable is int32, or of no known dtype")
     tf.raw_ops.DisableCopyOnRead(resource=handle)

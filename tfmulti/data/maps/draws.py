@@ -92,9 +92,9 @@ class _ForEachExample(Replay):
         results = super().emit(op, inputs)
         is_pure = effects.of(op.type) is effects.Effect.NONE and not reading.subgraphs(op)
         if is_pure and None not in known and all(out.dtype.is_integer for out in op.outputs):
-            given = [each for each in known if each]
-            generator = next((each[0] for each in given if each[0] is not None), None)
-            recipe = (op.type, programs.attributes(op), [each[1] for each in given])
+            given = [origin for origin in known if origin]
+            generator = next((origin[0] for origin in given if origin[0] is not None), None)
+            recipe = (op.type, programs.attributes(op), [origin[1] for origin in given])
             for index, result in enumerate(results[: len(op.outputs)]):
                 self._made[id(result)] = generator, mix(recipe, index), result
         return results

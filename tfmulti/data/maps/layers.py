@@ -23,8 +23,8 @@ def _mixes(layer: _Stage) -> bool:
 
 def _stages(fn: Map) -> Iterator[_Stage]:
     if isinstance(fn, list | tuple):
-        for each in fn:
-            yield from _stages(each)
+        for item in fn:
+            yield from _stages(item)
     elif isinstance(fn, keras.Sequential | keras.layers.Pipeline) and _mixes(fn):
         yield from _stages(list(fn.layers))
     elif callable(fn) and not isinstance(fn, type):

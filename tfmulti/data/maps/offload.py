@@ -138,7 +138,7 @@ def _refuse_obstacles(program: MapProgram) -> None:
     if python := sorted(types & PYTHON):
         raise Stays(f"it runs Python ({', '.join(python)})")
     if decoding := sorted(
-        each for each in types if each.startswith(("Decode", "Parse", "ReadFile"))
+        kind for kind in types if kind.startswith(("Decode", "Parse", "ReadFile"))
     ):
         raise Stays(f"it reads or decodes data ({', '.join(decoding)})")
     if changes := vectorize.effects(draws.for_each_example(program)):
@@ -245,7 +245,7 @@ def _cost(move: _Move) -> str | None:
 def _unfit_start(program: MapProgram) -> str | None:
     """Why the data should not travel as this program takes it."""
     batch = device_maps.some_batch(program)
-    if not all(each.dtype.is_numeric or each.dtype.is_bool for each in batch):
+    if not all(spec.dtype.is_numeric or spec.dtype.is_bool for spec in batch):
         return "it takes text, which stays on the host"
     if max(batch, key=_bytes).dtype == tf.int32:
         return "it works on int32, which TensorFlow computes on the host"

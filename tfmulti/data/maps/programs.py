@@ -57,7 +57,7 @@ class Replay:
             given = [values[tensor.name] for tensor in self.inputs(op)]
             with tf.control_dependencies([new for new in after if _is_graph_item(new)]):
                 results = self.emit(op, list(given))
-            made[op] = [new for new in results if not any(new is each for each in given)]
+            made[op] = [new for new in results if not any(new is operand for operand in given)]
             for old, new in zip(op.outputs, results, strict=False):
                 if tf.is_symbolic_tensor(new) and new.dtype not in (tf.resource, tf.variant):
                     new.set_shape(old.shape)  # which has what the user's `set_shape` said

@@ -52,7 +52,7 @@ def _only_guards_check(op: tf.Operation) -> bool:
     """Whether it is the `cond` in which `tf.debugging` puts an assertion of the same condition."""
     passing, failing = reading.branches(op)
     ops = [*reading.needed(passing), *reading.needed(failing)]
-    acting = [each for each in ops if each.type not in ("Const", "Identity", "NoOp")]
+    acting = [inner for inner in ops if inner.type not in ("Const", "Identity", "NoOp")]
     if len(acting) != 1 or acting[0].type != "Assert" or acting[0].graph is not failing:
         return False
     given = {inner.name: outer for inner, outer in zip(failing.inputs, op.inputs[1:], strict=True)}
@@ -65,7 +65,9 @@ def _can_select(op: tf.Operation) -> bool:
     return (
         (op.type in reading.CASES or op.inputs[0].dtype == tf.bool)
         and all(out.shape.is_fully_defined() and out.dtype != tf.variant for out in op.outputs)
-        and all(_is_harmless(each) for arm in reading.branches(op) for each in reading.needed(arm))
+        and all(
+            _is_harmless(inner) for arm in reading.branches(op) for inner in reading.needed(arm)
+        )
     )
 
 

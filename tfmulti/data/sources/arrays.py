@@ -50,7 +50,7 @@ def _leaf(value: object, name: str) -> _Column:
             f"{name} is {type(value).__name__}, which has no examples. tfmulti.dataset takes "
             "arrays, an unbatched tf.data.Dataset, TFRecord files or a folder of images."
         )
-    if array.dtype.kind == "O" and all(isinstance(each, str | bytes) for each in array.flat):
+    if array.dtype.kind == "O" and all(isinstance(item, str | bytes) for item in array.flat):
         return array
     if array.dtype.kind not in "biufcSU":
         raise Error(

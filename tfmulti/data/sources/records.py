@@ -37,7 +37,7 @@ def _matches(pattern: str) -> list[str]:
     if not found:
         where = "" if os.path.isabs(pattern) or "://" in pattern else f" from {os.getcwd()}"
         raise Error(f"No file matches {printable(pattern)}{where}.")
-    for path in (printable(each) for each in found if tf.io.gfile.isdir(os.fsencode(each))):
+    for path in (printable(match) for match in found if tf.io.gfile.isdir(os.fsencode(match))):
         raise Error(
             f"{path} is a folder. For images in a subfolder for each class, pass "
             f"image_size=(height, width). For TFRecords, pass a glob such as {path}/*.tfrecord."

@@ -34,7 +34,7 @@ class _Epochs(enum.Enum):
 
 def _content(example: Nest) -> tf.Tensor:
     return tf.strings.join(
-        [tf.io.serialize_tensor(each) for each in tf.nest.flatten(example, True)]
+        [tf.io.serialize_tensor(part) for part in tf.nest.flatten(example, True)]
     )
 
 

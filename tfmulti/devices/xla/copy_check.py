@@ -34,25 +34,25 @@ def comparing(team: Team, written: Sequence[Handles]) -> Iterator[None]:
     if team.doubt:
         raise OutsideError(team.doubt)
     is_due = team.compares_copies and any(
-        _is_mirrored(each) and id(each[0]) not in _compared for each in written
+        _is_mirrored(handles) and id(handles[0]) not in _compared for handles in written
     )
     if not is_due:
         yield
         return
     _require_room(written)
-    before = [_Before(each) for each in written]
+    before = [_Before(handles) for handles in written]
     yield
-    if wrong := next((each for each in before if each.has_come_apart()), None):
+    if wrong := next((earlier for earlier in before if earlier.has_come_apart()), None):
         team.doubt = f"the GPUs' copies of {wrong.name} differed after a step"
-        for each in before:
-            each.restore()
+        for earlier in before:
+            earlier.restore()
         logger.warning(
             "With collectives inside XLA, %s. That step is undone and runs again, and all steps "
             "now keep their collectives outside XLA. `tfmulti test` checks your GPUs.",
             team.doubt,
         )
         raise OutsideError(team.doubt)
-    _compared.update({id(each[0]): each[0] for each in written})
+    _compared.update({id(handles[0]): handles[0] for handles in written})
 
 
 class _Before:
@@ -60,7 +60,7 @@ class _Before:
 
     def __init__(self, handles: Handles) -> None:
         self._handles, self._owner = handles, mirrored.owner(handles[0])
-        self._values = [_value(each) for each in _distinct(handles)]
+        self._values = [_value(handle) for handle in _distinct(handles)]
         # Earlier steps may have left the copies apart by rounding.
         self._spread = _spread(self._values[0], handles) if self._owner is not None else 0.0
 
@@ -115,7 +115,7 @@ def _distance(one: Array, other: Array) -> float:
 
 
 def _require_room(written: Sequence[Handles]) -> None:
-    buffers = (programs.buffer_of(handle) for each in written for handle in _distinct(each))
+    buffers = (programs.buffer_of(handle) for handles in written for handle in _distinct(handles))
     sizes = [buffer.shape.num_elements() * buffer.dtype.size for buffer in buffers]
     if sum(sizes) + _WORKING_COPIES * max(sizes) > limits.spare_memory():
         raise OutsideError(

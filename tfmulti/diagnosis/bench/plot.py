@@ -32,8 +32,8 @@ def draw(scaling: Scaling, path: Path) -> None:
                 figures = [scaling.figures(point, source)[name] for point in points]
                 axes.errorbar(
                     [point.devices for point in points],
-                    [each.value for each in figures],
-                    [each.spread for each in figures],
+                    [measured.value for measured in figures],
+                    [measured.spread for measured in figures],
                     color=f"C{index}",
                     linestyle=line,
                     marker=marker,

@@ -128,7 +128,7 @@ def _pool(pool: child.Facts, *, is_final: bool) -> tuple[int, list[str], bool]:
 def _unmeasured(
     count: int, sizes: Sequence[int], known: Sequence[Point | Skipped], outcome: child.Outcome
 ) -> list[Skipped]:
-    done = {each.batch_size for each in known if each.devices == count}
+    done = {result.batch_size for result in known if result.devices == count}
     reason = outcome.told.get("error") or "".join(outcome.output.splitlines()[-1:])
     reason = f"the script {outcome.failure or 'ended'}: {reason}"
     return [Skipped(count, size, reason) for size in sizes if size not in done]
@@ -136,7 +136,7 @@ def _unmeasured(
 
 def _failure(script: str, outcome: child.Outcome, skipped: Sequence[Skipped]) -> str:
     if outcome.told.get("done"):
-        reasons = "".join(f"\n  {each}" for each in skipped)
+        reasons = "".join(f"\n  {skip}" for skip in skipped)
         return f"Nothing could be measured. Pass other --batch_sizes.{reasons}"
     problem = f"{script} {outcome.failure}."
     if outcome.hung:

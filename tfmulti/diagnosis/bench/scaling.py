@@ -116,7 +116,7 @@ class Scaling(Tabular):
     def starved(self) -> Point | None:
         """The point at that batch size that its input holds back, if one does."""
         point = max(self.at(self.chosen.batch_size), key=lambda p: statistics.median(p.replayed))
-        fastest = max(each.speed for each in self.at(point.batch_size))
+        fastest = max(other.speed for other in self.at(point.batch_size))
         slow = fastest < STARVED * statistics.median(point.replayed)
         return point if slow and max(point.real) < min(point.replayed) else None
 

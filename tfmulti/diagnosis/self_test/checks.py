@@ -131,7 +131,7 @@ def _compared(group: Group, asked: Facts, subject: Subject, *, inside_xla: bool 
 
 def _why_it_ran_outside(model: keras.Model) -> str:
     """`explain` only plans a step. Compiling it or running it may show more."""
-    summaries = (each.summary for each in model.train_function.program.partitioned)
+    summaries = (form.summary for form in model.train_function.program.partitioned)
     return next((summary.why_outside for summary in summaries if not summary.inside_xla), "")
 
 

@@ -64,7 +64,7 @@ class SelfTestReport:
             return f"{speeds[name]:.0f} ({speeds[name] / speeds['one']:.2f}x)"
 
         columns = {"one": "One device", "tfmulti": "tfmulti"}
-        if any("outside_xla" in each for each in self.speeds.values()):
+        if any("outside_xla" in speeds for speeds in self.speeds.values()):
             columns["outside_xla"] = "xla_collectives=False"
         columns["stock"] = "MirroredStrategy"
         return Table(

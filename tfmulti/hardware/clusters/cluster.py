@@ -145,7 +145,7 @@ def with_given_gpus(
     is_slurm = cluster.source == "Slurm"
     given = is_slurm or sharers > 1 or any(name in environment for name in _SCHEDULED)
     chosen = (settings.devices, settings.num_gpus, settings.max_gpus, settings.virtual_devices)
-    if not given or not gpus or any(each is not None for each in chosen):
+    if not given or not gpus or any(choice is not None for choice in chosen):
         return settings
     asked = None
     if is_slurm:
@@ -261,6 +261,6 @@ def _from_config(config: Mapping[str, object]) -> Cluster | None:
         problem = f"is {json.dumps(given)}, and cluster.{kind} counts from 0 to {len(own) - 1}"
         raise _malformed("task.index", problem) from None
     addresses = tuple(address for name in _TRAINING for address in lists.get(name, ()))
-    if twice := next((each for each in addresses if addresses.count(each) > 1), None):
+    if twice := next((address for address in addresses if addresses.count(address) > 1), None):
         raise _malformed("cluster", f"lists {twice} twice")
     return Cluster(addresses, addresses.index(own[index]), "TF_CONFIG")

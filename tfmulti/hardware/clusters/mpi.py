@@ -67,11 +67,14 @@ def addresses(ranks: Sequence[Rank]) -> tuple[str, ...]:
     own = _own_interfaces(ranks)
     if len(own) == 1:
         return tuple(f"127.0.0.1:{rank.port}" for rank in ranks)
-    subnets = [[each.network for each in listed] for listed in own.values()]
-    common = [subnet for subnet in subnets[0] if all(subnet in each for each in subnets)]
+    subnets = [[interface.network for interface in listed] for listed in own.values()]
+    common = [subnet for subnet in subnets[0] if all(subnet in theirs for theirs in subnets)]
     names = {}
     for host, listed in own.items():
-        best = next((each for each in listed if not common or each.network == common[0]), None)
+        best = next(
+            (interface for interface in listed if not common or interface.network == common[0]),
+            None,
+        )
         names[host] = host[0] if not best else f"[{best.ip}]" if best.version == 6 else str(best.ip)
     return tuple(f"{names[rank.host]}:{rank.port}" for rank in ranks)
 
@@ -79,12 +82,14 @@ def addresses(ranks: Sequence[Rank]) -> tuple[str, ...]:
 def sources(ranks: Sequence[Rank]) -> tuple[str, ...]:
     """Every address that a rank may connect from."""
     own = _own_interfaces(ranks)
-    return tuple(str(each.ip) for listed in own.values() for each in listed if len(own) > 1)
+    return tuple(
+        str(interface.ip) for listed in own.values() for interface in listed if len(own) > 1
+    )
 
 
 def sharers(ranks: Sequence[Rank], rank: int) -> tuple[int, int]:
     """A rank's place among those that are shown the same GPUs, and how many they are."""
-    views = [(each.host, each.visible) for each in ranks]
+    views = [(other.host, other.visible) for other in ranks]
     return views[:rank].count(views[rank]), views.count(views[rank])
 
 
@@ -93,7 +98,7 @@ def _own_interfaces(
 ) -> dict[tuple[str, ...], list[ipaddress.IPv4Interface | ipaddress.IPv6Interface]]:
     """For each host, less those that several have, such as Docker's bridge."""
     hosts = {rank.host: list(map(ipaddress.ip_interface, rank.interfaces)) for rank in ranks}
-    owners = collections.Counter(each.ip for listed in hosts.values() for each in listed)
+    owners = collections.Counter(interface.ip for listed in hosts.values() for interface in listed)
     return {host: [e for e in listed if owners[e.ip] == 1] for host, listed in hosts.items()}
 
 
@@ -113,7 +118,7 @@ class Rendezvous:
                 pair, port = KeyPair(), held.getsockname()[1]
                 own = Rank(socket.gethostname(), _interfaces(), port, visible, pair.public)
                 told = _all_gather(json.dumps(dataclasses.asdict(own)), environment, timeout)
-            ranks = [Rank(**json.loads(each)) for each in told]
+            ranks = [Rank(**json.loads(text)) for text in told]
             self.keys = tuple(pair.shared_with(rank.public_key) for rank in ranks)
             self._ranks = ranks
         return self._ranks
@@ -161,7 +166,11 @@ def _interfaces() -> list[str]:
                 bits = int(ipaddress.ip_address(entry.netmask)).bit_count()
                 found.append(ipaddress.ip_interface(f"{entry.address.partition('%')[0]}/{bits}"))
     found.sort(key=lambda each: (str(each.ip) not in named, each.version))
-    return [str(each) for each in found if not (each.is_loopback or each.is_link_local)]
+    return [
+        str(interface)
+        for interface in found
+        if not (interface.is_loopback or interface.is_link_local)
+    ]
 
 
 def _warn_of_binding(environment: Mapping[str, str]) -> None:

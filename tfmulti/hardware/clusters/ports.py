@@ -60,11 +60,11 @@ class PrivatePort:
             del os.environ[_REUSE_PORT]
             os.environ.update({} if before is None else {_REUSE_PORT: before})
         listeners = [
-            each.fd
-            for each in sockets_of(os.getpid())
-            if each.status == psutil.CONN_LISTEN
-            and each.laddr.port == self.number
-            and each.fd not in self._decoys
+            found.fd
+            for found in sockets_of(os.getpid())
+            if found.status == psutil.CONN_LISTEN
+            and found.laddr.port == self.number
+            and found.fd not in self._decoys
         ]
         if not listeners:
             raise OSError("the socket of TensorFlow's server was not found")

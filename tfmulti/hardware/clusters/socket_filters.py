@@ -48,6 +48,8 @@ def _matching(version: int, networks: Iterable[Network]) -> list[Instruction]:
 
 
 def _attach(target: socket.socket, option: int, code: Collection[Instruction]) -> None:
-    packed = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in code))
+    packed = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *instruction) for instruction in code)
+    )
     header = struct.pack("HP", min(len(code), 2**16 - 1), ctypes.addressof(packed))
     target.setsockopt(socket.SOL_SOCKET, option, header)

@@ -86,7 +86,7 @@ class _Writer:
         slots, attrs = [(tensor, device) for tensor in node.inputs], dict(node.attrs)
         if node.across:
             line = (node.axis or self.mesh.axis).line(device)
-            slots[:1] = [(node.inputs[0], each) for each in line]
+            slots[:1] = [(node.inputs[0], member) for member in line]
         if node.bodies:
             slots, attrs = self._control_flow(node, device)
             place = "" if node.spans else place
@@ -164,7 +164,7 @@ class _Writer:
 
     def _copies(self, node: Node, device: int | None = None) -> list[str]:
         devices = self.devices if device is None else [device]
-        return [self._nodes[node, each] for each in devices if (node, each) in self._nodes]
+        return [self._nodes[node, device] for device in devices if (node, device) in self._nodes]
 
     def _place(self, device: int) -> str:
         return self.mesh.devices[device]

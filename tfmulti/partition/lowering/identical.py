@@ -51,8 +51,8 @@ class _Rewriter:
         self._static: set[Node] = set()  # XLA could work these out when it compiles
         for node in block.nodes:
             given = [tensor.node for tensor in node.inputs]
-            for each in given:
-                self._users[each].append(node)
+            for operand in given:
+                self._users[operand].append(node)
             if node.type in SHAPE_READERS or all(n.values or n in self._static for n in given):
                 self._static.add(node)
         # What a branch, a loop or a later stretch does with a tensor is not followed.

@@ -47,9 +47,9 @@ def finish(step: Block) -> None:
         cause = next((n for n in (*others, call, *between) if n.type != STRETCH), call)
         raise OutsideError(f"{_name(cause)} cannot be compiled with them")
     for node in _ancestors(step, call):  # these run before it is known whether the call can
-        for each in (node, *(inner for body in node.bodies for inner in body.walk())):
-            if effects.of(each.type) not in _HARMLESS:
-                raise OutsideError(f"{_name(each)} has an effect outside XLA before them")
+        for nested in (node, *(inner for body in node.bodies for inner in body.walk())):
+            if effects.of(nested.type) not in _HARMLESS:
+                raise OutsideError(f"{_name(nested)} has an effect outside XLA before them")
     for node in call.bodies[0].walk():
         if effects.of(node.type) is Effect.DRAW:
             raise OutsideError(f"{_name(node)} takes no seed, and would draw alike on all GPUs")

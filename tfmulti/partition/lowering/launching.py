@@ -62,7 +62,7 @@ def _staggered(
         first.node_def[index].input.append(edge)
     for index in filter(bodies.__getitem__, bodies):
         first.node_def[index].attr["body"].func.name += "_first"
-    return [*(each for made in bodies.values() for each in made), first]
+    return [*(value for made in bodies.values() for value in made), first]
 
 
 class AsOneProgram:
@@ -86,7 +86,7 @@ class AsOneProgram:
         early = _ancestors(step, (edge for call in calls for edge in call.input))
         done = early | {call.name for call in calls}
         late = [node for node in step.node_def if node.name not in done]
-        taken = (edge for each in (*inputs, *map(_data, late), results) for edge in each)
+        taken = (edge for listed in (*inputs, *map(_data, late), results) for edge in listed)
         handed = [edge for edge in dict.fromkeys(taken) if _maker(edge) in early]
         fixed = _fixed(step)
         constants = [edge for edge in handed if _maker(edge) in fixed]
@@ -104,7 +104,9 @@ class AsOneProgram:
         self._after = part("after", {node.name for node in late}, results)
         self._inputs = [[places[edge] for edge in operand] for operand in inputs]
         self._data = [places[edge] for edge in inputs[0] if types[edge] != tf.resource]
-        program = next(each for each in library if each.signature.name == self._name)
+        program = next(
+            definition for definition in library if definition.signature.name == self._name
+        )
         self._unchecked = _written(program)  # the arguments, until a call has passed the check
         self._room: dict[Hashable, int] = {}  # by the shapes of the data
 

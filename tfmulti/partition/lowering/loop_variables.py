@@ -22,8 +22,8 @@ def is_compiled_in_parts(node: Node) -> bool:
     if node.type != "While" or not node.spans or node.block.depth:
         return False
     inside = list(node.bodies[1].walk())
-    has_lists = any(tf.variant in each.dtypes for each in inside)
-    return not has_lists and any(work.is_heavy(each.type) for each in inside)
+    has_lists = any(tf.variant in nested.dtypes for nested in inside)
+    return not has_lists and any(work.is_heavy(nested.type) for nested in inside)
 
 
 def slice_dynamically(builder: Builder, step: Block) -> None:
@@ -111,10 +111,10 @@ def _need_constants(body: Block) -> set[Node]:
         is_pure = effects.of(node.type) is effects.Effect.NONE
         if node.type in SHAPE_READERS or (is_pure and not any(map(changes, node.inputs))):
             fixed.add(node)
-        inside = [each for inner in node.bodies for each in inner.walk()]
+        inside = [nested for inner in node.bodies for nested in inner.walk()]
         if any(map(changes, _sizes(node))) or (
-            any(each.dtype in _INDICES for each in (*node.inputs, *captures(node)))
-            and any(changes(size) for each in inside for size in _sizes(each))
+            any(operand.dtype in _INDICES for operand in (*node.inputs, *captures(node)))
+            and any(changes(size) for nested in inside for size in _sizes(nested))
         ):
             found.add(node)
     return found

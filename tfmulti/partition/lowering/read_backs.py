@@ -104,7 +104,10 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 def _widen(builder: Builder, node: Node, data: list[Tensor]) -> None:
-    node.inputs = [*(builder.cast(each, tf.int64) for each in data), *node.inputs[len(data) :]]
+    node.inputs = [
+        *(builder.cast(operand, tf.int64) for operand in data),
+        *node.inputs[len(data) :],
+    ]
     node.attrs = {**node.attrs, "T": functions.to_attr(node.type, "T", tf.int64)}
     if node.dtypes == [tf.int32]:
         wide = dataclasses.replace(node, dtypes=[tf.int64], name="")

@@ -103,7 +103,10 @@ class _Recomputation:
             return True
         return self._can_copy(node, place, depth) and (
             node.type == READ
-            or all(self._is_of_weights(each.node, place, depth - 1) for each in self._inputs[node])
+            or all(
+                self._is_of_weights(earlier.node, place, depth - 1)
+                for earlier in self._inputs[node]
+            )
         )
 
     def _cost_stored(self, tensor: Tensor, place: Place) -> float:
@@ -118,9 +121,9 @@ class _Recomputation:
         if not self._can_copy(node, place, depth):
             return math.inf
         return sum(
-            min(self._cost_stored(each, place), self._cost_again(each.node, place, depth - 1))
-            for each in dict.fromkeys(self._inputs[node])
-            if not self._is_there(each, place)
+            min(self._cost_stored(earlier, place), self._cost_again(earlier.node, place, depth - 1))
+            for earlier in dict.fromkeys(self._inputs[node])
+            if not self._is_there(earlier, place)
         )
 
     def _copy(self, node: Node, place: Place, depth: int) -> Node:

@@ -70,8 +70,8 @@ class _Scheduler:
         self._users: dict[Node, list[Node]] = {node: [] for node in nodes}
         earlier = {node: self._users.keys() & needs(node) for node in nodes}
         for node in nodes:
-            for each in earlier[node]:
-                self._users[each].append(node)
+            for needed in earlier[node]:
+                self._users[needed].append(node)
         self._missing = {node: len(earlier[node]) for node in nodes}
         self._updates = {
             node for node in nodes if node.type == ALL_GATHER and _are_writes(self._users[node])
@@ -131,7 +131,7 @@ class _Scheduler:
     def _offer(self, node: Node) -> None:
         """A sum was made when its first user was, but should start as soon as it can."""
         if not self._missing[node]:
-            sends = any(each.type in _SUMS for each in (node, *self._users[node]))
+            sends = any(related.type in _SUMS for related in (node, *self._users[node]))
             heapq.heappush(self._ready, (not sends, node.serial, node))
 
     def _transfer(self, nodes: list[Node]) -> None:

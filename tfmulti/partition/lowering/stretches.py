@@ -161,7 +161,7 @@ def _places(
     for node in reversed(block.nodes):
         if node.type in borders:
             awaited.update(tensor.node for tensor in node.inputs)
-            awaited.update(each for each in node.after if each.type not in COLLECTIVES)
+            awaited.update(before for before in node.after if before.type not in COLLECTIVES)
         elif node in awaited:
             awaited.update(needs(node))
     late = {node for node in collectives if node.type != GATHERS} - awaited
@@ -194,8 +194,8 @@ def _postpone_idle(
     busy: set[Node] = set()
     for node in block.nodes:
         earlier = needs(node)
-        for each in earlier:
-            users[each].append(node)
+        for before in earlier:
+            users[before].append(node)
         given = (n for n in earlier if n.type == ARGUMENT and n.dtypes != [tf.resource])
         if node not in chosen or any(given) or busy.intersection(earlier):
             busy.add(node)

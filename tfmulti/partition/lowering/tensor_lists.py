@@ -95,5 +95,5 @@ def _is_fixed(node: Node) -> bool:
     if node.type not in _TAKEN or nests or grows or (node.bodies and not node.is_counted):
         return False
     given = (t.node for t in node.inputs if node.type in _MAKING)
-    sizes = [each.values for each in given if each.type != "TensorListLength"]
+    sizes = [operand.values for operand in given if operand.type != "TensorListLength"]
     return all(values and all((value >= 0).all() for value in values) for values in sizes)

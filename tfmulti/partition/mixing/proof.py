@@ -217,7 +217,7 @@ class _Proof(Propagation):
             if node.type == "While":
                 test, body = node.bodies
                 self._links[output] = [node.inputs[index], body.results[index], *test.results]
-                self._links |= {Tensor(each.arguments[index]): [output] for each in node.bodies}
+                self._links |= {Tensor(body.arguments[index]): [output] for body in node.bodies}
             else:
                 self._links[output] = [*node.inputs, *(b.results[index] for b in node.bodies)]
 
@@ -230,9 +230,11 @@ class _Proof(Propagation):
             node = tensor.node
             user = node if node.name and node.type != "Const" and not node.block.depth else user
             yield node, user
-            new = [each for each in self._links.get(tensor, node.inputs) if each not in seen]
+            new = [
+                operand for operand in self._links.get(tensor, node.inputs) if operand not in seen
+            ]
             seen.update(new)
-            waiting += [(each, user) for each in new]
+            waiting += [(operand, user) for operand in new]
 
     def _is_random(self, tensor: Tensor) -> bool:
         nodes = (node for node, _ in self._ancestors(tensor))

@@ -71,7 +71,7 @@ def _softmax(local: Local) -> list[Tensor]:
         split, wanted = local.plan.split, builder.cast(local.inputs[1], tf.int64)
         start = local.shapes.share(split.period, split.division, tf.int64, before=True)
         count = local.shapes.share(split.period, split.division)
-        on, off = (builder.constant(each, tf.bool) for each in (True, False))
+        on, off = (builder.constant(choice, tf.bool) for choice in (True, False))
         is_label = op("OneHot", op("Sub", wanted, start), count, on, off)
         # A label that is no class gives NaN, as TensorFlow's GPU kernel does.
         is_class = op(
@@ -111,8 +111,8 @@ def _position(local: Local, axis: int) -> Tensor:
     own = op("AddV2", op(site.op.type, values, along), start)
     best = op(site.op.type.removeprefix("Arg"), values, along)
     shape = tuple(size for index, size in enumerate(site.shape(0)) if index != axis)
-    places, bests = (collectives.stack(builder, each, shape, site.op) for each in (own, best))
-    on, off = (builder.constant(each, tf.int64) for each in (1, 0))
+    places, bests = (collectives.stack(builder, operand, shape, site.op) for operand in (own, best))
+    on, off = (builder.constant(number, tf.int64) for number in (1, 0))
     count = builder.constant(builder.mesh.count)
     chosen = op("OneHot", op(site.op.type, bests, first), count, on, off, axis=0)
     return op("Sum", op("Mul", places, chosen), first)

@@ -69,8 +69,8 @@ class ExampleLoops:
         dtypes = [write.inputs[2].dtype for write in loop.writes.values()]
         empty = [op("TensorListReserve", constant(-1), count, element_dtype=d) for d in dtypes]
         carried = [constant(0), *empty]
-        number, *lists = (block.argument(each.dtype) for each in carried)
-        tested, *_ = (test.argument(each.dtype) for each in carried)
+        number, *lists = (block.argument(value.dtype) for value in carried)
+        tested, *_ = (test.argument(value.dtype) for value in carried)
         test.results = [op("Less", tested, count)]
 
         given = dict(zip(loop.writes, lists, strict=True))
@@ -82,13 +82,15 @@ class ExampleLoops:
         for read, examples in loop.reads.items():
             part = step.convert(examples, batch, site.op).tensor
             own[read] = {0: op("TensorListFromTensor", part, constant(-1)), 1: number}
-        results = _copy(step.builder, body, [given[each] for each in body.arguments], block, own)
+        results = _copy(
+            step.builder, body, [given[argument] for argument in body.arguments], block, own
+        )
         block.results = [op("AddV2", number, constant(1))]
         block.results += [results[body.arguments.index(write)] for write in loop.writes]
         node = site.block.add(
             "While",
             carried,
-            [each.dtype for each in carried],
+            [value.dtype for value in carried],
             bodies=[test, block],
             attrs=_kept(site.op),
             local=True,
@@ -131,7 +133,7 @@ def _recognized(site: Site) -> _Loop | None:
         if (maker := lists.get(op.inputs[0])) and maker.op.type == "TensorListFromTensor"
     }
     batch = next(filter(None, map(batch_of, reads.values())), None)
-    if batch is None or any((each.shape or ())[:1] != (batch.period,) for each in reads.values()):
+    if batch is None or any((read.shape or ())[:1] != (batch.period,) for read in reads.values()):
         return None
     for old, op in writes.items():
         if op.type != "TensorListSetItem" or op.inputs[0] != old or op.inputs[1] not in counters:
@@ -232,7 +234,7 @@ def _copy_control_flow(
         results = _copy(builder, function, given, inner, {})
         inner.results = [results[i] for i in moving] if function is body else results
     carried = [inputs[i] for i in moving]
-    dtypes = [each.dtype for each in carried]
+    dtypes = [value.dtype for value in carried]
     node = block.add(kind, carried, dtypes, bodies=blocks, name=op.name, attrs=_kept(op))
     moved = dict(zip(moving, node.outputs, strict=True))
     return node, [moved.get(i, each) for i, each in enumerate(inputs)]

@@ -43,7 +43,7 @@ class _Window:
         if operand not in (data, count):
             return None
         side = (operand == data) == self._is_gradient  # 0 for the whole, 1 for the part
-        kept = next((each for each in self._kept if each[side] == split.axis), None)
+        kept = next((kept for kept in self._kept if kept[side] == split.axis), None)
         if kept is None:
             return None
         size, place = self._whole[kept[0]], kept[2]
@@ -75,7 +75,7 @@ def _length(item: slice, size: Size | None) -> Size | None:
     ends = (item.start, item.stop)
     if size is None or sizes.UNKNOWN in ends:
         return None
-    if all(not isinstance(each, sizes.Product) for each in (size, *ends)):
+    if all(not isinstance(number, sizes.Product) for number in (size, *ends)):
         return len(range(size)[item])  # type: ignore[arg-type]
     if abs(item.step) == 1 and ends == (None, None):
         return size

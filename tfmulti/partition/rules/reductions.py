@@ -60,7 +60,7 @@ def _mean(local: Local) -> list[Tensor]:
 
 def _shares(local: Local, counts: Tensor, dtype: tf.DType) -> Tensor:
     builder, total = local.builder, local.plan.split.division.total
-    operands = [builder.cast(each, tf.float64) for each in (counts, total)]
+    operands = [builder.cast(operand, tf.float64) for operand in (counts, total)]
     exact = builder.op("RealDiv", *operands)
     for tensor in (*operands, exact):
         tensor.node.on_host = not tensor.node.values

@@ -19,7 +19,7 @@ def own_rows(
     A row outside the table counts as the first or last device's, where the op finds it wrong.
     """
     op, division, last = builder.op, split.division, builder.mesh.count - 1
-    start, count = (builder.cast(each, tf.int64) for each in (division.start, division.count))
+    start, count = (builder.cast(number, tf.int64) for number in (division.start, division.count))
     place = op("Sub", builder.cast(rows, tf.int64), start)
     is_first = builder.by_device(lambda number: number == 0, tf.bool)
     is_last = builder.by_device(lambda number: number == last, tf.bool)

@@ -54,7 +54,7 @@ def index(site: Site, first: int = 1) -> list[Item]:
 
         if has("ellipsis") or has("new_axis"):
             return ... if has("ellipsis") else None
-        begin, end = (sizes.UNKNOWN if each is None else each for each in (begins[i], ends[i]))
+        begin, end = (sizes.UNKNOWN if bound is None else bound for bound in (begins[i], ends[i]))
         if has("shrink_axis"):
             return begin
         return slice(None if has("begin") else begin, None if has("end") else end, strides[i])

@@ -44,7 +44,9 @@ class ShapeTensors:
             starts = builder.op("Cumsum", counts, builder.constant(0), exclusive=True)
             starts.node.on_host, starts.node.once = True, counts.node.once
         number, axis = builder.by_device(int), builder.constant(0)
-        count, start = (builder.op("GatherV2", each, number, axis) for each in (counts, starts))
+        count, start = (
+            builder.op("GatherV2", operand, number, axis) for operand in (counts, starts)
+        )
         for tensor in (count, start):
             tensor.node.on_host = not tensor.node.values
         return Division(size, self.scalar(size), counts, count, start, may_be_empty=may_be_empty)
@@ -112,6 +114,6 @@ class ShapeTensors:
             return functools.reduce(lambda a, b: self.op(op_type, a, b), operands)
         size, axis = self._sources[symbol]
         if axis is not None:
-            ends = (self._builder.constant([each]) for each in (axis, axis + 1, 1))
+            ends = (self._builder.constant([number]) for number in (axis, axis + 1, 1))
             size = self.op("StridedSlice", self.op("Shape", size), *ends, shrink_axis_mask=1)
         return size if dtype == size.dtype else self.op("Cast", size, DstT=dtype)

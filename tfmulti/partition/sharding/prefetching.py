@@ -82,7 +82,7 @@ def _earliest(nodes: Sequence[Node], order: Sequence[Node]) -> tuple[dict[Node, 
         if is_plain and node.dtypes and node.inputs and all(map(is_weight, node.inputs)):
             movable.add(node)
         if node in movable or node.type == ALL_GATHER:
-            ready[node] = max((ready.get(each, 0) for each in needs(node)), default=0)
+            ready[node] = max((ready.get(needed, 0) for needed in needs(node)), default=0)
         else:
             ready[node] = places[node] + 1
     return ready, movable
@@ -97,7 +97,7 @@ def _requests(
     used = 0
     for place, node in enumerate([*order, None]):
         given = [tensor.node for tensor in block.results] if node is None else needs(node)
-        for gather in dict.fromkeys(each for each in given if _is_gather(each, block)):
+        for gather in dict.fromkeys(operand for operand in given if _is_gather(operand, block)):
             request, then = latest.get(gather, (None, 0))
             if request is None or used - then > limit:
                 made = dataclasses.replace(gather) if request else gather

@@ -135,7 +135,7 @@ def _tagged(gradient: Gradient) -> Gradient:
     """Name the tensors of a sparse gradient, so that the partitioner recognises them."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    parts = (tf.identity(each, SPARSE_GRADIENT) for each in (gradient.values, gradient.indices))
+    parts = (tf.identity(part, SPARSE_GRADIENT) for part in (gradient.values, gradient.indices))
     return tf.IndexedSlices(*parts, gradient.dense_shape)
 
 

@@ -96,7 +96,7 @@ class Module:
             case ast.BinOp():
                 self.arithmetic.append((node, place))
             case ast.ClassDef():
-                fields = (each.target for each in node.body if isinstance(each, ast.AnnAssign))
+                fields = (line.target for line in node.body if isinstance(line, ast.AnnAssign))
                 self.signatures.append((node.name, [(FIELD, ast.unparse(f)) for f in fields]))
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
                 self._define(node, place, owner)
@@ -123,7 +123,7 @@ class Module:
         ]
         self.assignments += [Assignment((function, p.arg), v, place) for p, v in defaults if v]
         if not isinstance(function, ast.Lambda):
-            names = [each.arg for each in (*positional, *given.kwonlyargs)]
+            names = [parameter.arg for parameter in (*positional, *given.kwonlyargs)]
             keys: list[Key] = [(function, name) for name in names if name not in ("self", "cls")]
             self.signatures.append((function.name, keys))
             if owner and function.name == "__init__":

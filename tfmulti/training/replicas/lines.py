@@ -51,7 +51,7 @@ def divisions(
     parsed = [assignments.parse(*module) for module in modules]
     assigned = list(assignments.of_program(parsed))
     calls = [call for module in parsed for call in module.calls]
-    products = [*(each for module in parsed for each in module.arithmetic), *calls]
+    products = [*(product for module in parsed for product in module.arithmetic), *calls]
 
     def dividing(
         flow: _Flow, nodes: Sequence[tuple[ast.expr, Place]] = products
@@ -73,7 +73,7 @@ def divisions(
     losses = _Flow(assigned, _is_reduction, numbers).powers.keys()
     # A batch size means on one device what it means here, unless a line takes it apart again.
     sizes = _batch_sizes(assigned, calls)
-    factors = {key for each in sizes.values() for key in each}
+    factors = {key for keys in sizes.values() for key in keys}
     apart = {at for node, at in products if _operands(node, at) & factors}
 
     def is_kept(node: ast.expr, place: Place) -> bool:
