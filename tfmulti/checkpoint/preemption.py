@@ -25,6 +25,7 @@ from tfmulti.log import logger
 from tfmulti.multiworker import peers
 
 # Workers ask each other for signals this often, since asking after every quick step would slow it.
+# `preempted` never asks, and so may answer a call late. The end of a `fit` has no later call.
 _SECONDS, _MOST_STEPS = 0.1, 20
 
 

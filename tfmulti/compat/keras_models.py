@@ -22,6 +22,11 @@ def has_dtype_policy() -> bool:
     return _global("dtype_policy") is not None
 
 
+def is_eager(model: keras.Model) -> bool:
+    """Whether its steps run without a trace."""
+    return bool(getattr(model, "run_eagerly", False) or tf.config.functions_run_eagerly())
+
+
 def is_half(model: keras.Layer) -> bool:
     """Whether any of its layers computes in half precision."""
     return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers(model))

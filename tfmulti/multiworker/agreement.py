@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import keras
-import tensorflow as tf
 from keras.callbacks import CallbackList
 
 from tfmulti.aliases import Original, T, Variable
+from tfmulti.compat import keras_models
 from tfmulti.compat.patching.hooks import is_library
 from tfmulti.compat.state import variables
 from tfmulti.devices import mirroring, model_state
@@ -48,7 +48,7 @@ def begin(group: Group, model: keras.Model, call: str) -> None:
     if call.endswith("_on_batch") and all(peers.program().exchange(call, is_compared)):
         return
     equalize(f"{call} on a model", mirroring.state_of(model))
-    if getattr(model, "run_eagerly", False) or tf.config.functions_run_eagerly():
+    if keras_models.is_eager(model):
         lookups.agree_on_layers(model)
     state.put(_Compared(_worker.loads))
 

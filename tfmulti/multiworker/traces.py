@@ -92,5 +92,4 @@ def _deciding(function: Function) -> Iterator[Op]:
 
 
 def _has(op: Op, effects: Collection[Effect]) -> bool:
-    inside = (inner for body in op.bodies for inner in body.walk())
-    return any(nested.effect in effects for nested in (op, *inside))
+    return any(inner.effect in effects for inner in (op, *op.nested))

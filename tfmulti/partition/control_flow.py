@@ -94,7 +94,7 @@ class _Kind:
 
 def partition(propagation: Partitioning, site: Site) -> list[Value]:
     """The outputs of an If, a Case or a While."""
-    return (_loop if site.op.type.endswith("While") else _branches)(propagation, site)
+    return (_loop if site.op.is_loop else _branches)(propagation, site)
 
 
 def _branches(propagation: Partitioning, site: Site) -> list[Value]:

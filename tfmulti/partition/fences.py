@@ -6,7 +6,6 @@ would gather the gradient. XLA also sees through it, and keeps the forward pass'
 
 import tensorflow as tf
 
-from tfmulti.compat.graph import functions
 from tfmulti.partition.layouts import Site, Value
 from tfmulti.partition.nodes import FENCE, Builder, Tensor
 from tfmulti.partition.traced import Op
@@ -34,12 +33,9 @@ def gradient_reader(op: Op) -> Op:
 
 def fence(builder: Builder, site: Site, gradient: Value) -> Value:
     """A zero that waits for the gradient, and ends XLA's stretch."""
-    dtype = site.op.dtypes[0]
-    attrs = {"T": functions.to_attr("Identity", "T", dtype)}
     waits = [gradient.tensor.node] if gradient.tensor.node in site.block.nodes else []
-    node = site.block.add("Identity", [builder.constant(0, dtype)], [dtype], attrs=attrs)
-    node.name, node.after = FENCE, [*site.after, *waits]
-    return Value(Tensor(node), ())
+    zero = builder.constant(0, site.op.dtypes[0])
+    return Value(Tensor(site.block.identity(zero, name=FENCE, after=[*site.after, *waits])), ())
 
 
 def _first_of_chain(op: Op) -> Op | None:

@@ -12,7 +12,6 @@ from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
-from tfmulti.compat.graph import functions
 from tfmulti.partition.conversions import Converter
 from tfmulti.partition.layouts import REPLICATED, Site, Split, Value
 from tfmulti.partition.nodes import Builder, Tensor
@@ -48,7 +47,7 @@ def mark(function: Function, optionals: Collection[Output] = ()) -> Function:
         if op.type == _NEXT_OR_NONE or (op.type == "Identity" and any(is_optional)):
             optionals.update(op.outputs)
         if op.bodies:
-            given = is_optional if op.type.endswith("While") else is_optional[1:]
+            given = is_optional if op.is_loop else is_optional[1:]
             made.bodies = [
                 mark(body, [a for a, g in zip(body.arguments, given, strict=True) if g])
                 for body in op.bodies
@@ -216,22 +215,22 @@ class Cutter:
         division = dataclasses.replace(layout.division, size=size, may_be_empty=False)
         self._resplitter.add_batch(division)
         return [
-            Value(self._inside(site, value.tensor), (size, *value.shape[1:]), Split(0, division))
+            Value(_inside(site, value.tensor), (size, *value.shape[1:]), Split(0, division))
             for value in site.inputs
             if value.shape
         ]
 
     def _as_whole(self, site: Site, value: Value) -> Value:
         # Like a result's, this all-gather is no fault of an op that `explain` should name.
-        own = Value(self._inside(site, value.tensor), value.shape, value.layout)
+        own = Value(_inside(site, value.tensor), value.shape, value.layout)
         return Value(self._convert(own, REPLICATED, site.op, "result").tensor, value.shape)
-
-    def _inside(self, site: Site, tensor: Tensor) -> Tensor:
-        """A copy in the branch. What is made from the tensor itself would go before the branch."""
-        attrs = {"T": functions.to_attr("Identity", "T", tensor.dtype)}
-        return Tensor(site.block.add("Identity", [tensor], [tensor.dtype], attrs=attrs))
 
     def _on_host(self, op_type: str, *inputs: Tensor, **attrs: object) -> Tensor:
         made = self._builder.op(op_type, *inputs, **attrs)
         made.node.on_host = True
         return made
+
+
+def _inside(site: Site, tensor: Tensor) -> Tensor:
+    """A copy in the branch. What is made from the tensor itself would go before the branch."""
+    return Tensor(site.block.identity(tensor))

@@ -207,6 +207,15 @@ class Node:
     def outputs(self) -> list[Tensor]:
         return [Tensor(self, position) for position in range(len(self.dtypes))]
 
+    @property
+    def nested(self) -> list["Node"]:
+        """The nodes of its branches or loop, at any depth."""
+        return [inner for body in self.bodies for inner in body.walk()]
+
+    def become(self, other: "Node") -> None:
+        """Compute what `other` does, for the users that this node has."""
+        self.type, self.inputs, self.attrs = other.type, other.inputs, other.attrs
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Block:
@@ -224,6 +233,11 @@ class Block:
     ) -> Node:
         self.nodes.append(Node(op_type, self, list(inputs), list(dtypes), **fields))
         return self.nodes[-1]
+
+    def identity(self, tensor: Tensor, **fields: Any) -> Node:
+        """A copy in this very block, wherever `tensor` was made."""
+        attrs = functions.to_attrs("Identity", T=tensor.dtype)
+        return self.add("Identity", [tensor], [tensor.dtype], attrs=attrs, **fields)
 
     def argument(self, dtype: tf.DType, *, once: bool = False, placed: bool = False) -> Tensor:
         self.arguments.append(Node(ARGUMENT, self, [], [dtype], once=once, placed=placed))
@@ -256,8 +270,7 @@ def needs(node: Node) -> list[Node]:
 
 def writes(node: Node) -> bool:
     """Whether it changes a resource, or a node inside it does."""
-    inside = (inner for body in node.bodies for inner in body.walk())
-    return any(effects.of(nested.type) is effects.Effect.WRITE for nested in (node, *inside))
+    return any(effects.of(inner.type) is effects.Effect.WRITE for inner in (node, *node.nested))
 
 
 def needed_everywhere(block: Block, results: Iterable[Tensor]) -> set[Node]:
@@ -317,7 +330,7 @@ class Builder:
                 attrs[expected.type_attr] = tensors[0].dtype
             flat += tensors
         made = {a.name: a.default_value for a in definition.attr if a.HasField("default_value")}
-        made |= {name: functions.to_attr(op_type, name, value) for name, value in attrs.items()}
+        made |= functions.to_attrs(op_type, **attrs)
         dtypes = functions.outputs(op_type, made)[1]
         if op_type in _FOLDED and all(tensor.node.values for tensor in flat):
             count = max(len(tensor.node.values) for tensor in flat)

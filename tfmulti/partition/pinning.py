@@ -42,10 +42,9 @@ def _uses(function: Function, places: Sequence[int | None]) -> list[tuple[Op, li
     known, found = dict(zip(function.arguments, places, strict=True)), []
     for op in function.ops:
         given = [known.get(operand) for operand in op.inputs]
-        is_loop = op.type.endswith("While")
         for body in op.bodies:
-            found += _uses(body, given if is_loop else given[1:])
-        if is_loop or op.type == "Identity":
+            found += _uses(body, given if op.is_loop else given[1:])
+        if op.is_loop or op.type == "Identity":
             known.update(zip(op.outputs, given, strict=True))
         elif not op.bodies:
             pairs = zip(op.inputs, given, strict=True)
@@ -94,5 +93,5 @@ class Pinned:
     def _add(
         self, op_type: str, inputs: list[Tensor], dtypes: list[tf.DType], fields: dict[str, object]
     ) -> Node:
-        attrs = {"dtype": functions.to_attr(op_type, "dtype", self._dtype)}
+        attrs = functions.to_attrs(op_type, dtype=self._dtype)
         return self._builder.root.add(op_type, inputs, dtypes, attrs=attrs, **fields)

@@ -119,7 +119,7 @@ class Propagation:
                 sizes.UNKNOWN if tensor.dtype == tf.variant else self.shapes.measure(tensor, axis)
             )
 
-        whole = None if shape is None else tuple(size(*entry) for entry in enumerate(shape))
+        whole = None if shape is None else tuple(itertools.starmap(size, enumerate(shape)))
         node = tensor.node
         if whole is not None:
             node.elements = max(node.elements or 0, sizes.elements(whole))
@@ -210,8 +210,8 @@ class Propagation:
             return self._values(site, self.add(site, [v.tensor for v in held]), shapes, PRIVATE)
 
         splits = [(i, v.layout) for i, v in enumerate(inputs) if isinstance(v.layout, Split)]
-        splits = [split for split in splits if not is_sharded(split[1])]
-        splits.sort(key=lambda each: -sizes.elements(inputs[each[0]].shape))
+        splits = [(i, split) for i, split in splits if not is_sharded(split)]
+        splits.sort(key=lambda way: -sizes.elements(inputs[way[0]].shape))
         if op.type in random.STREAMS and (fresh := self._batch_split(shapes[0])):
             splits.append((len(inputs), fresh))
         ways = itertools.chain(splits, self._shardings(site, shapes), self._resplits(site))
@@ -244,7 +244,7 @@ class Propagation:
             split = self.shardings.get(value.shape) if value.layout is PARTIAL else value.layout
             if isinstance(split, Split) and is_sharded(split):
                 found.append((index, split))
-        found.sort(key=lambda each: -sizes.elements(site.inputs[each[0]].shape))
+        found.sort(key=lambda way: -sizes.elements(site.inputs[way[0]].shape))
         # A weight is gathered before it is broadcast over the batch.
         most = max((sizes.elements(value.shape) for value in site.inputs), default=0)
         grows = any(sizes.elements(tuple(n or 1 for n in s or ())) > most for s in shapes)

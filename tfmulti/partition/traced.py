@@ -75,6 +75,15 @@ class Op:
         return effects.of(self.type)
 
     @property
+    def is_loop(self) -> bool:
+        return self.type in reading.WHILES
+
+    @property
+    def nested(self) -> list["Op"]:
+        """The ops of its branches or loop, at any depth."""
+        return [inner for body in self.bodies for inner in body.walk()]
+
+    @property
     def outputs(self) -> list[Output]:
         return [Output(self, position) for position in range(len(self.dtypes))]
 

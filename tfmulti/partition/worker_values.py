@@ -56,7 +56,7 @@ def _compared(builder: Builder, site: Site, tensor: Tensor) -> Tensor:
         own = on_host("Cast", own, DstT=tf.float32)
         everyone = collectives.stack(builder, own, (1, _FINGERPRINT), site.op)
     is_same = on_host("All", on_host("Equal", everyone, own), constant([0, 1, 2]))
-    types = {"T": functions.to_attr("Assert", "T", [tf.string])}
+    types = functions.to_attrs("Assert", T=[tf.string])
     inputs = [is_same, constant(_DIFFERENT.encode(), tf.string)]
     check = site.block.add("Assert", inputs, [], attrs=types, once=True, on_host=True)
     checked = on_host("Identity", tensor)

@@ -37,7 +37,7 @@ class LoopFunction:
 
     @property
     def is_eager(self) -> bool:
-        return bool(self._model.run_eagerly or tf.config.functions_run_eagerly())
+        return keras_models.is_eager(self._model)
 
     def watch(self) -> None:
         """An eager step has no trace, so from now on note what its first call uses."""

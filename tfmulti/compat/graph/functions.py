@@ -30,10 +30,10 @@ MUST_COMPILE = "_XlaMustCompile"
 LOWERED = "_lower_using_switch_merge"
 
 
-def to_attr(op_type: str, name: str, value: object) -> AttrValue:
-    """The attribute `name` of an op, from a Python value."""
-    kind = next(attr.type for attr in op_def(op_type).attr if attr.name == name)
-    return _to_attr(value, kind, name)
+def to_attrs(op_type: str, /, **values: object) -> dict[str, AttrValue]:
+    """Attributes of an op, from Python values."""
+    kinds = {attr.name: attr.type for attr in op_def(op_type).attr}
+    return {name: _to_attr(value, kinds[name], name) for name, value in values.items()}
 
 
 def from_attr(attr: AttrValue) -> Any:
@@ -64,8 +64,7 @@ def anonymous_variable(
     dtype: tf.DType, shape: tf.TensorShape | Sequence[int | None] | None
 ) -> dict[str, AttrValue]:
     """The attributes of a `VarHandleOp` whose variable lives only as long as its handle."""
-    values = {"dtype": dtype, "shape": shape, "shared_name": _anonymous_name()}
-    return {name: to_attr("VarHandleOp", name, value) for name, value in values.items()}
+    return to_attrs("VarHandleOp", dtype=dtype, shape=shape, shared_name=_anonymous_name())
 
 
 def callee(graph: tf.Graph | None, name: str) -> tuple[Definition, tf.Graph | None]:

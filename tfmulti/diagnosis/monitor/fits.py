@@ -74,7 +74,7 @@ class MonitoredFit:
         setup = dataclasses.replace(
             self._setup,
             is_half=keras_models.is_half(model),
-            is_eager=model.run_eagerly or tf.config.functions_run_eagerly(),
+            is_eager=keras_models.is_eager(model),
             is_grouped=model.steps_per_execution > 1,
         )
         size, traces = self._timer.watch.largest(), _traces(model.train_function)

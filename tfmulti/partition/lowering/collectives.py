@@ -217,8 +217,7 @@ def lower(builder: Builder, sums: Sequence[Node], after: Node | None) -> Node:
     if builder.mesh.all_reduce == "one_device":
         for node in sums:
             assert node.axis
-            attrs = {"N": node.axis.size, "T": node.dtypes[0]}
-            node.attrs = {k: functions.to_attr("AddN", k, v) for k, v in attrs.items()}
+            node.attrs = functions.to_attrs("AddN", N=node.axis.size, T=node.dtypes[0])
             node.type, node.across, node.once = "AddN", True, node.axis.has_all
             block.nodes.append(node)
         sums[0].leads = True
@@ -255,7 +254,6 @@ def _collective(builder: Builder, sums: Sequence[Node], after: Node | None) -> N
     if len(sums) > 1:
         parts = op("SplitV", result, lengths, constant(0), num_split=len(sums)).node.outputs
     for node, part, target in zip(sums, parts, targets, strict=True):
-        reshaped = op("Reshape", part, target).node
-        node.type, node.inputs, node.attrs = reshaped.type, reshaped.inputs, reshaped.attrs
+        node.become(op("Reshape", part, target).node)
         block.nodes[-1] = node
     return result.node

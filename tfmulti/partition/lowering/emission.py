@@ -112,8 +112,7 @@ class _Writer:
     def _in_stablehlo(self, node: Node) -> dict[str, AttrValue]:
         assert node.length
         given = _IN_STABLEHLO[node.type](node.dtypes[0], node.length, self.mesh.count)
-        pairs = {**given, "Tin": node.dtypes}.items()
-        return {name: functions.to_attr(programs.STABLEHLO, name, value) for name, value in pairs}
+        return functions.to_attrs(programs.STABLEHLO, **given, Tin=node.dtypes)
 
     def _control_flow(self, node: Node, device: int) -> tuple[list[_Slot], dict[str, AttrValue]]:
         devices = self.devices if node.spans else [device]

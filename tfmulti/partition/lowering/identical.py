@@ -28,7 +28,7 @@ _DATA |= {"BroadcastTo": 1, "ExpandDims": 1, "GatherV2": 2, "Reshape": 1, "Resou
 def share(builder: Builder, step: Block) -> None:
     """Rewrite all stretches. A constant that decides a shape stays, and its functions differ."""
     calls = [node for node in step.walk() if node.type == STRETCH and not node.once]
-    attrs = {"T": functions.to_attr("Identity", "T", tf.int64)}
+    attrs = functions.to_attrs("Identity", T=tf.int64)
     # As int64, since an int32 would lie on the host and be sent in every step.
     own = builder.for_each_device(range(len(builder.mesh.devices)), tf.int64)
     number = Node("Identity", step, [own], [tf.int64], attrs, name=DEVICE_NUMBER)
@@ -56,7 +56,7 @@ class _Rewriter:
             if node.type in SHAPE_READERS or all(n.values or n in self._static for n in given):
                 self._static.add(node)
         # What a branch, a loop or a later stretch does with a tensor is not followed.
-        inner = (n for node in block.nodes for body in node.bodies for n in body.walk())
+        inner = (n for node in block.nodes for n in node.nested)
         self._leaving = {t.node for t in (*block.results, *(t for n in inner for t in n.inputs))}
 
     def run(self) -> None:
@@ -135,6 +135,5 @@ class _Rewriter:
         return made
 
     def _become(self, node: Node, op_type: str, *inputs: Tensor) -> None:
-        made = self._op(op_type, *inputs).node
+        node.become(self._op(op_type, *inputs).node)
         self._block.nodes.pop()
-        node.type, node.inputs, node.attrs = made.type, made.inputs, made.attrs

@@ -21,7 +21,7 @@ def gains(step: Block) -> bool:
     """Whether a step that is not yet scheduled has more collectives than its gradients' buckets."""
     behind_a_sum: set[Node] = set()
     for node in step.nodes:
-        if node.cut or any(inner.transfer for body in node.bodies for inner in body.walk()):
+        if node.cut or any(inner.transfer for inner in node.nested):
             return True
         follows = not behind_a_sum.isdisjoint(needs(node))
         if follows and node.type == ALL_REDUCE:
@@ -47,7 +47,7 @@ def finish(step: Block) -> None:
         cause = next((n for n in (*others, call, *between) if n.type != STRETCH), call)
         raise OutsideError(f"{_name(cause)} cannot be compiled with them")
     for node in _ancestors(step, call):  # these run before it is known whether the call can
-        for nested in (node, *(inner for body in node.bodies for inner in body.walk())):
+        for nested in (node, *node.nested):
             if effects.of(nested.type) not in _HARMLESS:
                 raise OutsideError(f"{_name(nested)} has an effect outside XLA before them")
     for node in call.bodies[0].walk():

@@ -45,7 +45,7 @@ def _rewrite(builder: Builder, body: Block) -> None:
             and (made := rewrite(builder, node))
         ):
             assert body.nodes.pop() is made.node
-            node.type, node.inputs, node.attrs = made.node.type, made.node.inputs, made.node.attrs
+            node.become(made.node)
         body.nodes.append(node)
 
 
@@ -71,8 +71,7 @@ def _entries(builder: Builder, node: Node) -> Tensor | None:
     op, dtype = builder.op, begin.dtype
     is_indexed = np.array([masks["shrink_axis"] >> axis & 1 for axis in range(len(shape))], bool)
     chosen = builder.constant(is_indexed, tf.bool)
-    attrs = {"T": tensor.dtype, "out_type": dtype}
-    attrs = {name: functions.to_attr("Shape", name, value) for name, value in attrs.items()}
+    attrs = functions.to_attrs("Shape", T=tensor.dtype, out_type=dtype)
     # In the body even if the tensor is from outside, so that XLA knows the result.
     lengths = Tensor(node.block.add("Shape", [tensor], [dtype], attrs=attrs))
     zero, one = (builder.constant(number, dtype) for number in (0, 1))
@@ -111,10 +110,9 @@ def _need_constants(body: Block) -> set[Node]:
         is_pure = effects.of(node.type) is effects.Effect.NONE
         if node.type in SHAPE_READERS or (is_pure and not any(map(changes, node.inputs))):
             fixed.add(node)
-        inside = [nested for inner in node.bodies for nested in inner.walk()]
         if any(map(changes, _sizes(node))) or (
             any(operand.dtype in _INDICES for operand in (*node.inputs, *captures(node)))
-            and any(changes(size) for nested in inside for size in _sizes(nested))
+            and any(changes(size) for nested in node.nested for size in _sizes(nested))
         ):
             found.add(node)
     return found
@@ -127,7 +125,7 @@ def _sizes(node: Node) -> list[Tensor]:
     attrs = dict(node.attrs)
     for name in attrs.keys() & {"T", "Tparams"}:
         if attrs[name].type == tf.int32.as_datatype_enum and node.type != "Range":
-            attrs[name] = functions.to_attr(node.type, name, tf.float32)
+            attrs |= functions.to_attrs(node.type, **{name: tf.float32})
     on_host = functions.in_host_memory(node.type, attrs)[0]
     pairs = zip(node.inputs, on_host, strict=True)
     return [tensor for tensor, is_size in pairs if is_size and tensor.dtype in _INDICES]

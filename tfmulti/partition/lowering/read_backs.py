@@ -108,7 +108,7 @@ def _widen(builder: Builder, node: Node, data: list[Tensor]) -> None:
         *(builder.cast(operand, tf.int64) for operand in data),
         *node.inputs[len(data) :],
     ]
-    node.attrs = {**node.attrs, "T": functions.to_attr(node.type, "T", tf.int64)}
+    node.attrs = {**node.attrs, **functions.to_attrs(node.type, T=tf.int64)}
     if node.dtypes == [tf.int32]:
         wide = dataclasses.replace(node, dtypes=[tf.int64], name="")
         node.block.nodes.append(wide)
@@ -116,6 +116,5 @@ def _widen(builder: Builder, node: Node, data: list[Tensor]) -> None:
         if node.type in _OF_NOTHING:
             clamp, limit = _OF_NOTHING[node.type]
             result = builder.op(clamp, result, builder.constant(limit, tf.int64))
-        cast = builder.cast(result, tf.int32).node
+        node.become(builder.cast(result, tf.int32).node)
         node.block.nodes.pop()
-        node.type, node.inputs, node.attrs = cast.type, cast.inputs, cast.attrs

@@ -51,11 +51,7 @@ def _kept_length(loop: Node, pop: Node) -> Node | None:
 
 def users(block: Block) -> set[Node]:
     """The block's nodes that make or take a list, or have one inside."""
-    return {
-        node
-        for node in block.nodes
-        if any(map(_lists, (node, *(inner for body in node.bodies for inner in body.walk()))))
-    }
+    return {node for node in block.nodes if any(map(_lists, (node, *node.nested)))}
 
 
 def have_fixed_shapes(block: Block) -> bool:

@@ -13,8 +13,7 @@ def spell_out(builder: Builder, step: Block) -> None:
     """Give each loop that only counts one test against a constant, and constants for its counts."""
     known: dict[Tensor, Tensor] = {}
     for node in list(step.walk()):
-        inner = (nested for body in node.bodies for nested in body.walk())
-        for nested in (node, *inner) if known else ():
+        for nested in (node, *node.nested) if known else ():
             nested.inputs = [known.get(tensor, tensor) for tensor in nested.inputs]
         limits = _limits(node) if node.type == "While" else {}
         if not limits:

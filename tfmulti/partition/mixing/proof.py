@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from tfmulti.aliases import Function
+from tfmulti.compat.state.variables import copies
 from tfmulti.partition import effects, traced
 from tfmulti.partition.effects import Effect
 from tfmulti.partition.layouts import PARTIAL, REPLICATED, Division, NoRuleError, Site, Split, Value
@@ -122,11 +123,7 @@ class _Proof(Propagation):
 
     def results(self, function: Function) -> list[Value]:
         count = len(function.inputs) - len(function.captured_inputs)
-        variables = {
-            id(copy.handle): copy
-            for variable in function.graph.variables
-            for copy in getattr(variable, "values", [variable])
-        }
+        variables = {id(copy.handle): copy for v in function.graph.variables for copy in copies(v)}
         arguments = [self._examples(operand) for operand in function.inputs[:count]]
         arguments += [self._captured(variables.get(id(t), t)) for t in function.captured_inputs]
         return self.run(traced.read(function), arguments, self.builder.root)

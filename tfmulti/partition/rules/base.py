@@ -41,7 +41,7 @@ class Local:
     def run(self, **attrs: object) -> list[Tensor]:
         """Add the op, with some attributes changed."""
         op = self.site.op
-        changed = {name: functions.to_attr(op.type, name, value) for name, value in attrs.items()}
+        changed = functions.to_attrs(op.type, **attrs)
         fields = {**self.fields, "attrs": {**op.attrs, **changed}}
         return self.site.block.add(op.type, self.inputs, op.dtypes, **fields).outputs
 

@@ -47,7 +47,7 @@ class ExampleLoops:
             told = (op.shapes[0] if op.shapes else None) or own.shape
             shape = [size or has for size, has in zip(told[1:], own.shape[1:], strict=True)]
             return [self._step.value(own.tensor, [own.shape[0], *shape], layout=own.layout)]
-        if not op.type.endswith("While") or not self._can_copy(site):
+        if not op.is_loop or not self._can_copy(site):
             return None
         loop = _recognized(site)
         return self._split(site, loop) if loop else None

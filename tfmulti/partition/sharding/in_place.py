@@ -84,13 +84,13 @@ def pays(step: Function, sharded: Mapping[Output, int], room: int) -> bool:
     while they fit in `room`. `sharded` has the bytes of each such variable.
     """
     users = [op for op in step.ops if sharded.keys() & op.inputs]
-    inside = (inner for op in users for body in op.bodies for inner in body.walk())
+    inside = (inner for op in users for inner in op.nested)
     if any(op.effect is Effect.WRITE for op in users) or any(map(_trains, inside)):
         return False
     return any(
         tf.variant not in op.dtypes or sum(sharded.get(operand, 0) for operand in op.inputs) > room
         for op in users
-        if op.type.endswith("While")
+        if op.is_loop
     )
 
 

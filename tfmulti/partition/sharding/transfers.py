@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfmulti.compat.graph import functions
 from tfmulti.partition.layouts import Layout, Split, Value, is_sharded
 from tfmulti.partition.lowering import collectives
 from tfmulti.partition.nodes import (
@@ -72,8 +71,7 @@ def find_ranks(builder: Builder, block: Block) -> Ranks:
     if order := [builder.mesh.numbers[device] for device in builder.mesh.xla_order]:
         return Ranks(None, builder.constant(order), builder.constant(np.argsort(order)))
     own = builder.by_device(lambda number: np.arange(count) == number, tf.float32)
-    attrs = {"T": functions.to_attr("Identity", "T", tf.float32)}
-    own = Tensor(block.add("Identity", [own], [tf.float32], attrs=attrs))
+    own = Tensor(block.identity(own))
     collective = collectives.issue(builder, collectives.GATHERS, own, count, None)
     table = builder.op("Reshape", Tensor(collective), builder.constant([count, count]))
     return Ranks(collective, *(builder.op("ArgMax", table, builder.constant(i)) for i in (1, 0)))

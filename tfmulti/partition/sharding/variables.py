@@ -103,7 +103,7 @@ def _only_reads(body: Function, index: int) -> bool:
 
 def _read(propagation: Partitioning, site: Site, variable: Value) -> Value:
     assert variable.holds is not None
-    attrs = {"dtype": functions.to_attr(READ, "dtype", variable.holds)}
+    attrs = functions.to_attrs(READ, dtype=variable.holds)
     fields = propagation.fields(site) | ({} if site.op.type == READ else {"name": ""})
     node = site.block.add(READ, [variable.tensor], [variable.holds], attrs=attrs, **fields)
     return propagation.value(Tensor(node), variable.shape, layout=variable.layout, is_weight=True)
@@ -177,4 +177,4 @@ def _on_whole_copies(propagation: Partitioning, site: Site) -> list[Value]:
 
 
 def _of(value: Value) -> dict[str, functions.AttrValue]:
-    return {"dtype": functions.to_attr(READ, "dtype", value.dtype)}
+    return functions.to_attrs(READ, dtype=value.dtype)

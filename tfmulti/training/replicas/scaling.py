@@ -109,8 +109,7 @@ def _follow(
         if reading.BACKWARD.search(op.name):
             outputs = [terms.WEIGHT] * len(op.dtypes)
         elif op.bodies:
-            is_loop = op.type.endswith("While")
-            bodies, given = (op.bodies[1:], inputs) if is_loop else (op.bodies, inputs[1:])
+            bodies, given = (op.bodies[1:], inputs) if op.is_loop else (op.bodies, inputs[1:])
             results = (_follow(body, given, divisions) for body in bodies)
             outputs = list(map(terms.either, zip(*results, strict=True)))
         elif op.dtypes:
