@@ -33,6 +33,7 @@ def test_results_logs_and_exit_code(write, tmp_path):
     assert result.returncode == 1
     assert states(result) == ["succeeded", "failed", "succeeded"]
     assert logs(tmp_path) == ["[bold]a[/red] :smile: \x1b[2J\n", "b\n", ""]
+    assert result.stdout.split()[:6] == ["Line", "Result", "Time", "GPUs", "Log", "Command"]
     assert "failed (exit 3)" in result.stdout
     assert "[3/3]" in result.stderr
     for stream in (result.stdout, result.stderr):
