@@ -1,6 +1,7 @@
 """After a GPU has run out of memory, the model is as it was and trains on."""
 
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -72,6 +73,31 @@ def test_one_gpu_is_full_in_the_first_step_of_a_group(devices, gpu):
         model.fit(*data(1 << 14), batch_size=1 << 14, verbose=0)
     model.fit(*data(FEW), verbose=0)
     model.evaluate(*data(FEW), verbose=0)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_gpu_has_no_room_for_the_batch_itself(gpus):
+    with on(gpus, xla=False)():
+        model = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(1)])
+        model.compile("sgd", "mse")
+    x, y = np.ones((WIDTH * gpus, WIDTH), "float32"), np.ones((WIDTH * gpus, 1), "float32")
+    model.fit(x[:FEW], y[:FEW], verbose=0)
+    for call in (model.train_on_batch, functools.partial(model.fit, batch_size=len(x), verbose=0)):
+        full = pytest.raises(tf.errors.ResourceExhaustedError, match="A GPU ran out of memory in")
+        with filled(gpus - 1), full:
+            call(x, y)
+    model.fit(x[:FEW], y[:FEW], verbose=0)
+
+
+def test_gpus_that_are_too_full_to_make_their_copies_equal_again():
+    with on(2, xla=False)():
+        model = keras.Sequential([keras.Input((WIDTH,)), layers.Dense(WIDTH, None, False, "zeros")])
+        model.compile("sgd", "mse")
+    x = np.ones((FEW, WIDTH), "float32")
+    model.train_on_batch(x, x)
+    with filled(1), pytest.raises(tf.errors.ResourceExhaustedError, match="Each GPU needs about"):
+        model.train_on_batch(x, x)
+    model.train_on_batch(x, x)
 
 
 @pytest.mark.parametrize(("gpus", "shard"), [(1, "none"), (2, "none"), (2, "weights")])

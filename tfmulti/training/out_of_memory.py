@@ -19,8 +19,11 @@ from tfmulti.input import samples
 from tfmulti.training import activations
 
 # cuDNN, cuBLAS and XLA each have their own words, and a full disk has the same class of error.
+# A copy to a full GPU fails with the last of these, as an `InternalError`.
 _FULL = re.compile(
-    r"out.of.memory|\bOOM\b|ALLOC(ATION)?_FAILED|failed to allocate memory", re.IGNORECASE
+    r"out.of.memory|\bOOM\b|ALLOC(ATION)?_FAILED|failed to allocate memory"
+    r"|Dst tensor is not initialized",
+    re.IGNORECASE,
 )
 
 
@@ -52,7 +55,7 @@ def explained(
     try:
         with rescuing():
             yield
-    except tf.errors.ResourceExhaustedError as error:
+    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError) as error:
         if isinstance(error, OutOfMemoryError) or not (group and group.has_gpus and is_full(error)):
             raise
         room = max(tf.config.experimental.get_memory_info(d)["peak"] for d in group.devices)

@@ -42,7 +42,8 @@ def run(group: Group, step: Runnable, tensors: list[tf.Tensor]) -> Nest:
             results = step.partitioned([*tensors, *trace.captures(), *step.numbers])
     except BaseException as error:  # some devices may have got further than others
         stuck.check(group)
-        mirroring.equalize([*trace.mirrored, *shards])
+        with contextlib.suppress(tf.errors.OpError):  # on a full GPU, the next step does it
+            mirroring.equalize([*trace.mirrored, *shards])
         if located := op_sources.with_origin(error, trace.ops):
             raise located from None
         raise

@@ -18,6 +18,7 @@ from tfmulti.diagnosis.bench.runs import ChildTask
 from tfmulti.diagnosis.child import tell
 from tfmulti.errors import Error
 from tfmulti.input import batches, offloading, samples
+from tfmulti.training import out_of_memory
 
 # Plain Keras is also tried with this `steps_per_execution`, if its steps are short enough to gain.
 _GROUPED, _SHORT_STEP = 8, 0.01
@@ -118,7 +119,9 @@ def measure(
     for size in sizes:
         try:
             tell(point={"batch_size": size, **at(size)})
-        except tf.errors.ResourceExhaustedError:
+        except (tf.errors.ResourceExhaustedError, tf.errors.InternalError) as error:
+            if isinstance(error, tf.errors.InternalError) and not out_of_memory.is_full(error):
+                raise
             tell(skipped={"batch_size": size, "reason": "out of memory"})
         except (Error, ValueError, tf.errors.InvalidArgumentError) as error:
             if size == source.batch_size:  # then the script itself would fail
