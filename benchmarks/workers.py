@@ -10,7 +10,6 @@ in the machine's load meets all alike. CPU time is that of a job's workers and t
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -98,7 +97,7 @@ def launch(workers: int, checkout: Path) -> Iterator[list[connection.Connection]
                     end.recv()
                 yield ends
             finally:
-                process.send_signal(signal.SIGHUP)
+                process.terminate()
 
 
 def epoch(ends: list[connection.Connection]) -> tuple[float, float]:
