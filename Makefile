@@ -9,6 +9,9 @@ SEED ?= 0
 MARKS ?= not thorough or share
 WITH_CUDA := $(CUDA:%=,%)
 
+# The tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-thorough test-all test-gpu-path test-replay test-peers test-oldest fuzz lint
 
 demo: $(DEMO)/installed

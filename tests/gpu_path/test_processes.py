@@ -27,7 +27,7 @@ def run(folder, text):
     return done
 
 
-@pytest.mark.parametrize("gpus", [2, 4])
+@pytest.mark.parametrize("gpus", [pytest.param(2, marks=pytest.mark.thorough), 4])
 def test_two_workers_share_one_nccl_communicator(machine, gpus):
     machine.set(*[A100()] * gpus)
     text = """
@@ -57,6 +57,7 @@ def test_cuts_of_one_gpu_do_without_nccl_which_would_refuse_them(machine):
     assert "two ranks on one GPU" in run(machine.folder, text).stdout
 
 
+@pytest.mark.thorough
 def test_workers_with_cuts_of_a_gpu_do_without_nccl(machine):
     text = """
         with tfmulti.scope(virtual_devices=2, xla=False) as strategy:

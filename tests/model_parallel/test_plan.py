@@ -93,7 +93,7 @@ def transformer():
     return runpy.run_path(str(example))["transformer"]()
 
 
-@pytest.mark.parametrize("build", [xception, transformer])
+@pytest.mark.parametrize("build", [pytest.param(xception, marks=pytest.mark.thorough), transformer])
 def test_no_device_holds_over_a_quarter_more_than_its_share(build):
     model = build()
     for devices in (2, 4):

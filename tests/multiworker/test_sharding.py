@@ -10,7 +10,7 @@ from tests.training.kit import assert_same, plain, result
 
 @pytest.mark.parametrize(
     ("shard", "workers"),
-    [("weights", 2), ("optimizer", 2), pytest.param("optimizer", 3, marks=pytest.mark.thorough)],
+    [("weights", 2), *(pytest.param("optimizer", n, marks=pytest.mark.thorough) for n in (2, 3))],
 )
 @pytest.mark.slow
 def test_workers_match_one_device_and_the_chief_saves_alone(shard, workers, tmp_path, monkeypatch):

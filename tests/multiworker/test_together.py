@@ -169,7 +169,7 @@ def test_only_the_chief_shows_and_writes(two):
     assert re.findall(r"(\[.*\]) Epoch \d/2", two.process.stdout) == ["[worker 0]"] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_killed_workers_resume_to_the_weights_of_an_uninterrupted_run(tmp_path_factory):
     whole = kit.job(tmp_path_factory.mktemp("whole"), 2, ["uninterrupted"])
     job = kit.job(tmp_path_factory.mktemp("killed"), 2, ["killed"], "--max_restarts=2")

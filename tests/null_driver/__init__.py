@@ -84,7 +84,13 @@ class Driver:
         TF_JIT_CACHE_DIR would do so for TensorFlow's own, but a reader can find half a file there.
         """
         usual, kernels = self.for_tensorflow, self.libraries / "xla-kernels"
-        return usual | {"XLA_FLAGS": f"{usual['XLA_FLAGS']} --xla_gpu_kernel_cache_file={kernels}"}
+        flags = [
+            usual["XLA_FLAGS"],
+            f"--xla_gpu_kernel_cache_file={kernels}",
+            "--xla_gpu_disable_gpuasm_optimizations=true",  # no kernel will run
+            "--xla_llvm_disable_expensive_passes=true",
+        ]
+        return usual | {"XLA_FLAGS": " ".join(flags)}
 
     def set(self, *gpus, init_error=0):
         """Replace the GPUs. Processes that are running see the change."""
