@@ -12,6 +12,8 @@ from tests.multiworker.scenarios import IDS, SOURCES, with_drawn_numbers
 from tests.training.cases import CASES
 from tests.training.kit import X, assert_same, plain, trained
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("together")]  # they share their jobs
+
 OF_TWO = [
     "uneven@1",
     "seeded_shuffle@1",

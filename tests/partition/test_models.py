@@ -83,6 +83,7 @@ LARGE = {"ResNet50", "EfficientNetB0"}  # MobileNet has the same kinds of layer
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.thorough if n in LARGE else ()) for n in MODELS]
 )
+@pytest.mark.slow
 def test_no_activation_is_gathered(name, any_size):
     model = built(on(3), MODELS[name], metrics=["accuracy"])
     x = np.ones((7, *model.input_shape[1:]), model.inputs[0].dtype)
