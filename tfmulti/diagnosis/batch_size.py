@@ -66,9 +66,7 @@ def find_batch_size(model: keras.Model, data: Data, *, limit: int = 65536) -> in
             with host.watching(each):
                 model.train_on_batch(*element(each * unit))
         except (tf.errors.OpError, MemoryError) as error:
-            if isinstance(
-                error, MemoryError | tf.errors.ResourceExhaustedError
-            ) or out_of_memory.is_full(error):
+            if out_of_memory.is_too_large(error):
                 return False
             raise
         return True

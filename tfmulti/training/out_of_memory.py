@@ -47,6 +47,11 @@ def is_full(error: BaseException) -> bool:
     return bool(_FULL.search(str(error)))
 
 
+def is_too_large(error: BaseException) -> bool:
+    """Whether a batch that was tried did not fit, by the error's class or by its words."""
+    return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError) or is_full(error)
+
+
 @contextlib.contextmanager
 def explained(
     group: Group | None, action: str, needs: Callable[[], Needs | None] = lambda: None

@@ -120,7 +120,7 @@ def measure(
         try:
             tell(point={"batch_size": size, **at(size)})
         except (tf.errors.ResourceExhaustedError, tf.errors.InternalError) as error:
-            if isinstance(error, tf.errors.InternalError) and not out_of_memory.is_full(error):
+            if not out_of_memory.is_too_large(error):
                 raise
             tell(skipped={"batch_size": size, "reason": "out of memory"})
         except (Error, ValueError, tf.errors.InvalidArgumentError) as error:
